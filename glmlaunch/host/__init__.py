@@ -1,0 +1,1 @@
+"""What we know of the machine: GPUs, processes, files, hashes and systemd."""
