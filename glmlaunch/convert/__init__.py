@@ -1,0 +1,1 @@
+"""Come from other launchers, and go back to them."""

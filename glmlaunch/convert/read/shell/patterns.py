@@ -1,0 +1,87 @@
+"""bash's patterns, brace expansion and backslash escapes."""
+
+import fnmatch
+import re
+from functools import lru_cache
+from itertools import pairwise
+
+from glmlaunch.convert.read import limits
+from glmlaunch.convert.read.found import Place
+from glmlaunch.convert.read.shell.lexer import Lexer
+
+_CLASSES = {
+    "alpha": "a-zA-Z", "digit": "0-9", "alnum": "a-zA-Z0-9", "upper": "A-Z", "lower": "a-z", "space": " \t\n",
+    "blank": " \t", "xdigit": "0-9a-fA-F",
+}  # fmt: skip
+_ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "a": "\a", "b": "\b", "e": "\x1b", "f": "\f", "v": "\v", "s": " "}
+_RANGE = re.compile(r"(-?[0-9]{1,18})\.\.(-?[0-9]{1,18})(?:\.\.-?([1-9][0-9]{0,17}))?")
+
+
+def with_classes(pattern: str) -> str:
+    """`[:digit:]` and its kin, as the ranges that Python knows."""
+    return re.sub(r"\[:(\w+):\]", lambda found: _CLASSES.get(found[1], found[0]), pattern)
+
+
+@lru_cache(maxsize=256)
+def matcher(pattern: str) -> re.Pattern[str]:
+    return re.compile(fnmatch.translate(with_classes(pattern).replace("[^", "[!")))
+
+
+def unescape(text: str, also: str = "\\'\"") -> str:
+    """C escapes, as in `$'...'` and printf. `also` lists the characters that stand for themselves."""
+
+    def character(found: re.Match[str]) -> str:
+        code = found[1]
+        if len(code) > 1:
+            return chr(int(code[1:], 16) if code[0] == "x" else int(code, 8)).strip("\0")
+        return code if code in also and code != "s" else _ESCAPES.get(code, found[0])
+
+    escapes = r"\\(x[0-9a-fA-F]{1,2}|[0-7]{2,3}|.)" if "s" in also else r"\\(x[0-9a-fA-F]{1,2}|[0-7]{2,3}|[^s])"
+    return re.sub(escapes, character, text)
+
+
+def expand_braces(word: str, place: Place) -> list[str]:
+    if "{" not in word:
+        return [word]
+    done, pending, characters = [], [word], 0
+    while pending:
+        word = pending.pop()
+        choices = _first_braces(word, place)
+        if choices is None:
+            done.append(word)
+        else:
+            pending += reversed(choices)
+        characters += len(word)
+        limits.WORDS.check(len(done) + len(pending), place)
+        limits.VALUE_LENGTH.check(characters, place)
+    return done
+
+
+def _first_braces(word: str, place: Place) -> list[str] | None:
+    lexer = Lexer(word, place)
+    opened: list[list[int]] = []
+    at = 0
+    while at < len(word):
+        char = word[at]
+        if char == "{":
+            opened.append([at])
+        elif char == "," and opened:
+            opened[-1].append(at)
+        elif char == "}" and opened:
+            cuts = [*opened.pop(), at]
+            parts = [word[start + 1 : end] for start, end in pairwise(cuts)]
+            if len(parts) > 1 or (parts := _numbers(parts[0], place)):
+                limits.VALUE_LENGTH.check(len(parts) * (len(word) - (at - cuts[0])), place)
+                return [word[: cuts[0]] + part + word[at + 1 :] for part in parts]
+        at = lexer.end_of(at) if char in "\\'\"`$" else at + 1
+    return None
+
+
+def _numbers(text: str, place: Place) -> list[str]:
+    if not (found := _RANGE.fullmatch(text)):
+        return []
+    first, last, step = int(found[1]), int(found[2]), int(found[3] or 1)
+    numbers = range(first, last + 1, step) if first <= last else range(first, last - 1, -step)
+    limits.WORDS.check(len(numbers), place)
+    padded = any(re.match(r"0\d", end) for end in found.group(1, 2))
+    return [str(number).zfill(max(len(found[1]), len(found[2])) if padded else 0) for number in numbers]
