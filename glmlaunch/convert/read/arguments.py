@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from glmlaunch.convert.read.context import Context
 from glmlaunch.convert.read.found import Place
 from glmlaunch.convert.read.known import known_flags
-from glmlaunch.convert.read.secrets import SECRET_FLAGS
 from glmlaunch.errors import BadInput, did_you_mean
 from glmlaunch.flags import REPLACEMENTS, Flag, FlagSpec, spelled
+from glmlaunch.roles import SECRET_FLAGS
 
 TRUTHY = ("on", "enabled", "true", "1")
 FALSEY = ("off", "disabled", "false", "0")

@@ -29,6 +29,10 @@ def run_words(words: Sequence[str]) -> Sequence[str] | None:
     return None
 
 
+def _is_server_image(word: str) -> bool:
+    return bool(re.search(r"llama[._-]?(cpp|server)", word, re.IGNORECASE)) and not word.startswith(("/", "."))
+
+
 def parse_mount(text: str, folder: str) -> Mount:
     source, _, rest = text.partition(":")
     if not rest:
@@ -51,7 +55,7 @@ def in_container(outline: Invocation, entrypoint: Sequence[str] | None, command:
         return replace(outline, words=(*(entrypoint or ()), *command))
     names_model = "LLAMA_ARG_MODEL" in outline.env or "LLAMA_ARG_HF_REPO" in outline.env or "-hf" in command
     names_model = names_model or any(word.endswith(".gguf") for word in command)
-    if re.search(r"llama[._-]?(cpp|server)", image, re.IGNORECASE) or (names_model and "vllm" not in image):
+    if _is_server_image(image) or (names_model and "vllm" not in image):
         # The `full` images pick their tool by a first option.
         tool_chosen = tuple(command[:1]) in (("--server",), ("-s",)) and "full" in image
         return replace(outline, words=("", *command[tool_chosen:]))
@@ -92,9 +96,9 @@ def read_run(invocation: Invocation, words: Sequence[str], base: str, context: C
 def _split(words: Sequence[str], context: Context) -> tuple[list[tuple[str, str]], list[str]]:
     options = []
     rest = list(reversed(words))
-    while rest and (
-        rest[-1].startswith("-") or (len(rest) > 1 and first_marker(rest[-1][:1]) and rest[-2][:2] == "--")
-    ):
+    image_at = next((at for at, word in enumerate(rest) if _is_server_image(word)), len(rest))
+    # An unknown word is the image, unless the image is still to come.
+    while rest and (rest[-1].startswith("-") or (first_marker(rest[-1][:1]) and len(rest) - 1 > image_at)):
         name, equals, value = rest.pop().partition("=")
         if not context.unknowns.without_unset(name):
             continue

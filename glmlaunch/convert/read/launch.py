@@ -9,22 +9,18 @@ from glmlaunch.convert.read.context import Context
 from glmlaunch.convert.read.found import SERVER_DRAFT_LENGTH, FoundLaunch, SecretReference
 from glmlaunch.convert.read.hub import CACHE_VARIABLES, HubReference
 from glmlaunch.convert.read.invocation import Invocation, located
-from glmlaunch.convert.read.secrets import SECRET_FLAGS, is_secret_name
+from glmlaunch.convert.read.secrets import is_secret_name
 from glmlaunch.convert.read.unknowns import first_marker
 from glmlaunch.errors import BadInput
 from glmlaunch.flags import Flag
+from glmlaunch.roles import PATH_FLAGS, SECRET_FLAGS
 from glmlaunch.rung import Spec, parse_kv
 
 _MATTERS = re.compile(
     r"(CUDA|GGML|LLAMA|OMP|GOMP|KMP|MKL|OPENBLAS|HIP|HSA|ROCR|ROCM|ROCBLAS|NCCL|VK|RADV|SYCL|ONEAPI|ZES|MTMD|MALLOC"
     r"|CUBLAS|LD)_\w+|GLIBC_TUNABLES|GPU_MAX_HW_QUEUES"
 )
-_PATH_FLAGS = (
-    "--model-draft", "--mmproj", "--model-vocoder", "--chat-template-file", "--grammar-file", "--json-schema-file",
-    "--mcp-servers-config", "--ssl-key-file", "--ssl-cert-file", "--api-key-file", "--slot-save-path", "--log-file",
-    "--path", "--media-path", "--lookup-cache-static", "--lookup-cache-dynamic", "--ui-config-file",
-    "--webui-config-file", "--models-dir", "--models-preset",
-)  # fmt: skip
+_PATH_FLAGS = (*PATH_FLAGS, "--models-dir", "--models-preset")
 _PATH_LIST_FLAGS = ("--lora", "--lora-scaled", "--control-vector", "--control-vector-scaled", "--shard")
 _DEFAULT_PORTS = ("8080", "9931")
 

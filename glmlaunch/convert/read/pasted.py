@@ -1,4 +1,4 @@
-"""Undo what chats, blogs and word processors do to a command. Line numbers stay as they are."""
+"""Undo what terminals, blogs and word processors do to a command. Line numbers stay as they are."""
 
 import re
 
@@ -7,11 +7,13 @@ from glmlaunch.convert.read.known import known_flags
 _SPACES = dict.fromkeys((0xA0, 0x2007, 0x2009, 0x202F, 0x3000), " ") | dict.fromkeys((0x200B, 0x2060, 0xFEFF, 0xAD), "")
 _HYPHENS = dict.fromkeys((0x2010, 0x2011, 0x2212), "-")
 _DASHED_FLAG = re.compile(r"(?<![^\s\"'(\[=,])(-?[\u2013\u2014][-\u2013\u2014]?)([A-Za-z][\w-]*|(?=\d)|(?= ))")
+_COLOUR = re.compile(r"\x1b\[[0-9;]*[mK]")
 _QUOTE = re.compile('["\u201c\u201d\u201e\u2018\u2019]')
 _PROMPT = re.compile(r"[ \t]*(?:(?:\([\w.-]+\) )?(?:[\w.-]+@[\w.-]+:[^\s$#]*[$#]|\[[\w.-]+@[^\]]*\][$#]|\$)) +")
 
 
 def straighten(text: str) -> str:
+    text = _COLOUR.sub("", text)
     if text.isascii():
         return text
     text = _DASHED_FLAG.sub(_hyphens, text.translate(_SPACES | _HYPHENS))

@@ -61,7 +61,7 @@ def read_process(
     context = Context(settings, environ, table)
     with _refusing_cleanly(f"process {pid}", context):
         invocation = running_command(pid, context)
-        return _reading("process", [interpret(invocation, context)], invocation.place.file, context)
+        return _reading("process", _served(invocation, "/", context), invocation.place.file, context)
 
 
 @contextmanager
@@ -99,6 +99,8 @@ def _detect(text: str, path: Path | None) -> Format:
 
 
 def _read(text: str, source: str, path: Path | None, base: str, context: Context) -> Reading:
+    if not text.strip():
+        raise BadInput(f"{source} is empty.", f"Give {_FORMATS}.")
     text = without_fences(text)
     kind = _detect(text, path)
     launches: list[FoundLaunch] = []

@@ -60,6 +60,7 @@ def _setting(key: str, value: str, place: Place, context: Context) -> Section:
     context.spend(place, 500)
     by_variable = (spec for spec in (*(context.table or ()), *known_flags()) if spec.env == key)
     spec = context.flag(f"--{key}") or context.flag(f"-{key}") or next(by_variable, None)
+    spec = spec or context.flag(f"-{key.lower()}")
     if key in _ROUTER_KEYS or (spec and spec.name in _SET_BY_THE_ROUTER):
         context.leave_out(place, f"{key}, which is the router's business")
         return {}

@@ -4,10 +4,8 @@ import re
 
 from glmlaunch.flags import MASK
 
-SECRET_FLAGS = {"--api-key": "LLAMA_API_KEY", "--hf-token": "HF_TOKEN", "--connect-code": "LLAMA_ARG_CONNECT_CODE"}
-
 _SECRET_NAME = re.compile(
-    r"(^|[_.-])((API)?KEYS?|\w*TOKEN|\w*SECRETS?|\w*PASSWORD|PASS(WD|PHRASE)?|CREDENTIALS?|CONNECT[_-]CODE)($|[_.-])"
+    r"(^|[_.-])((API)?KEYS?|\w*TOKEN|\w*SECRETS?|\w*PASSWORD|PASS(WD|PHRASE)?|(?<!CORS[_-])CREDENTIALS?|CONNECT[_-]CODE)($|[_.-])"
 )
 _LOCATION_NAME = re.compile(r"[_-](FILE|PATH|DIR)$")
 _URL_CREDENTIALS = re.compile(r"://[^/\s@]{1,256}@|[?&][\w-]{0,32}(token|key|secret|signature)=", re.IGNORECASE)
@@ -31,7 +29,8 @@ class Secrets:
         self._values.update(part for part in (value, *value.split(",")) if len(part) >= _SHORTEST_TRACKED)
 
     def watch(self, name: str, value: str) -> None:
-        if is_secret_name(name):
+        # SSL_KEY=/etc/ssl/llm.key says where a secret is.
+        if is_secret_name(name) and not value.startswith("/"):
             self.add(value)
 
     def found_in(self, text: str) -> bool:

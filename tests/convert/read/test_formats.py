@@ -49,6 +49,8 @@ def test_unit_that_starts_a_shell(launch, command):
         ("a.yaml", "services:\n  a:\n    image: llama.cpp\n    command: -m /m/${M}", "line 4: M"),
         ("a.yaml", "models:\n  a: [\n", "not valid YAML"),
         ("a.ini", "[a]\n--model /m.gguf", "line 2"),
+        ("a.sh", "\n", "is empty"),
+        ("a.sh", "B=$(find-it); A=$(cat args)\nexec $B $A", "may need a value for B"),
         ("a.sh", "echo hello", "does not start llama-server"),
         ("a.sh", "true\nllama-server -m 'open", "line 2: a quote is not closed"),
         ("a.sh", "true\nllama-server -ot a(1|2)=CPU", "line 2: this is not valid shell"),

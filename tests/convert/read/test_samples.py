@@ -49,6 +49,7 @@ def test_sample_gives_its_expected_values_and_no_secret(sample, saved_as, tmp_pa
     [
         "$ llama-server -m \u201ca b.gguf\u201d \u2014ctx-size 4096",
         "op@box:~/llm$ llama-server -m \u2018a b.gguf\u2019 \\\n> -c 4096\n",
+        "\x1b[32mllama-server\x1b[0m -m 'a b.gguf' -c 4096",
         "Try this (it's fast):\n```bash\nllama-server -m 'a b.gguf' \\  \n  -c 4096\n```\n",
     ],
 )

@@ -196,11 +196,9 @@ class Command:
             if self.redirections:
                 self.context.leave_out(self.place, "the redirection of the server's input or output")
             return state.finish(True)
-        if len(name) == 1 and not self._is_unset(name):
-            # A command that is wholly unknown might be the launch.
-            self.context.missed.update(
-                {found.name: found.place} if (found := self.context.unknowns.first(name)) else {}
-            )
+        if unknown := self.context.unknowns.first(program, *(arguments[:1] if name == "exec" else ())):
+            # If nothing else launches, this might have.
+            self.context.missed = {unknown.name: unknown.place} | self.context.missed
         if not self.shell.capturing:
             self.context.leave_out(self.place, _described(program))
         if program in _ASSUMED_TO_WORK:
