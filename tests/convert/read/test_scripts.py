@@ -98,7 +98,8 @@ def test_flags_below_a_comment_are_reported(read):
 
 def test_docker_run(launch, tmp_path):
     found = launch("""
-        docker run --rm -it --gpus all $MORE -v "$PWD/models":/models:ro -p 127.0.0.1:9000:8080 -e LLAMA_ARG_CTX_SIZE=512 \\
+        docker run --rm -it --gpus all $MORE -v "$PWD/models":/models:ro -p 127.0.0.1:9000:8080 \\
+          -e LLAMA_ARG_CTX_SIZE=512 \\
           ghcr.io/ggml-org/llama.cpp:server-cuda -m /models/a.gguf --lora /models/l.gguf --port 8080
     """)
     assert (found.binary, found.model, found.host_model) == (None, "/models/a.gguf", f"{tmp_path}/models/a.gguf")
