@@ -1,0 +1,3 @@
+from glmlaunch.cli.main import main
+
+main()

@@ -1,0 +1,136 @@
+"""The entry point: load the one command that was asked for, and turn every error into words and an exit code."""
+
+import os
+import signal
+import sys
+from collections.abc import Iterable
+from importlib import import_module
+from typing import Annotated
+
+import typer
+
+from glmlaunch.cli import output
+from glmlaunch.errors import BadInput, GlmlaunchError, did_you_mean
+from glmlaunch.flags import split_words
+from glmlaunch.version import __version__
+
+# Each group's commands, with the module of glmlaunch.cli that has the function of that name.
+GROUPS = {
+    "Start": {"init": "init", "import": "importing", "demo": "demo"},
+    "Measure": {"plan": "plan", "probe": "probe", "tune": "tune", "audit": "audit"},
+    "Look": {"rungs": "rungs", "show": "rungs", "compare": "compare", "verify": "serve"},
+    "Run": {"serve": "serve", "use": "use", "pin": "pin", "unit": "unit", "status": "status", "wait": "wait"},
+    "Share": {"export": "export", "report": "report"},
+}
+COMMANDS = {name: (module, group) for group, modules in GROUPS.items() for name, module in modules.items()}
+TAKES_SERVER_FLAGS = ("init", "probe", "serve", "verify", "show", "plan", "audit")
+
+
+class Stopped(KeyboardInterrupt):
+    """SIGTERM or SIGHUP, unwinding like Ctrl-C so that servers are stopped and services restarted."""
+
+    signal_number: int = signal.SIGINT
+
+
+def _stop(number: int, _frame: object) -> None:
+    Stopped.signal_number = number
+    raise Stopped
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        print(f"glmlaunch {__version__}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_version, is_eager=True)
+    ] = False,
+) -> None:
+    """Launch llama-server only in configurations that were measured on this machine.
+
+    A rung is CTX/NCMOE/KV+SPEC, such as 131072/93/q5_1+mtp. PROFILE can be left out when the home has only one.
+    """
+
+
+def build_app(names: Iterable[str] = COMMANDS, *, completion: bool = True) -> typer.Typer:
+    app = typer.Typer(
+        name="glmlaunch",
+        add_completion=completion,
+        pretty_exceptions_enable=False,
+        rich_markup_mode="markdown",
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback()(_root)
+    for name in names:
+        module_name, group = COMMANDS[name]
+        if not os.path.exists(f"{os.path.dirname(__file__)}/{module_name}.py"):  # TEMPORARY
+            continue
+        module = import_module(f"glmlaunch.cli.{module_name}")
+        app.command(name, rich_help_panel=group)(getattr(module, "import_" if name == "import" else name))
+    return app
+
+
+def _run(words: list[str], server_words: list[str]) -> int:
+    # Options that every command takes may also stand before it.
+    while len(words) > 1 and (count := {"--json": 1, "--home": 2}.get(words[0].partition("=")[0])):
+        count -= "=" in words[0] and count > 1
+        if not any(word in COMMANDS for word in words[count:]):
+            break
+        words = [*words[count:], *words[:count]]
+    name = words[0] if words else "--help"
+    if name not in COMMANDS and not name.startswith("-"):
+        raise BadInput(f"There is no command '{name}'.", f"{did_you_mean(name, COMMANDS)}See glmlaunch --help.")
+    if server_words and name not in TAKES_SERVER_FLAGS:
+        raise BadInput(f"{name} takes no llama-server flags after --.", "Put them in the profile's [args].")
+    app = build_app([name], completion=False) if name in COMMANDS else build_app()
+    try:
+        status = app(words or ["--help"], prog_name="glmlaunch", standalone_mode=False, obj=split_words(server_words))
+    except typer.TyperException as error:
+        message = error.format_message()
+        stray = "No such option" in message and name in TAKES_SERVER_FLAGS
+        after = "Flags for llama-server go after --. " if stray else ""
+        see = f"glmlaunch {name} --help" if name in COMMANDS else "glmlaunch --help"
+        raise BadInput(message, f"{after}See {see}.", kind="usage") from None
+    return status if isinstance(status, int) else 0
+
+
+def main() -> None:
+    words = sys.argv[1:]
+    at = words.index("--") if "--" in words else len(words)
+    as_json = "--json" in words[:at]
+    output.tolerate_any_text()
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, _stop)
+    try:
+        status = _run(words[:at], words[at + 1 :])
+        if status == 128 + signal.SIGINT:  # typer's way of passing on a KeyboardInterrupt
+            raise KeyboardInterrupt
+        sys.stdout.flush()
+    except (KeyboardInterrupt, typer.Abort):
+        output.error(GlmlaunchError("Interrupted.", "What was recorded before is kept.", kind="interrupted"), as_json)
+        status = 128 + Stopped.signal_number
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 128 + signal.SIGPIPE
+    except Exception as error:
+        if os.environ.get("GLMLAUNCH_DEBUG") and not isinstance(error, GlmlaunchError):
+            raise
+        known = _as_known(error)
+        output.error(known, as_json)
+        status = known.exit_code
+    sys.exit(status)
+
+
+def _as_known(error: Exception) -> GlmlaunchError:
+    from glmlaunch.host.files import file_error
+
+    if isinstance(error, GlmlaunchError):
+        return error
+    if isinstance(error, OSError):
+        return file_error("use", error.filename or "a file", error)
+    return GlmlaunchError(
+        f"glmlaunch has a bug ({type(error).__name__}).", "Run it with GLMLAUNCH_DEBUG=1 and report that.", kind="bug"
+    )

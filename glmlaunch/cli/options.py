@@ -1,0 +1,89 @@
+"""The arguments that commands share, their completion, and telling a profile from a rung."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from glmlaunch.errors import BadInput, GlmlaunchError, did_you_mean
+from glmlaunch.flags import Flag
+from glmlaunch.home import Home
+from glmlaunch.profile import match_name
+
+
+def profile_and_rungs(home: Home, words: Sequence[str | None]) -> tuple[str, list[str]]:
+    """A first word is a profile if one has that name, else a rung of the only profile."""
+    typed = [word for word in words if word is not None]
+    names = home.profile_names()
+    if typed and match_name(typed[0], names):
+        return home.profile_name(typed[0]), typed[1:]
+    if not typed or "/" in typed[0]:
+        if typed and typed[0].endswith(".toml"):
+            raise BadInput(f"{typed[0]} is a path.", "Give the profile's name, and its home with --home DIR.")
+        return home.profile_name(), typed
+    if len(names) == 1:
+        profile = home.profile(names[0])
+        if profile.rung_name(typed[0]):
+            return names[0], typed
+        raise BadInput(
+            f"There is no profile or rung named '{typed[0]}' in {home.path}.",
+            f"{did_you_mean(typed[0], [*names, *profile.rungs])}The profile here is {names[0]}.",
+            kind="no-profile",
+        )
+    return home.profile_name(typed[0]), typed[1:]
+
+
+def profile_and_rung(home: Home, profile: str | None, rung: str | None) -> tuple[str, str | None]:
+    name, rungs = profile_and_rungs(home, [profile, rung])
+    if len(rungs) > 1:
+        raise BadInput(f"{' and '.join(rungs)} are two rungs.", "Name one.", kind="usage")
+    return name, rungs[0] if rungs else None
+
+
+def server_flags(context: typer.Context) -> list[Flag]:
+    """The flags after `--`."""
+    return list(context.obj or ())
+
+
+def _rung_words(home: Home, name: str) -> list[str]:
+    return [*home.profile(name).rungs, *map(str, home.records(name).rungs())]
+
+
+def complete_profile(ctx: typer.Context, incomplete: str) -> list[str]:
+    try:
+        home = Home(ctx.params.get("home"))
+        names = home.profile_names()
+        words = [*names, *(_rung_words(home, names[0]) if len(names) == 1 and incomplete else [])]
+    except GlmlaunchError:
+        return []
+    return [word for word in words if word.startswith(incomplete)]
+
+
+def complete_rung(ctx: typer.Context, incomplete: str) -> list[str]:
+    try:
+        home = Home(ctx.params.get("home"))
+        words = _rung_words(home, profile_and_rungs(home, [ctx.params.get("profile")])[0])
+    except GlmlaunchError:
+        return []
+    return [word for word in words if word.startswith(incomplete)]
+
+
+HomeOption = Annotated[
+    Path | None,
+    typer.Option("--home", metavar="DIR", help="The home. Default: `$GLMLAUNCH_HOME`, else `~/.config/glmlaunch`."),
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout.")]
+ProfileArgument = Annotated[
+    str | None,
+    typer.Argument(metavar="[PROFILE]", help="Optional if the home has only one.", autocompletion=complete_profile),
+]
+RungArgument = Annotated[
+    str | None,
+    typer.Argument(
+        metavar="[RUNG]", help="A rung or its name. Default: the selected one.", autocompletion=complete_rung
+    ),
+]
+RungsArgument = Annotated[
+    list[str] | None, typer.Argument(metavar="[RUNG]...", help="Rungs or their names.", autocompletion=complete_rung)
+]

@@ -1,0 +1,92 @@
+"""`probe`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from glmlaunch.cli import output, render
+from glmlaunch.cli.options import (
+    HomeOption,
+    JsonOption,
+    ProfileArgument,
+    RungsArgument,
+    profile_and_rungs,
+    server_flags,
+)
+from glmlaunch.cli.progress import showing_progress
+from glmlaunch.errors import BadInput, RunFailed
+from glmlaunch.home import Home
+from glmlaunch.launch.launcher import Launcher
+from glmlaunch.probe.batch import Outcome, jobs_for, probe_all
+from glmlaunch.probe.run import Options
+from glmlaunch.probe.session import DEFAULT_TIMEOUT_S
+from glmlaunch.probe.workload import DEFAULT_TOKENS
+
+QuickOption = Annotated[bool, typer.Option("--quick", help="Skip the depths; still prefill one full batch.")]
+TokensOption = Annotated[int, typer.Option(metavar="N", min=4, help="Tokens in each speed run.")]
+TimeoutOption = Annotated[
+    float, typer.Option(metavar="S", min=0.001, help="Seconds allowed for the load, and for each silence after it.")
+]
+
+
+def probe(
+    context: typer.Context,
+    profile: ProfileArgument = None,
+    rungs: RungsArgument = None,
+    quick: QuickOption = False,
+    tokens: TokensOption = DEFAULT_TOKENS,
+    runs: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Runs of each prompt. Default: 2, or 1 if quick.")
+    ] = None,
+    stale: Annotated[bool, typer.Option("--stale", help="Measure again what a changed setup has outdated.")] = False,
+    deep: Annotated[bool, typer.Option("--deep", help="Also record hashes of the whole model.")] = False,
+    anyway: Annotated[bool, typer.Option("--anyway", help="Load a rung that the planner says can't fit.")] = False,
+    binary: Annotated[Path | None, typer.Option(metavar="B", help="Measure on this build instead.")] = None,
+    timeout: TimeoutOption = DEFAULT_TIMEOUT_S,
+    home: HomeOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Load rungs, measure them, and record the outcome.
+
+    A rung without +SPEC is measured as +none and, where model and build support it, as +mtp.
+    Flags after `--` go to the server and become part of the measurement.
+    """
+    place = Home(home)
+    name, typed = profile_and_rungs(place, [profile, *(rungs or [])])
+    if not typed and not stale:
+        raise BadInput(
+            "No rung to probe was named.",
+            f"Name one, such as 32768/0/f16, or pass --stale. See what should fit: {place.command_line('plan', name)}",
+            kind="usage",
+        )
+    launcher = Launcher(place, name, flags=server_flags(context), binary=binary)
+    options = Options(quick=quick, tokens=tokens, rounds=runs, deep=deep, anyway=anyway, timeout_s=timeout)
+    with showing_progress() as progress:
+        outcome = probe_all(launcher, jobs_for(launcher, typed, options, stale=stale, progress=progress), progress)
+    if as_json:
+        output.document([row.to_json() for row in outcome.rows])
+    else:
+        _show(launcher, outcome)
+    if outcome.failed:
+        raise typer.Exit(RunFailed.exit_code)
+    if outcome.skipped:
+        raise typer.Exit(outcome.skipped[0].exit_code)
+
+
+def _show(launcher: Launcher, outcome: Outcome) -> None:
+    if not outcome.rows:
+        output.say("Nothing is stale.")
+        return
+    render.show(render.ladder_table(outcome.rows), *render.ladder_notes(outcome.rows))
+    for row in outcome.rows:
+        if depths := row.speed.depth_medians:
+            speeds = ", ".join(f"{render.speed(speed)} at {depth:,}" for depth, speed in depths.items())
+            output.say(f"{row.rung}: tok/s by depth: {speeds}")
+        if row.record and not row.record.passed:
+            output.say(f"Its log: {launcher.records.path(row.rung, row.record.id, '.log')}")
+            if row.admitted:
+                output.say(f"{row.rung} stays admitted: this run does not outweigh its earlier pass.")
+    if admitted := [row for row in outcome.rows if row.admitted and not launcher.other_binary]:
+        best = max(admitted, key=lambda row: row.speed.decode_tps or 0)
+        output.say(f"Start it: {launcher.command_line('serve', best.target)}")

@@ -1,0 +1,77 @@
+"""Progress on stderr: a bar with an ETA on a terminal, plain lines elsewhere."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Iterator
+
+from rich.console import Console
+from rich.progress import BarColumn, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.progress import Progress as RichProgress
+from rich.text import Text
+
+from glmlaunch.cli import output
+from glmlaunch.progress import Progress
+from glmlaunch.text import duration
+
+_REPEAT_AFTER_S = 20
+
+
+def _eta(seconds: float | None) -> str:
+    return "" if seconds is None else f"ETA {duration(seconds)}"
+
+
+class _Lines(Progress):
+    def __init__(self) -> None:
+        self._label, self._printed_at = "", 0.0
+
+    def update(self, label: str, fraction: float | None = None, eta_s: float | None = None) -> None:
+        if label != self._label or time.monotonic() - self._printed_at > _REPEAT_AFTER_S:
+            self._label, self._printed_at = label, time.monotonic()
+            figures = ", ".join(filter(None, ["" if fraction is None else f"{fraction:.0%}", _eta(eta_s)]))
+            output.note(f"{label} ({figures})" if figures else label)
+
+    def note(self, text: str) -> None:
+        output.note(text)
+
+    def warn(self, text: str) -> None:
+        output.warn(text)
+
+
+class _Bar(Progress):
+    def __init__(self) -> None:
+        self.display = RichProgress(
+            SpinnerColumn(),
+            TextColumn("{task.description}", markup=False),
+            BarColumn(bar_width=20),
+            TimeElapsedColumn(),
+            TextColumn("{task.fields[eta]}"),
+            console=Console(stderr=True),
+            transient=True,
+            refresh_per_second=2,
+            redirect_stdout=False,
+        )
+        self._task = self.display.add_task("", total=1, eta="", visible=False)
+
+    def update(self, label: str, fraction: float | None = None, eta_s: float | None = None) -> None:
+        # A full bar would stop rich's clock.
+        done = min(fraction or 0, 0.999)
+        self.display.update(
+            self._task, description=output.printable(label), completed=done, eta=_eta(eta_s), visible=True
+        )
+
+    def note(self, text: str) -> None:
+        self.display.console.print(Text(output.printable(text)), soft_wrap=True)
+
+    def warn(self, text: str) -> None:
+        self.display.console.print(Text.assemble(("warning", "yellow"), f": {output.printable(text)}"), soft_wrap=True)
+
+
+@contextlib.contextmanager
+def showing_progress() -> Iterator[Progress]:
+    if not sys.stderr.isatty():
+        yield _Lines()
+        return
+    bar = _Bar()
+    with bar.display:
+        yield bar

@@ -1,0 +1,130 @@
+"""Tables. Every cell is text, never markup."""
+
+import sys
+from collections.abc import Iterable, Sequence
+
+from rich import box
+from rich.console import Console, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from glmlaunch.cli.output import printable
+from glmlaunch.launch.ladder import Row
+
+STYLES = {
+    "ok": "green", "pass": "green", "failed": "red", "fail": "red", "stale": "yellow", "warn": "yellow",
+    "reported": "cyan", "unmeasured": "dim", "skipped": "dim",
+}  # fmt: skip
+UNKNOWN = "-"
+
+
+def show(*items: RenderableType) -> None:
+    # A pipe has no width, so nothing is folded there.
+    console = Console(highlight=False, width=None if sys.stdout.isatty() else 10_000)
+    for item in items:
+        if isinstance(item, str | Text):
+            console.print(cell(item), soft_wrap=True)
+            continue
+        with console.capture() as captured:
+            console.print(item)
+        print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+def cell(value: str | Text) -> Text:
+    return value if isinstance(value, Text) else Text(printable(value))
+
+
+def status(word: str, suffix: str = "") -> Text:
+    return Text(word + suffix, STYLES.get(word, ""))
+
+
+def number(value: float | None, digits: int = 0) -> str:
+    return UNKNOWN if value is None else f"{value:,.{digits}f}"
+
+
+def speed(value: float | None) -> str:
+    return number(value, 2 if (value or 0) < 100 else 0)
+
+
+def percent(value: float | None) -> str:
+    return UNKNOWN if value is None else f"{value:.0%}"
+
+
+def table(headers: Sequence[str], rows: Iterable[Sequence[str | Text]], *, numeric: Iterable[str] = ()) -> Table:
+    """A column with nothing in it is left out. With no header at all it is a plain grid."""
+    body, right = [[cell(value) for value in row] for row in rows], set(numeric)
+    kept = [index for index in range(len(headers)) if any(row[index].plain not in ("", UNKNOWN) for row in body)]
+    result = Table(
+        box=box.SIMPLE_HEAD if any(headers) else None,
+        show_header=any(headers),
+        show_edge=False,
+        pad_edge=False,
+        collapse_padding=any(headers),
+    )
+    for index in kept:
+        words = [word for row in body for word in row[index].plain.split()]
+        is_short = max(len(row[index].plain) for row in body) <= 32 and bool(words)
+        justify_right = headers[index] in right
+        result.add_column(
+            cell(headers[index]), justify="right" if justify_right else "left", overflow="fold", no_wrap=is_short
+        )
+    for row in body:
+        result.add_row(*(row[index] for index in kept))
+    return result
+
+
+_LADDER = (
+    "",
+    "rung",
+    "name",
+    "status",
+    "VRAM\nMiB",
+    "RAM\nMiB",
+    "decode\ntok/s",
+    "prefill\ntok/s",
+    "drafts\nkept",
+    "audit",
+)
+
+
+def ladder_table(rows: Sequence[Row]) -> Table:
+    return table(_LADDER, map(_ladder_cells, rows), numeric=_LADDER[4:9])
+
+
+def _ladder_cells(row: Row) -> list[str | Text]:
+    record, memory = row.record, row.memory
+    from_log = bool(memory and any(device.source == "log" for device in memory.devices))
+    reported_failure = bool(record and record.reported and row.status != "reported")
+    return [
+        "*" if row.selected else "",
+        str(row.rung),
+        row.target.name or "",
+        status(
+            row.status, " (reported)" if reported_failure else " (quick)" if memory and record and record.quick else ""
+        ),
+        f"{'~' * from_log}{number(memory.vram_mib if memory and memory.devices else None)}",
+        number(memory.ram_mib if memory else None),
+        speed(row.speed.decode_tps) + _spread(row),
+        speed(row.speed.prefill_tps),
+        percent(row.speed.acceptance),
+        status(row.audit.verdict) if row.audit and row.audit.verdict else "",
+    ]
+
+
+def _spread(row: Row) -> str:
+    if not (row.speed.decode_range and row.speed.decode_tps):
+        return ""
+    low, high = row.speed.decode_range
+    return f" ±{(high - low) / 2 / row.speed.decode_tps:.0%}"
+
+
+def ladder_notes(rows: Sequence[Row]) -> list[str]:
+    """The legend, and why each refused rung is refused; rungs with one reason share a line."""
+    notes = ["* selected"] if any(row.selected for row in rows) else []
+    if any(device.source == "log" for row in rows if row.memory for device in row.memory.devices):
+        notes.append("~ the log's buffer sizes, since NVML could not attribute memory; the true peak is higher")
+    reasons: dict[str, list[str]] = {}
+    for row in rows:
+        if row.reason and row.status != "unmeasured":
+            reasons.setdefault(row.reason, []).append(row.target.typed)
+    return notes + [f"{', '.join(rungs)}: {reason}" for reason, rungs in reasons.items()]

@@ -1,0 +1,130 @@
+"""`rungs` and `show`."""
+
+import contextlib
+import shlex
+from collections.abc import Iterator
+from typing import Any
+
+import typer
+from rich.text import Text
+
+from glmlaunch.cli import output, render
+from glmlaunch.cli.options import HomeOption, JsonOption, ProfileArgument, RungArgument, profile_and_rung, server_flags
+from glmlaunch.errors import GlmlaunchError
+from glmlaunch.home import Home
+from glmlaunch.launch.admission import refusal, settle
+from glmlaunch.launch.ladder import Row, ladder, row, settled_selection
+from glmlaunch.launch.launcher import Launcher
+from glmlaunch.launch.refusals import figures
+from glmlaunch.launch.targets import candidates, resolve
+from glmlaunch.measurement import Summary
+from glmlaunch.stats import median
+from glmlaunch.text import duration, mib
+
+_SHOWN_RECORDS = 10
+
+
+def rungs(profile: ProfileArgument = None, home: HomeOption = None, as_json: JsonOption = False) -> None:
+    """The ladder: every rung with its figures and status.
+
+    Without PROFILE it shows the ladder of each one in the home.
+    """
+    place = Home(home)
+    names = place.profile_names() if profile is None and place.profile_names() else [place.profile_name(profile)]
+    ladders = {name: ladder(Launcher(place, name)) for name in names}
+    if as_json:
+        output.document([{**row.to_json(), "profile": name} for name, rows in ladders.items() for row in rows])
+        return
+    for name, rows in ladders.items():
+        if len(ladders) > 1:
+            render.show(*[""] * (name != names[0]), Text(name, "bold"))
+        if not rows:
+            output.say(f"No rung is measured yet. See what should fit: {place.command_line('plan', name)}")
+            continue
+        render.show(render.ladder_table(rows), *render.ladder_notes(rows))
+        if any(row.status == "stale" for row in rows):
+            output.say(f"Measure the stale ones again: {place.command_line('probe', name, '--stale')}")
+
+
+def show(
+    context: typer.Context,
+    profile: ProfileArgument = None,
+    rung: RungArgument = None,
+    home: HomeOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """One rung: its figures, command and history, and why it is admitted or not."""
+    place = Home(home)
+    name, typed = profile_and_rung(place, profile, rung)
+    launcher = Launcher(place, name, flags=server_flags(context))
+    target = settle(launcher, resolve(launcher, typed))
+    if target.rung.spec is None:
+        target = next(iter(candidates(launcher, target)), target)
+    standing, error = row(launcher, target, settled_selection(launcher)), refusal(launcher, target)
+    history, argv = launcher.history(target), None
+    with contextlib.suppress(GlmlaunchError):
+        argv = launcher.prepare(target).command.argv
+    if as_json:
+        more = {
+            "profile": name,
+            "argv": argv,
+            "refusal": error and {"kind": error.kind, "message": error.message, "hint": error.hint},
+            "history": [_history_entry(record) for record in history.records],
+            "damaged": [damaged.model_dump() for damaged in history.damaged],
+        }
+        output.document(standing.to_json() | more)
+        return
+    render.show(Text.assemble((f"{name} {target}: ", "bold"), render.status(standing.status)))
+    if error:
+        render.show(f"Not admitted. {error.message}", error.hint)
+    elif standing.record:
+        render.show(f"Admitted by {standing.record.id}{f'; {target.why}' if target.why else ''}.")
+    if lines := list(_figure_lines(standing)):
+        render.show("", render.table(("", ""), lines))
+    if argv:
+        render.show("", Text("Command", "bold"), shlex.join(argv))
+    if history:
+        entries: list[tuple[str, str | Text, str]] = [
+            (r.id, render.status(r.verdict or r.outcome), r.failure.message if r.failure else figures(r))
+            for r in history.records
+        ]
+        entries += [(damaged.id, "damaged", damaged.problem) for damaged in history.damaged]
+        newest = sorted(entries, key=lambda entry: entry[0])[-_SHOWN_RECORDS:]
+        title = f"History, in {launcher.records.folder / target.rung.folder}"
+        render.show("", Text(output.printable(title), "bold"), render.table(("", "", ""), newest))
+
+
+def _history_entry(record: Summary) -> dict[str, Any]:
+    fields = record.model_dump(mode="json", exclude={"setup", "memory", "speed"})
+    return fields | {"vram_mib": record.memory.vram_mib, "decode_tps": record.speed.decode_tps}
+
+
+def _figure_lines(standing: Row) -> Iterator[tuple[str, str]]:
+    record, memory, speed = standing.record, standing.memory, standing.speed
+    if not (record and memory):
+        return
+    for device in memory.devices:
+        source = {"nvml": "peak", "log": "from the log's buffer sizes", "reported": "reported"}[device.source]
+        yield f"VRAM {device.name}", f"{render.number(device.vram_mib)} MiB, {source}"
+    if memory.ram_mib:
+        yield "RAM", f"{mib(memory.ram_mib)}, peak, with the mapped weights"
+    if record.load_s is not None:
+        yield "load", duration(record.load_s) if record.load_s >= 10 else f"{record.load_s:.1f}s"
+    spread = " to ".join(map(render.speed, speed.decode_range or ()))
+    yield "decode", f"{render.speed(speed.decode_tps)} tok/s" + (f", median; runs from {spread}" if spread else "")
+    for kind, runs in speed.by_prompt.items():
+        yield f"  {kind}", f"{render.speed(median(runs))} tok/s"
+    for depth, value in speed.depth_medians.items():
+        yield f"  at {depth:,}", f"{render.speed(value)} tok/s"
+    if speed.prefill_tps:
+        yield "prefill", f"{render.speed(speed.prefill_tps)} tok/s"
+    if speed.acceptance is not None:
+        yield "drafts kept", render.percent(speed.acceptance)
+    if not record.reported:
+        reach = record.coverage
+        parts = [f"a prompt of {reach.prompt_tokens:,} tokens", f"{reach.slots} slot{'s' * (reach.slots > 1)}"]
+        yield "coverage", ", ".join(parts + ["an image"] * reach.image + ["quick"] * record.quick)
+    if record.note:
+        yield "note", record.note
+    if standing.audit:
+        yield "audit", f"{standing.audit.verdict} ({standing.audit.id})"

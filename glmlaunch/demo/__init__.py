@@ -1,0 +1,1 @@
+"""The whole cycle on a generated model. It needs the `demo` extra."""

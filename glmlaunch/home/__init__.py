@@ -1,0 +1,117 @@
+"""The home: profiles, measurements, saved choices and pinned builds, as plain files."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from glmlaunch.errors import BadInput, did_you_mean
+from glmlaunch.home.records import Records
+from glmlaunch.host.cache import Cache, cache_folder, xdg_folder
+from glmlaunch.host.files import create_file, file_error, replace_file
+from glmlaunch.profile import NAME, Profile, match_name
+from glmlaunch.selection import Selection
+
+_LARGEST_PROFILE_BYTES = 2**20
+
+
+class Home:
+    """`path`, else `GLMLAUNCH_HOME`, else `$XDG_CONFIG_HOME/glmlaunch`. `environ` stands in for `os.environ`."""
+
+    def __init__(self, path: str | os.PathLike[str] | None = None, environ: Mapping[str, str] | None = None) -> None:
+        self.environ = dict(os.environ if environ is None else environ)
+        self.default_path = Path(
+            self.environ.get("GLMLAUNCH_HOME") or xdg_folder(self.environ, "XDG_CONFIG_HOME", ".config") / "glmlaunch"
+        )
+        self.path = Path(os.path.abspath(os.path.expanduser(path or self.default_path)))
+        self.cache = Cache(cache_folder(self.environ))
+
+    def command_line(self, *words: object) -> str:
+        """A glmlaunch command for this home, ready to paste."""
+        import shlex
+
+        typed = [str(word) for word in words]
+        if self.path != Path(os.path.abspath(self.default_path)):
+            at = typed.index("--") if "--" in typed else len(typed)
+            typed[at:at] = ["--home", str(self.path)]
+        return shlex.join(["glmlaunch", *typed])
+
+    def profile_names(self) -> list[str]:
+        folder = self.path / "profiles"
+        try:
+            names = os.listdir(folder)
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        except OSError as error:
+            raise file_error("read", folder, error) from None
+        return sorted(name[:-5] for name in names if name.endswith(".toml") and NAME.fullmatch(name[:-5]))
+
+    def profile_name(self, typed: str | None = None) -> str:
+        """The profile that `typed` names, or the only one."""
+        names = self.profile_names()
+        if not names:
+            asked = f"There is no profile '{typed}': " if typed else ""
+            raise BadInput(
+                f"{asked}{self.path} has no profiles.",
+                f"Pass --home DIR, or write one: {self.command_line('init', 'NAME', '--binary', 'B', '--model', 'M')}",
+                kind="no-profile",
+            )
+        if typed is None and len(names) > 1:
+            raise BadInput(f"{self.path} has several profiles.", f"Name one: {', '.join(names)}.", kind="no-profile")
+        if name := names[0] if typed is None else match_name(typed, names):
+            return name
+        raise BadInput(
+            f"There is no profile '{typed}' in {self.path}.",
+            f"{did_you_mean(typed or '', names)}Profiles: {', '.join(names)}.",
+            kind="no-profile",
+        )
+
+    def profile_path(self, name: str) -> Path:
+        if not NAME.fullmatch(name):
+            raise BadInput(f"'{name}' can't name a profile.", "Use letters, digits, '.', '_' and '-'.")
+        return self.path / "profiles" / f"{name}.toml"
+
+    def profile(self, name: str | None = None) -> Profile:
+        path = self.profile_path(self.profile_name(name))
+        try:
+            if path.stat().st_size > _LARGEST_PROFILE_BYTES or not path.is_file():
+                raise BadInput(f"{path} is not a profile: it is no text file of at most 1 MiB.", "Move it away.")
+            return Profile.from_toml(path.read_bytes(), path, self.path, self.environ)
+        except OSError as error:
+            raise file_error("read", path, error) from None
+
+    def create_profile(self, name: str, text: str) -> Path:
+        path = self.profile_path(name)
+        try:
+            create_file(path, text.encode())
+        except OSError as error:
+            if os.path.lexists(path):
+                raise BadInput(
+                    f"{path} exists, and glmlaunch never rewrites a profile.", "Choose another name."
+                ) from None
+            raise file_error("write", path, error) from None
+        return path
+
+    def records(self, profile: str) -> Records:
+        return Records(self.path / "measurements" / profile, self.cache)
+
+    def selection_path(self, profile: str) -> Path:
+        return self.path / "selected" / f"{profile}.toml"
+
+    def selection(self, profile: str) -> Selection:
+        path = self.selection_path(profile)
+        try:
+            return Selection.from_toml(path.read_bytes(), path)
+        except FileNotFoundError:
+            return Selection.model_construct()
+        except OSError as error:
+            raise file_error("read", path, error) from None
+
+    def save_selection(self, profile: str, selection: Selection) -> None:
+        path = self.selection_path(profile)
+        try:
+            replace_file(path, selection.to_toml().encode())
+        except OSError as error:
+            raise file_error("write", path, error) from None
+
+    def pinned_binary(self, build: str) -> Path:
+        return self.path / "builds" / build / "bin" / "llama-server"

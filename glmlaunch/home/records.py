@@ -1,0 +1,159 @@
+"""The measurements of one profile: `RUNG/ID.toml` and `RUNG/ID.log`, written once and never changed."""
+
+import contextlib
+import os
+import re
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from typing import Any
+
+from glmlaunch.errors import BadInput, GlmlaunchError
+from glmlaunch.gate import History
+from glmlaunch.host.cache import Cache, is_settled
+from glmlaunch.host.files import create_file, file_error, signature
+from glmlaunch.measurement import Damaged, Measurement, Summary
+from glmlaunch.rung import Rung
+from glmlaunch.setup import Setup
+
+RECORD_ID = re.compile(r"\d{8}T\d{6}\d*Z-[a-z]+-\w+")
+_STAMP = "%Y%m%dT%H%M%S"
+_LARGEST_RECORD_BYTES = 16 * 2**20
+
+
+class Records:
+    def __init__(self, folder: Path, cache: Cache) -> None:
+        self.folder = folder
+        self.cache = cache
+        self._histories: dict[Rung, History] = {}
+
+    def rungs(self, within: Rung | None = None) -> list[Rung]:
+        """The rungs with a folder here; with `within`, only its variants."""
+        found = []
+        for name in _listing(self.folder):
+            if within is None or name.startswith(f"{within.triple.folder}+"):
+                with contextlib.suppress(BadInput):
+                    rung = Rung.from_folder(name)
+                    if rung.spec is not None and rung.folder == name and (within is None or within.includes(rung)):
+                        found.append(rung)
+        return found
+
+    def path(self, rung: Rung, record_id: str, suffix: str = ".toml") -> Path:
+        return self.folder / rung.folder / f"{record_id}{suffix}"
+
+    def ids(self, rung: Rung) -> list[str]:
+        names = _listing(self.folder / rung.folder)
+        return [name[:-5] for name in names if name.endswith(".toml") and RECORD_ID.fullmatch(name[:-5])]
+
+    def read(self, rung: Rung, record_id: str) -> Measurement:
+        path = self.path(rung, record_id)
+        try:
+            if not path.is_file() or path.stat().st_size > _LARGEST_RECORD_BYTES:
+                raise BadInput(f"{path} is damaged: it is not a text file of a record's size.", "Remove it.")
+            measurement = Measurement.from_toml(path.read_bytes(), path)
+        except OSError as error:
+            raise file_error("read", path, error) from None
+        if measurement.rung != str(rung):
+            raise BadInput(f"{path} is misplaced: it measured {measurement.rung}.", "Move it back.")
+        return measurement
+
+    def history(self, rung: Rung) -> History:
+        if rung not in self._histories:
+            self._histories[rung] = self._read_history(rung)
+        return self._histories[rung]
+
+    def forget(self) -> None:
+        """Look at the disk again at the next question."""
+        self._histories.clear()
+
+    def require_writable(self) -> None:
+        """Find out before a long load that its result could not be stored."""
+        trial = self.folder / f".trial-{os.getpid()}.tmp"
+        try:
+            create_file(trial, bytes(256 * 1024))
+            trial.unlink()
+        except OSError as error:
+            raise file_error("write to", self.folder, error) from None
+
+    def add(self, measurement: Measurement, log: str) -> Summary:
+        rung = Rung.parse(measurement.rung)
+        record_id = self._new_id(rung, measurement.kind)
+        path, log_path = self.path(rung, record_id), self.path(rung, record_id, ".log")
+        text = measurement.to_toml().encode(errors="replace")
+        try:
+            create_file(path, text)
+        except OSError as error:
+            raise _rescue(file_error("write", path, error), path, text) from None
+        finally:
+            self.forget()
+        # The record goes first: with room for only one of the two, it is the one to keep.
+        with contextlib.suppress(OSError):
+            create_file(log_path, log.encode(errors="replace"))
+        return measurement.summary(record_id)
+
+    def _new_id(self, rung: Rung, kind: str) -> str:
+        stamp = datetime.now(UTC).replace(tzinfo=None, microsecond=0)
+        for record_id in self.ids(rung):
+            with contextlib.suppress(ValueError, OverflowError):
+                stamp = max(stamp, datetime.fromisoformat(record_id[:15]) + timedelta(seconds=1))
+        return f"{stamp.strftime(_STAMP)}Z-{kind}-{os.urandom(3).hex()}"
+
+    def _read_history(self, rung: Rung) -> History:
+        """Parsing a record takes milliseconds, so their summaries are cached, each for as long as its file stays."""
+        folder = str(self.folder / rung.folder)
+        ids = self.ids(rung)
+        cached = (self.cache.load(f"records {folder}") if ids else None) or {"setups": [], "rows": {}}
+        setups = [Setup.model_validate(setup) for setup in cached["setups"]]
+        records, damaged, keep = [], [], {}
+        for record_id in ids:
+            try:
+                file = signature(f"{folder}/{record_id}.toml")
+            except OSError:
+                file = [0]
+            row = cached["rows"].get(record_id)
+            if row and row["file"] == file:
+                summary = Summary.model_validate({**row["summary"], "setup": setups[row["setup"]]})
+            else:
+                try:
+                    summary = self.read(rung, record_id).summary(record_id)
+                except GlmlaunchError as error:
+                    damaged.append(Damaged(id=record_id, problem=error.message))
+                    continue
+                row = _row(summary, file, setups)
+                summary = summary.model_copy(update={"setup": setups[row["setup"]]})
+            records.append(summary)
+            if is_settled(file):
+                keep[record_id] = row
+        if keep != cached["rows"]:
+            self.cache.store(f"records {folder}", {"setups": [s.model_dump() for s in setups], "rows": keep})
+        return History(tuple(records), tuple(damaged))
+
+
+def _row(summary: Summary, file: list[int], setups: list[Setup]) -> dict[str, Any]:
+    if summary.setup not in setups:
+        setups.append(summary.setup)
+    fields = summary.model_dump(mode="json", exclude={"setup"}, exclude_none=True)
+    return {"file": file, "setup": setups.index(summary.setup), "summary": fields}
+
+
+def _listing(folder: Path) -> list[str]:
+    try:
+        return sorted(os.listdir(folder))
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except OSError as error:
+        raise file_error("read", folder, error) from None
+
+
+def _rescue(error: GlmlaunchError, path: Path, text: bytes) -> GlmlaunchError:
+    """A measurement can have taken an hour, so one that can't be stored goes to another disk, or into the message."""
+    import shlex
+    import tempfile
+
+    with contextlib.suppress(OSError):
+        copy = Path(tempfile.mkdtemp(prefix="glmlaunch-")) / path.name
+        create_file(copy, text)
+        move = shlex.join(["install", "-D", "-m", "644", str(copy), str(path)])
+        error.hint = f"The record is safe in {copy}. Once there is room and access: {move}"
+        return error
+    error.hint = f"Once there is room and access, save the following as {path}:\n\n{text.decode()}"
+    return error

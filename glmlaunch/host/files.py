@@ -1,0 +1,72 @@
+"""Writes that happen whole or not at all, and a file's identity."""
+
+import contextlib
+import errno
+import os
+from pathlib import Path
+
+from glmlaunch.errors import BadInput, GlmlaunchError, NotNow
+
+Signature = list[int]
+
+
+def signature(path: str | Path) -> Signature:
+    """Changes whenever the content can have; ctime is the part that nobody can set back."""
+    stat = os.stat(path)
+    return [stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
+
+
+def replace_file(path: Path, data: bytes, *, durable: bool = True) -> None:
+    """Write `path`, or leave what was there."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f".{path.name}.{os.urandom(4).hex()}.tmp")
+    try:
+        with temporary.open("xb") as file:
+            file.write(data)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+    if durable:
+        _sync_folder(path.parent)
+
+
+def create_file(path: Path, data: bytes) -> None:
+    """Write a new file, or raise FileExistsError. It has no name until it is whole, so a kill leaves nothing."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    folder = os.open(path.parent, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        with open(os.open(".", os.O_TMPFILE | os.O_WRONLY, 0o666, dir_fd=folder), "wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+            os.link(f"/proc/self/fd/{file.fileno()}", path.name, dst_dir_fd=folder, follow_symlinks=True)
+        _sync_folder(path.parent)
+    except OSError as error:
+        if error.errno not in (errno.EOPNOTSUPP, errno.EISDIR, errno.EPERM, errno.EXDEV, errno.ENOENT):
+            raise
+        # NFS and FAT have no unnamed files.
+        if os.path.lexists(path):
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), str(path)) from None
+        replace_file(path, data)
+    finally:
+        os.close(folder)
+
+
+def _sync_folder(path: Path) -> None:
+    with contextlib.suppress(OSError):
+        folder = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+def file_error(action: str, path: object, error: OSError) -> GlmlaunchError:
+    """An OSError as a refusal. `action` is a verb such as `read` or `write`."""
+    message = f"Can't {action} {path}: {error.strerror or error}."
+    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return NotNow(message, "Free some space, then try again.", kind="disk-full")
+    return BadInput(message, "Check the path, and that this user has access to it.", kind="file")

@@ -1,0 +1,28 @@
+"""Hashes of whole files, and of samples from files too large to read at every launch."""
+
+import hashlib
+import os
+
+from glmlaunch.host.cache import Cache
+
+_BLOCKS, _BLOCK_BYTES = 128, 64 * 1024
+SAMPLING = "sha256-128x64KiB-even"
+
+
+def file_hash(path: str, cache: Cache, algorithm: str = "sha256") -> str:
+    def read() -> str:
+        with open(path, "rb") as file:
+            return hashlib.file_digest(file, lambda: hashlib.new(algorithm, usedforsecurity=False)).hexdigest()
+
+    return cache.about(algorithm, [path], read)
+
+
+def sampled_hash(descriptor: int, size: int) -> str:
+    """Evenly spaced blocks from the first byte to the last; all of a file of 8 MiB or less."""
+    digest = hashlib.sha256()
+    # Read-ahead would fetch megabytes around each block.
+    os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
+    last = max(size - _BLOCK_BYTES, 0)
+    for index in range(_BLOCKS):
+        digest.update(os.pread(descriptor, _BLOCK_BYTES, last * index // (_BLOCKS - 1)))
+    return digest.hexdigest()

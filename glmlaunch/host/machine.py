@@ -1,0 +1,38 @@
+"""The CPU and RAM, read from /proc: `serve` has no time to import psutil for two numbers."""
+
+import os
+import re
+from pathlib import Path
+
+
+def proc_mib(path: str, key: str) -> int | None:
+    """A `KEY: N kB` line of a /proc file."""
+    try:
+        found = re.search(rf"^{key}:\s+(\d+) kB", Path(path).read_text(errors="replace"), re.MULTILINE)
+    except OSError:
+        return None
+    return int(found[1]) // 1024 if found else None
+
+
+def total_ram_mib() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2**20
+
+
+def free_ram_mib() -> int | None:
+    return proc_mib("/proc/meminfo", "MemAvailable")
+
+
+def cpu_name() -> str:
+    try:
+        with open("/proc/cpuinfo", errors="replace") as file:
+            found = re.search(r"^model name\s*: (.*)", file.read(2048), re.MULTILINE)
+    except OSError:
+        found = None
+    return f"{found[1] if found else os.uname().machine}, {os.cpu_count()} threads"
+
+
+def gpu_nodes() -> list[str]:
+    """This boot, and the GPU device files that this user can open: what a device list depends on."""
+    nodes = [*Path("/dev").glob("nvidia*"), *Path("/dev/dri").glob("render*"), Path("/dev/kfd"), Path("/dev/dxg")]
+    boot = Path("/proc/sys/kernel/random/boot_id")
+    return [boot.read_text() if boot.exists() else "", *sorted(str(n) for n in nodes if os.access(n, os.R_OK))]

@@ -1,0 +1,88 @@
+"""NVIDIA cards, through NVML. Every function answers with nothing where NVML does not."""
+
+import contextlib
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+MIB = 1024 * 1024
+_started: ModuleType | None = None
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    uuid: str
+    pci: str
+    total_mib: int
+
+
+@dataclass(frozen=True)
+class Reading:
+    """`processes` gives MiB by PID; None where the driver can't attribute memory, as under WSL."""
+
+    free_mib: int
+    processes: dict[int, int | None]
+
+
+def _library() -> Any:
+    """pynvml once it has started. A failure is not remembered, because the driver can be late at boot."""
+    global _started
+    if _started is None:
+        import pynvml
+
+        with contextlib.suppress(pynvml.NVMLError):
+            pynvml.nvmlInit()
+            _started = pynvml
+    return _started
+
+
+def cards() -> list[Card]:
+    """In PCI order."""
+    found = []
+    if nvml := _library():
+        with contextlib.suppress(nvml.NVMLError):
+            for index in range(nvml.nvmlDeviceGetCount()):
+                with contextlib.suppress(nvml.NVMLError):
+                    found.append(_card(nvml, nvml.nvmlDeviceGetHandleByIndex(index)))
+    return found
+
+
+def _card(nvml: Any, handle: Any) -> Card:
+    pci = ""
+    with contextlib.suppress(nvml.NVMLError):
+        pci = _text(nvml.nvmlDeviceGetPciInfo(handle).busId)
+    total = nvml.nvmlDeviceGetMemoryInfo(handle).total // MIB
+    return Card(_text(nvml.nvmlDeviceGetName(handle)), _text(nvml.nvmlDeviceGetUUID(handle)), pci, total)
+
+
+def driver_version() -> str | None:
+    if nvml := _library():
+        with contextlib.suppress(nvml.NVMLError):
+            return _text(nvml.nvmlSystemGetDriverVersion())
+    return None
+
+
+def read(uuid: str) -> Reading | None:
+    if nvml := _library():
+        with contextlib.suppress(nvml.NVMLError):
+            handle = nvml.nvmlDeviceGetHandleByUUID(uuid)
+            processes: dict[int, int | None] = {}
+            # A Vulkan server is a graphics client.
+            for listing in (nvml.nvmlDeviceGetGraphicsRunningProcesses, nvml.nvmlDeviceGetComputeRunningProcesses):
+                with contextlib.suppress(nvml.NVMLError):
+                    processes |= {p.pid: p.usedGpuMemory and p.usedGpuMemory // MIB for p in listing(handle)}
+            return Reading(nvml.nvmlDeviceGetMemoryInfo(handle).free // MIB, processes)
+    return None
+
+
+def computing_pids(uuid: str) -> set[int]:
+    """The processes with a compute context on a card, which leaves out a desktop."""
+    if nvml := _library():
+        with contextlib.suppress(nvml.NVMLError):
+            return {p.pid for p in nvml.nvmlDeviceGetComputeRunningProcesses(nvml.nvmlDeviceGetHandleByUUID(uuid))}
+    return set()
+
+
+def _text(value: str | bytes) -> str:
+    return value.decode() if isinstance(value, bytes) else value

@@ -1,0 +1,1 @@
+"""Gather what a launch depends on, gate it, and exec the server."""

@@ -1,0 +1,292 @@
+"""One profile on this machine: its build, weights, GPUs, commands and setups, each found out once."""
+
+import os
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from glmlaunch import roles
+from glmlaunch.command import Command, build_command, chosen_flags, masked, server_environment
+from glmlaunch.compatibility import describe_gpu, device_choice
+from glmlaunch.errors import BadInput, Mismatch, NotNow
+from glmlaunch.flags import MASK, Flag
+from glmlaunch.gate import Decision, History, decide
+from glmlaunch.home import Home
+from glmlaunch.host import machine, nvml
+from glmlaunch.llama import config
+from glmlaunch.llama.build import Build
+from glmlaunch.llama.devices import find_gpus
+from glmlaunch.llama.mtp import mtp_problem
+from glmlaunch.llama.weights import Weights, open_weights
+from glmlaunch.profile import Profile, absolute, parse_port, refuse_owned
+from glmlaunch.selection import Selection, Target
+from glmlaunch.setup import Gpu, Setup
+
+CREDENTIAL = "api-key"
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A launch that is known in full, and not yet judged. `weights` starts with the model."""
+
+    target: Target
+    command: Command
+    setup: Setup
+    weights: tuple[Weights, ...]
+
+    @property
+    def head(self) -> Weights:
+        """Where an MTP head would come from."""
+        return next((weights for weights in self.weights if weights.files[0].role == "draft model"), self.weights[0])
+
+
+class Launcher:
+    """`flags` go over the profile's. `binary` replaces the profile's and any pin; `selection` the saved choice.
+
+    It keeps what it has seen of the machine, so make a new one to look again.
+    """
+
+    def __init__(
+        self,
+        home: Home,
+        profile: str | Profile | None = None,
+        *,
+        flags: Sequence[Flag] = (),
+        host: str | None = None,
+        port: int | None = None,
+        binary: str | Path | None = None,
+        selection: Selection | None = None,
+    ) -> None:
+        self.home = home
+        self.profile = profile if isinstance(profile, Profile) else home.profile(profile)
+        if host:
+            host = absolute(host, Path.cwd(), home.environ) if host.endswith(".sock") else host
+            self.profile = replace(self.profile, host=host)
+        if port is not None:
+            self.profile = replace(self.profile, port=parse_port(port))
+        for flag in flags:
+            refuse_owned([flag.name], flag.name)
+        self.flags = tuple(flags)
+        self.other_binary = os.path.abspath(binary) if binary else None
+        self.records = home.records(self.profile.name)
+        self._selection = selection
+        self._weights: dict[tuple[str, str], Weights] = {}
+        self._gpus: dict[str | None, tuple[Gpu, ...]] = {}
+        self._prepared: dict[Target, Prepared] = {}
+
+    @cached_property
+    def selection(self) -> Selection:
+        return self._selection or self.home.selection(self.profile.name)
+
+    @property
+    def pinned(self) -> str | None:
+        """The pinned build in use, if any."""
+        return None if self.other_binary else self.selection.build
+
+    @cached_property
+    def binary(self) -> str:
+        if self.pinned:
+            return str(self.home.pinned_binary(self.pinned))
+        return self.other_binary or str(self.profile.binary)
+
+    @cached_property
+    def env(self) -> dict[str, str]:
+        env = server_environment(self.profile.env, self.home.environ)
+        if self.binary == str(self.profile.binary):
+            return env
+        # The profile's library path serves the profile's binary; another build must not load from there.
+        old, new = (Path(os.path.realpath(path)).parent for path in (self.profile.binary, self.binary))
+        moved = {old: new, old.parent / "lib": new.parent / "lib"}
+        folders = [str(moved.get(Path(os.path.realpath(f)), f)) for f in env.get("LD_LIBRARY_PATH", "").split(":") if f]
+        if self.pinned:
+            folders[:0] = [str(new), str(new.parent / "lib")]
+            env.pop("GGML_BACKEND_PATH", None)
+        return {**env, "LD_LIBRARY_PATH": ":".join(dict.fromkeys(folders))} if folders else env
+
+    @cached_property
+    def build(self) -> Build:
+        return Build(self.binary, self.env, self.home.cache)
+
+    @property
+    def model(self) -> Weights:
+        return self._open(str(self.profile.model), "model")
+
+    def history(self, target: Target) -> History:
+        return self.records.history(target.rung)
+
+    def prepare(self, target: Target) -> Prepared:
+        """Build the command and the setup of a rung, without judging them."""
+        if target not in self._prepared:
+            self._prepared[target] = self._prepare(target)
+        return replace(self._prepared[target], target=target)
+
+    def decide(self, target: Target) -> Decision:
+        setup, trust = self.prepare(target).setup, self.profile.trust_reported
+        history = self.history(target)
+        if any(record.reported for record in history.passes(trust)):
+            setup = setup.model_copy(update={"build": self.build.files(md5=True)})
+        return decide(history, setup, self.build.table, trust_reported=trust)
+
+    def mtp_problem(self, target: Target) -> Mismatch | None:
+        return mtp_problem(self.build, self.prepare(target).head) if target.rung.speculation.has_mtp else None
+
+    def loadable(self, target: Target) -> Prepared:
+        """`prepare`, and every refusal that does not depend on a measurement: what `probe` needs before a load."""
+        prepared = self.prepare(target)
+        self.require_no_system_config()
+        self.require_gpus(target)
+        if problem := self.mtp_problem(target):
+            raise problem
+        return prepared
+
+    def require_no_system_config(self) -> None:
+        if self.build.reads_config and (keys := config.applied_keys(config.SYSTEM_CONFIG)):
+            raise BadInput(
+                f"{config.SYSTEM_CONFIG} would change this launch: it sets {', '.join(keys)}.",
+                "llama.cpp has no switch to ignore it. Move those settings into the profile's [args].",
+                kind="config",
+            )
+
+    def require_gpus(self, target: Target) -> None:
+        """A GPU that the last pass had and that is gone is a fault to wait out, never a reason to run on the CPU."""
+        setup = self.prepare(target).setup
+        choice = device_choice(setup, self.build.table)
+        passes = reversed(self.history(target).passes(self.profile.trust_reported))
+        last = next((r for r in passes if device_choice(r.setup, self.build.table) == choice), None)
+        if last is None or not _lost_gpus(last.setup.gpus, setup.gpus):
+            return
+        self._gpus = {named: find_gpus(self.build, named, fresh=True) for named in self._gpus}
+        self._prepared.clear()
+        now = self.prepare(target).setup.gpus
+        if _lost_gpus(last.setup.gpus, now):
+            seen = ", ".join(map(describe_gpu, now)) or "no GPU"
+            why = f"the build now finds {seen}" if len(now) < len(last.setup.gpus) else "NVML does not answer"
+            raise NotNow(
+                f"{target.rung} was measured on {', '.join(map(describe_gpu, last.setup.gpus))}, and {why}.",
+                "Check the driver. If the card is gone for good, name what is left with --device in [args], and probe.",
+                kind="absent",
+            )
+
+    def dropped_variables(self) -> list[str]:
+        """Those in glmlaunch's environment that would have changed the launch."""
+        known = {*self.profile.env, *self.profile.variables}
+        return sorted(name for name in self.home.environ if roles.is_influential(name) and name not in known)
+
+    def command_line(self, command: str, target: Target, *options: str) -> str:
+        """The glmlaunch command that does `command` for this very launch."""
+        binary = ["--binary", self.other_binary] if self.other_binary and command == "probe" else []
+        flags = [
+            word
+            for flag in self.flags
+            for word in ((flag.name, MASK) if flag.name in roles.SECRET_FLAGS else flag.words)
+        ]
+        extra = ["--", *flags] if flags else []
+        return self.home.command_line(command, self.profile.name, target.typed, *options, *binary, *extra)
+
+    def _open(self, path: str, role: str) -> Weights:
+        if (path, role) not in self._weights:
+            self._weights[path, role] = open_weights(path, role, self.home.cache)
+        return self._weights[path, role]
+
+    def _prepare(self, target: Target) -> Prepared:
+        table = self.build.table
+        flags = chosen_flags(self.profile, target, self.flags, table, self.home.environ)
+        profile = replace(self.profile, wrapper=self._wrapper())
+        named = Command((), self.binary, tuple(flags), self.env, table).value("--device")
+        if named not in self._gpus:
+            self._gpus[named] = find_gpus(self.build, named)
+        gpus = self._gpus[named]
+        command = build_command(
+            profile,
+            target.rung,
+            [*flags, *self._credential()],
+            binary=self.binary,
+            table=table,
+            devices=[gpu.device for gpu in gpus],
+            env=self.env,
+        )
+        weights = self._weights_of(command, target)
+        # A --device that glmlaunch added is no choice of the operator's; the GPUs stand for it.
+        recorded = command if named is not None else command.without(["--device"])
+        setup = Setup(
+            version=self.build.version,
+            architecture=weights[0].architecture,
+            wrapper=command.wrapper,
+            flags=tuple(flag.words for flag in recorded.flags),
+            env=masked({name: value for name, value in command.env.items() if name in self.profile.env}),
+            system=self._system(gpus),
+            build=self.build.files(),
+            weights=tuple(file for each in weights for file in each.files),
+            gpus=gpus,
+        )
+        return Prepared(target, command, setup, weights)
+
+    def _weights_of(self, command: Command, target: Target) -> tuple[Weights, ...]:
+        """Open every GGUF that the command names, and see that its other inputs are there."""
+        table = command.table
+        from_env = [Flag(spec.name, (command.env[spec.env],)) for spec in table if spec.env in command.env]
+        weights = []
+        for flag in (*command.flags, *from_env):
+            names = table.names(flag.name)
+            if role := roles.weight_role(names):
+                paths = roles.split_paths(names, flag.values[0])
+                weights += [self._open(os.path.join(command.cwd, path), role) for path, _ in paths]
+            elif not roles.INPUT_PATH_FLAGS.isdisjoint(names) and _is_absent(os.path.join(command.cwd, flag.values[0])):
+                raise NotNow(
+                    f"{flag.name} names {flag.values[0]}, which is absent.",
+                    "Create it, or correct the path in the profile.",
+                    kind="absent",
+                )
+        needy = [name for name in target.rung.speculation.types if name.startswith("draft-")]
+        if needy and command.value("--model-draft") is None:
+            raise BadInput(f"+{needy[0]} needs a draft model.", "Name one with --model-draft in the profile's [args].")
+        return tuple(weights)
+
+    def _wrapper(self) -> tuple[str, ...]:
+        if not self.profile.wrapper:
+            return ()
+        name, *arguments = self.profile.wrapper
+        path = absolute(name, self.home.path, self.home.environ) if "/" in name else name
+        found = shutil.which(path, path=self.env.get("PATH", os.defpath))
+        if found is None:
+            raise BadInput(f"The wrapper {name} is not a program here.", "Install it, or give its full path.")
+        return (os.path.abspath(found), *arguments)
+
+    def _credential(self) -> list[Flag]:
+        """The key file that a unit's LoadCredential provides."""
+        folder = self.home.environ.get("CREDENTIALS_DIRECTORY")
+        path = os.path.join(folder, CREDENTIAL) if folder else ""
+        provided = os.path.isfile(path) and Path(path).read_bytes().strip()
+        return [Flag("--api-key-file", (path,))] if provided else []
+
+    def _system(self, gpus: Sequence[Gpu]) -> dict[str, str]:
+        driver = nvml.driver_version() if any(gpu.uuid for gpu in gpus) else None
+        return {
+            "CPU": machine.cpu_name(),
+            "RAM": f"{round(machine.total_ram_mib() / 1024)} GiB",
+            **({"driver": driver} if driver else {}),
+            **{name: _library_version(path) for name, path in sorted(self.build.system_libraries.items())},
+        }
+
+
+def _is_absent(path: str) -> bool:
+    """A path that this user may not look at is not absent: the service's user may."""
+    try:
+        os.stat(path)
+    except OSError as error:
+        return not isinstance(error, PermissionError)
+    return False
+
+
+def _library_version(path: str) -> str:
+    """Its versioned file name and its size, since glibc's names carry no version."""
+    return f"{os.path.basename(path)} ({os.path.getsize(path):,} bytes)" if os.path.exists(path) else "absent"
+
+
+def _lost_gpus(then: Sequence[Gpu], now: Sequence[Gpu]) -> bool:
+    unanswered = any(
+        old.uuid and not new.uuid and "NVIDIA" in (new.name or "") for old, new in zip(then, now, strict=False)
+    )
+    return len(now) < len(then) or unanswered

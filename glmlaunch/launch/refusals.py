@@ -1,0 +1,92 @@
+"""The words of a refusal: what was asked, why not, what is available, and what to type next."""
+
+from collections.abc import Iterator, Sequence
+from itertools import islice
+
+from glmlaunch.compatibility import Difference
+from glmlaunch.errors import GlmlaunchError, Mismatch, Refused
+from glmlaunch.gate import rung_distance
+from glmlaunch.launch.launcher import Launcher
+from glmlaunch.launch.targets import targets_for
+from glmlaunch.measurement import Summary
+from glmlaunch.rung import PLAIN, Rung
+from glmlaunch.selection import Target
+from glmlaunch.text import mib
+
+_NEIGHBOURS = 6
+_MOST_DIFFERENCES = 12
+
+
+def figures(record: Summary) -> str:
+    vram, speed = record.memory.vram_mib, record.speed.decode_tps
+    parts = [mib(vram) if vram else "", f"{speed:.2f} tok/s" if speed else "", "reported" if record.reported else ""]
+    return ", ".join(filter(None, parts))
+
+
+def describe_failure(record: Summary) -> str:
+    how = "is reported to fail" if record.reported else f"failed its {record.kind} {record.id}"
+    return f"{record.rung} {how}: {record.failure.message if record.failure else 'no cause recorded'}."
+
+
+def unmeasured(launcher: Launcher, target: Target) -> Refused:
+    """No build or model file is opened for this one."""
+    histories = [launcher.records.history(rung) for rung in launcher.records.rungs(target.rung)]
+    failures = [history.last_failure for history in histories if history.last_failure]
+    asked = f"{target.rung} ({target.why})" if target.why else str(target.rung)
+    lines = [f"{asked} has no passing measurement in {launcher.profile.name}."]
+    lines += map(describe_failure, failures)
+    lines += [damaged.problem for history in histories for damaged in history.damaged[-3:]]
+    if not launcher.profile.trust_reported and any(history.passes(True) for history in histories):
+        lines.append("It has reported figures, which count only with trust_reported = true in the profile.")
+    kind = "known-failure" if failures else "damaged" if any(h.damaged for h in histories) else "unmeasured"
+    return Refused("\n".join([*lines, *_available(launcher, target)]), _probe(launcher, target), kind=kind)
+
+
+def known_failure(launcher: Launcher, target: Target, record: Summary) -> Refused:
+    lines = [describe_failure(record), *_log(launcher, record), *_available(launcher, target)]
+    return Refused("\n".join(lines), _probe(launcher, target, "Once the cause is gone, measure"), kind="known-failure")
+
+
+def vetoed(launcher: Launcher, target: Target, audit: Summary) -> Refused:
+    plain = targets_for(launcher.profile, target.rung.with_spec(PLAIN))[0]
+    measured = launcher.history(plain).passes(launcher.profile.trust_reported)
+    offer = f"{'Serve' if measured else 'Measure'} the plain rung: "
+    offer += launcher.command_line("serve" if measured else "probe", plain)
+    again = f"A passing audit lifts this: {launcher.command_line('audit', target)}"
+    return Refused(describe_failure(audit), f"{offer}\n{again}", kind="audit-failed")
+
+
+def changed(launcher: Launcher, target: Target, nearest: Summary, found: Sequence[Difference]) -> GlmlaunchError:
+    files = [part for part in ("build", "model") if any(difference.part == part for difference in found)]
+    what = f"The {' and the '.join(files)} changed since" if files else "The setup differs from the one in which"
+    lines = [f"{what} {target.rung} was {'reported' if nearest.reported else 'measured'} ({nearest.id}):"]
+    lines += [f"  {difference}" for difference in found[:_MOST_DIFFERENCES]]
+    if len(found) > _MOST_DIFFERENCES:
+        lines.append(f"  and {len(found) - _MOST_DIFFERENCES} more")
+    lines += [damaged.problem for damaged in launcher.history(target).damaged[-3:]]
+    hint = _probe(launcher, target, "Go back to that, or measure")
+    return Mismatch("\n".join(lines), hint) if files else Refused("\n".join(lines), hint, kind="setup-differs")
+
+
+def _probe(launcher: Launcher, target: Target, verb: str = "Measure") -> str:
+    return f"{verb} it: {launcher.command_line('probe', target)}"
+
+
+def _log(launcher: Launcher, record: Summary) -> list[str]:
+    path = launcher.records.path(Rung.parse(record.rung), record.id, ".log")
+    return [f"Its log: {path}"] if path.exists() else []
+
+
+def _available(launcher: Launcher, target: Target) -> list[str]:
+    nearest = list(islice(_nearest_passes(launcher, target.rung), _NEIGHBOURS))
+    width = max((len(record.rung) for record in nearest), default=0)
+    rows = [f"  {record.rung:<{width}}  {figures(record)}".rstrip() for record in nearest]
+    return ["Nearest measured rungs:", *rows] if rows else ["No other rung has passed yet."]
+
+
+def _nearest_passes(launcher: Launcher, asked: Rung) -> Iterator[Summary]:
+    for rung in sorted(launcher.records.rungs(), key=lambda rung: rung_distance(rung, asked)):
+        history = launcher.records.history(rung)
+        passes, failure = history.passes(trust_reported=True), history.last_failure
+        if passes and not asked.includes(rung) and not (failure and failure.id > passes[-1].id):
+            yield passes[-1]

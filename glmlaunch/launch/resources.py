@@ -1,0 +1,60 @@
+"""What a launch needs at this moment: its address, and its VRAM."""
+
+from collections.abc import Collection, Sequence
+
+from glmlaunch.errors import NotNow
+from glmlaunch.host import ports
+from glmlaunch.host.processes import describe
+from glmlaunch.llama.build import Build
+from glmlaunch.llama.devices import free_vram
+from glmlaunch.setup import Gpu
+from glmlaunch.text import mib
+
+
+def require_address(host: str, port: int, leaving: Collection[int] = ()) -> None:
+    """`leaving` are the PIDs of a server that will be stopped first."""
+    for one in ports.hosts(host):
+        holder = ports.holder(one, port)
+        if holder and holder.pid not in leaving and not (holder.pid is None and _listens(leaving, one, port)):
+            raise NotNow(
+                f"{ports.address(one, port)} is taken by {describe(holder.pid)}.",
+                "Stop that process, or choose another port.",
+                kind="port",
+            )
+
+
+def _listens(pids: Collection[int], host: str, port: int) -> bool:
+    """Another user's sockets are hidden, but its command line is not."""
+    wanted = host if ports.is_unix_socket(host) else f"\0--port\0{port}\0"
+    for pid in pids:
+        try:
+            with open(f"/proc/{pid}/cmdline", errors="surrogateescape") as file:
+                if wanted in file.read():
+                    return True
+        except OSError:
+            continue
+    return False
+
+
+def require_vram(
+    build: Build, gpus: Sequence[Gpu], need_mib: Sequence[int], rung: object, leaving: Collection[int] = ()
+) -> str:
+    """Say what is free against what is needed, or raise if that is too little."""
+    found = []
+    for gpu, need, reading in zip(gpus, need_mib, free_vram(build, gpus), strict=False):
+        own = [used for pid, used in reading.processes.items() if pid in leaving] if reading else []
+        if reading is None or (leaving and not any(own) and (own or gpu.uuid is None or not reading.processes)):
+            found.append(f"{gpu.device} needs {mib(need)}; what will be free can't be told")
+            continue
+        free = reading.free_mib + sum(used or 0 for used in own)
+        if free < need:
+            others = sorted(((used or 0, pid) for pid, used in reading.processes.items() if pid not in leaving))
+            holders = [f"{describe(pid)} holds {mib(used) if used else 'some'}" for used, pid in others[::-1][:4]]
+            raise NotNow(
+                f"{rung} needs {mib(need)} on {gpu.device}, and {mib(free)} are free: "
+                f"{', '.join(holders) or 'the driver does not say who holds the rest'}.",
+                "Stop what holds the memory, or choose a smaller rung.",
+                kind="vram",
+            )
+        found.append(f"{gpu.device} needs {mib(need)} of {mib(free)} free")
+    return "; ".join(found)

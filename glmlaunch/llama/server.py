@@ -1,0 +1,103 @@
+"""A llama-server as a child process that can't outlive us."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import threading
+from collections import deque
+from types import TracebackType
+
+from glmlaunch.command import Command
+from glmlaunch.errors import BadInput
+from glmlaunch.flags import MASK
+
+_KEPT_HEAD_LINES, _KEPT_TAIL_LINES = 5000, 5000
+_SHORTEST_SECRET = 4
+# It leads the server's process group and kills that when its stdin closes, which even our SIGKILL brings about.
+# Unlike PR_SET_PDEATHSIG, that also reaches a server that a wrapper has forked.
+_WATCHDOG = ("/bin/sh", "-c", "trap '' INT TERM HUP; read _; kill -KILL 0")
+
+
+class ChildServer:
+    """Use in a `with` block. The log is kept in memory, so a full disk can't stall the server."""
+
+    def __init__(self, command: Command, *, patience_s: float = 20) -> None:
+        """`patience_s` is how long the server gets to exit by itself before it is killed."""
+        self.command = command
+        self.patience_s = patience_s
+        self._head: list[str] = []
+        self._tail: deque[str] = deque(maxlen=_KEPT_TAIL_LINES)
+        self._line_count = 0
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> "ChildServer":
+        self._watchdog = subprocess.Popen(
+            _WATCHDOG, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, process_group=0
+        )
+        try:
+            self.process = subprocess.Popen(
+                self.command.argv,
+                env=self.command.env,
+                cwd=self.command.cwd,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                process_group=self._watchdog.pid,
+            )
+        except BaseException as error:
+            self._kill_group()
+            if isinstance(error, OSError):
+                raise BadInput(f"Can't start {self.command.argv[0]}: {error.strerror}.", "Check the profile.") from None
+            raise
+        self._reader = threading.Thread(target=self._read_log, daemon=True)
+        self._reader.start()
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        try:
+            if self.process.poll() is None and error is None:
+                self.process.terminate()
+                self.wait(self.patience_s)
+        finally:
+            self._kill_group()
+            self.process.wait()
+            self._reader.join(5)
+
+    @property
+    def pid(self) -> int:
+        return self.process.pid
+
+    def wait(self, seconds: float) -> int | None:
+        """The exit status, negative for a signal, once the log is complete; None if it still runs after `seconds`."""
+        try:
+            status = self.process.wait(seconds)
+        except subprocess.TimeoutExpired:
+            return None
+        self._reader.join(2)
+        return status
+
+    @property
+    def log(self) -> str:
+        """The start and end of its output, without secrets."""
+        with self._lock:
+            cut = self._line_count - len(self._head) - len(self._tail)
+            text = "".join([*self._head, f"[{cut} lines left out]\n" if cut else "", *self._tail])
+        for secret in self.command.secrets:
+            if len(secret) >= _SHORTEST_SECRET:
+                text = text.replace(secret, MASK).replace(f"****{secret[-4:]}", MASK)
+        return text
+
+    def _read_log(self) -> None:
+        assert self.process.stdout
+        with self.process.stdout as output:
+            for line in output:
+                with self._lock:
+                    lines = self._head if self._line_count < _KEPT_HEAD_LINES else self._tail
+                    lines.append(line[:4000].decode(errors="replace").rstrip("\n") + "\n")
+                    self._line_count += 1
+
+    def _kill_group(self) -> None:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._watchdog.pid, signal.SIGKILL)
+        self._watchdog.communicate()

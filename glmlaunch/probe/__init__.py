@@ -1,0 +1,1 @@
+"""Measure a rung on a real server, and record what happened."""

@@ -1,0 +1,107 @@
+"""Several probes in one call: which rungs they are, and going on past one that can't run."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from glmlaunch.errors import GlmlaunchError
+from glmlaunch.host.lock import measuring_lock
+from glmlaunch.launch.checks import dropped_warning
+from glmlaunch.launch.ladder import Row, ladder, row, settled_selection
+from glmlaunch.launch.launcher import Launcher
+from glmlaunch.launch.targets import parse_target, variant
+from glmlaunch.measurement import Summary
+from glmlaunch.probe.run import Options, probe
+from glmlaunch.progress import SILENT, Progress
+from glmlaunch.rung import MTP, PLAIN
+from glmlaunch.selection import Target
+
+Job = tuple[Target, Options]
+
+
+@dataclass
+class Outcome:
+    """`rows` show each new record; `skipped` has the refusals of rungs that were not loaded."""
+
+    rows: list[Row] = field(default_factory=list)
+    skipped: list[GlmlaunchError] = field(default_factory=list)
+
+    @property
+    def failed(self) -> bool:
+        return any(row.record and not row.record.passed for row in self.rows)
+
+
+class Prefixed(Progress):
+    """Puts what is being worked on in front of each step."""
+
+    def __init__(self, inner: Progress, prefix: str) -> None:
+        self.inner, self.prefix = inner, prefix
+
+    def update(self, label: str, fraction: float | None = None, eta_s: float | None = None) -> None:
+        self.inner.update(f"{self.prefix}: {label}", fraction, eta_s)
+
+    def note(self, text: str) -> None:
+        self.inner.note(text)
+
+    def warn(self, text: str) -> None:
+        self.inner.warn(text)
+
+
+def jobs_for(
+    launcher: Launcher, typed: Sequence[str], options: Options, *, stale: bool = False, progress: Progress = SILENT
+) -> list[Job]:
+    """The typed rungs, each open one as +none and, where it can work, +mtp; then with `stale` the outdated ones."""
+    jobs: dict[Target, Options] = {}
+    for target in [parse_target(launcher.profile, text) for text in typed]:
+        if target.rung.spec is not None:
+            jobs[target] = options
+            continue
+        plain, with_mtp = (variant(launcher.profile, target, target.rung.with_spec(spec)) for spec in (PLAIN, MTP))
+        jobs[plain] = options
+        if problem := launcher.mtp_problem(with_mtp):
+            progress.note(f"Leaving out {with_mtp.rung}: {problem.message}")
+        else:
+            jobs[with_mtp] = options
+    # A typing mistake in the last rung should not show up an hour into the first.
+    for target in jobs:
+        launcher.loadable(target)
+    for outdated in stale_rows(launcher) if stale else ():
+        was_quick = bool(outdated.record and outdated.record.quick)
+        jobs.setdefault(outdated.target, replace(options, quick=options.quick or was_quick))
+    return list(jobs.items())
+
+
+def stale_rows(launcher: Launcher) -> list[Row]:
+    return sorted((row for row in ladder(launcher) if row.status == "stale"), key=lambda row: not row.selected)
+
+
+def probe_all(launcher: Launcher, jobs: Sequence[Job], progress: Progress = SILENT) -> Outcome:
+    """Raises the refusal if no rung at all could be loaded."""
+    if warning := dropped_warning(launcher):
+        progress.warn(warning)
+    done: list[tuple[Target, Summary]] = []
+    outcome = Outcome()
+    with measuring_lock(launcher.home.environ):
+        for number, (target, options) in enumerate(jobs, start=1):
+            prefix = f"[{number}/{len(jobs)}] {target.rung}" if len(jobs) > 1 else str(target.rung)
+            try:
+                record = probe(launcher, target, options, Prefixed(progress, prefix))
+            except GlmlaunchError as error:
+                if error.kind == "disk-full" or (number == len(jobs) and not done and not outcome.skipped):
+                    raise
+                outcome.skipped.append(error)
+                progress.warn(f"Skipped {target.rung}: {error.message} {error.hint}")
+            else:
+                done.append((target, record))
+                progress.note(f"{prefix}: {'passed' if record.passed else 'did not pass'}")
+    if outcome.skipped and not done:
+        raise outcome.skipped[0]
+    selected = settled_selection(launcher)
+    outcome.rows = [_with_record(row(launcher, target, selected), record) for target, record in done]
+    return outcome
+
+
+def _with_record(standing: Row, record: Summary) -> Row:
+    """The new record is shown even where an older one decides."""
+    if record.failure:
+        return replace(standing, status="failed", record=record, reason=record.failure.message)
+    return replace(standing, record=record)

@@ -1,0 +1,155 @@
+"""One load of a rung: start it privately, watch it, tell why it failed, and always stop it."""
+
+import contextlib
+import os
+import secrets
+import signal
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from datetime import UTC, datetime
+from typing import Any
+
+from glmlaunch import roles
+from glmlaunch.command import Command
+from glmlaunch.errors import BadInput, NotNow, RunFailed
+from glmlaunch.host import ports, processes
+from glmlaunch.launch.launcher import Launcher, Prepared
+from glmlaunch.llama import log as server_log
+from glmlaunch.llama.build import Build, is_own_library
+from glmlaunch.llama.client import Client, RequestFailed
+from glmlaunch.llama.server import ChildServer
+from glmlaunch.measurement import Failure, Invocation, Kind, Measurement
+from glmlaunch.probe.monitor import MemoryMonitor
+from glmlaunch.text import duration
+
+DEFAULT_TIMEOUT_S = 1800.0
+INTERRUPTED = "interrupted"
+_STOP_SIGNALS = (-signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP)
+
+
+class ServerFailed(RunFailed):
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure.message, "Look at the server's log.")
+        self.failure = failure
+
+
+def private(command: Command) -> Command:
+    """`serve`'s command with only its address, keys and logging changed.
+
+    A key of its own proves that answers come from this server, and keeps the operator's out of the log.
+    """
+    bare = command.without((roles.ACCESS_FLAGS | roles.LOG_FLAGS) - {"--host", "--port"})
+    bare = bare.with_values({"--host": "127.0.0.1", "--port": str(ports.free_port())})
+    env = {**bare.env, "LLAMA_API_KEY": secrets.token_hex(16)}
+    verbosity = command.table.get("--log-verbosity")
+    # Buffer sizes are logged from level 4.
+    return replace(bare, env={**env, verbosity.env: "4"} if verbosity and verbosity.env else env)
+
+
+class Session:
+    """`timeout_s` bounds the load, and each silence of the server after it."""
+
+    def __init__(self, launcher: Launcher, prepared: Prepared, timeout_s: float = DEFAULT_TIMEOUT_S) -> None:
+        self.launcher = launcher
+        self.prepared = prepared
+        self.timeout_s = timeout_s
+        self.command = private(prepared.command)
+        self.server = ChildServer(self.command)
+        self.monitor = MemoryMonitor(launcher.build, prepared.setup.gpus)
+        self.load_s: float | None = None
+        self.window = self.command.window
+
+    @contextlib.contextmanager
+    def running(self, while_loading: Callable[[float], None] = lambda elapsed_s: None) -> Iterator[Client]:
+        """A client of the loaded server. A request that fails, here or in the block, becomes ServerFailed."""
+        url = f"http://127.0.0.1:{self.command.value('--port')}{self.command.value('--api-prefix') or ''}"
+        with self.server, Client(url, key=self.command.env["LLAMA_API_KEY"], timeout_s=self.timeout_s) as client:
+            try:
+                self.monitor.start(self.server.pid, wrapped=bool(self.command.wrapper))
+                self._await_load(client, while_loading)
+                self._require_measured_files()
+                self._require_rung(client)
+                yield client
+                if (status := self.server.wait(0)) is not None:
+                    raise self._ended(status)
+            except RequestFailed as error:
+                raise self._explain(error) from None
+            finally:
+                self.monitor.stop()
+
+    def measurement(self, kind: Kind, failure: Failure | None, **fields: Any) -> Measurement:
+        """A record of this load, once it is over."""
+        interrupted = failure is not None and failure.cause == INTERRUPTED
+        known = {
+            "kind": kind,
+            "rung": str(self.prepared.target.rung),
+            "name": self.prepared.target.name,
+            "time": datetime.now(UTC).replace(microsecond=0),
+            "outcome": "interrupted" if interrupted else "fail" if failure else "pass",
+            "failure": failure,
+            "load_s": self.load_s,
+            "setup": self.prepared.setup,
+            "command": Invocation(argv=tuple(self.command.argv), env=self.command.masked_env),
+            "memory": self.monitor.memory(self.server.log),
+        }
+        return Measurement.model_validate(known | fields)
+
+    def _await_load(self, client: Client, while_loading: Callable[[float], None]) -> None:
+        started = time.monotonic()
+        while not client.is_healthy():
+            elapsed = time.monotonic() - started
+            if (status := self.server.wait(min(0.02 + elapsed / 50, 0.5))) is not None:
+                raise self._ended(status)
+            if elapsed > self.timeout_s:
+                raise ServerFailed(Failure(cause="timeout", message=f"it did not load in {duration(self.timeout_s)}"))
+            while_loading(elapsed)
+        self.load_s = round(time.monotonic() - started, 2)
+
+    def _require_measured_files(self) -> None:
+        """The record names the files hashed before the load, so those must be the ones that were loaded."""
+        hashed, old = self.prepared.setup.build, self.launcher.build
+        if Build(old.binary, old.env, old.cache).files() != hashed:
+            raise NotNow(f"{old.binary} or its libraries changed during the load.", "Try again once the build is done.")
+        pids = processes.family(self.server.pid) if self.command.wrapper else {self.server.pid}
+        mapped = {path for pid in pids for path in processes.mapped_files(pid) if is_own_library(path)}
+        known = {_identity(file.path) for file in hashed}
+        if strangers := sorted(path for path in mapped if os.path.exists(path) and _identity(path) not in known):
+            raise BadInput(
+                f"The server loaded {', '.join(strangers)}, which glmlaunch can't foresee and so can't verify.",
+                "If the wrapper sets a library path, set it in the profile's [env] instead.",
+            )
+
+    def _require_rung(self, client: Client) -> None:
+        props = client.get("/props")
+        window, slots = props["default_generation_settings"]["n_ctx"], props.get("total_slots", self.command.slots)
+        if window < self.window or slots != self.command.slots:
+            ran, asked = f"{slots} x {window:,} tokens", f"{self.command.slots} x {self.window:,}"
+            trained = self.prepared.weights[0].training_ctx
+            why = f"; the model was trained on {trained:,}" if 0 < trained < self.window else ""
+            raise ServerFailed(Failure(cause="window", message=f"the server ran {ran} where the rung has {asked}{why}"))
+
+    def _explain(self, error: RequestFailed) -> Exception:
+        # A dying server drops its connections first and writes its last words after.
+        status = self.server.wait(0.2 if error.status or error.timed_out else 15)
+        if status is not None:
+            return self._ended(status)
+        if error.timed_out:
+            return ServerFailed(Failure(cause="timeout", message=f"it was silent for {duration(self.timeout_s)}"))
+        failure = server_log.allocation_failure(self.server.log)
+        return ServerFailed(failure or Failure(cause="request", message=error.message))
+
+    def _ended(self, status: int) -> Exception:
+        log = self.server.log
+        if server_log.PORT_TAKEN in log:
+            return NotNow("Another process took the probe's port first.", "Try again.", kind="port")
+        if bad_argument := server_log.bad_argument(log):
+            return BadInput(f"llama-server rejects its command: {bad_argument}", "Correct that in the profile.")
+        if status in _STOP_SIGNALS or (status == 0 and self.load_s is not None):
+            return ServerFailed(Failure(cause=INTERRUPTED, message="something else stopped the server"))
+        return ServerFailed(server_log.explain_exit(log, status, loaded=self.load_s is not None))
+
+
+def _identity(path: str) -> tuple[int, int]:
+    stat = os.stat(path)
+    return stat.st_dev, stat.st_ino

@@ -1,0 +1,192 @@
+"""The requests of a probe: warm-up, a full batch, the speed runs, the depths, all slots, an image."""
+
+import base64
+import math
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from glmlaunch.command import Command
+from glmlaunch.llama.client import GREEDY, Client, Completion, RequestFailed
+from glmlaunch.measurement import Coverage, Sample
+from glmlaunch.probe import prompts
+from glmlaunch.probe.pace import Pace
+from glmlaunch.rung import Rung
+
+DEPTHS = (4096, 32768, 131072)
+FULL_WINDOW = 0.9
+DEFAULT_TOKENS = 256
+_DEFAULT_BATCH = 2048
+_WARM_UP_TOKENS = 16
+_DEPTH_RUNS, _DEPTH_TOKENS = 3, 64
+_SPARE_TOKENS = 8
+# These learn from earlier requests, so a repeated prompt would measure their memory of it.
+_LEARNING_TYPES = frozenset({"ngram-mod", "ngram-cache"})
+
+
+def depths_for(window: int, answer_tokens: int) -> list[int]:
+    """The standard depths that leave room for an answer, and one at 90% of the window or more."""
+    depths = [depth for depth in DEPTHS if depth + answer_tokens + _SPARE_TOKENS <= window]
+    deepest = math.ceil(window * FULL_WINDOW)
+    return depths if depths and depths[-1] >= deepest else [*depths, deepest]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a probe will ask, known before the load."""
+
+    window: int
+    tokens: int
+    rounds: int
+    batch: int
+    batch_runs: int
+    depths: tuple[int, ...]
+    slots: int
+    slot_depth: int
+    image: bool
+
+    @classmethod
+    def of(cls, command: Command, rung: Rung, *, quick: bool, tokens: int, rounds: int | None = None) -> "Plan":
+        window, slots = command.window, command.slots
+        share = min(window, rung.ctx // slots)
+        batch = max(command.number("--batch-size", _DEFAULT_BATCH), 1)
+        tokens = max(min(tokens, window // 2), 2)
+        single_round = quick or not _LEARNING_TYPES.isdisjoint(rung.speculation.types)
+        slot_depth = math.ceil(share * FULL_WINDOW)
+        return cls(
+            window=window,
+            tokens=tokens,
+            rounds=rounds or (1 if single_round else 2),
+            batch=max(min(batch, window - _SPARE_TOKENS), 1),
+            batch_runs=1 if quick else 2,
+            depths=() if quick else tuple(depths_for(window, _DEPTH_RUNS * min(tokens, _DEPTH_TOKENS))),
+            slots=slots,
+            slot_depth=0 if slots == 1 else min(batch, slot_depth) if quick else slot_depth,
+            image=command.value("--mmproj") is not None,
+        )
+
+    @property
+    def prefill_tokens(self) -> int:
+        return self.batch * self.batch_runs + max(self.depths, default=0) + self.slots * self.slot_depth
+
+    @property
+    def decode_tokens(self) -> int:
+        at_depth = len(self.depths) * _DEPTH_RUNS * min(self.tokens, _DEPTH_TOKENS)
+        return min(self.tokens, _WARM_UP_TOKENS) + self.rounds * len(prompts.PROMPTS) * self.tokens + at_depth
+
+
+def filler_tokens(client: Client, count: int, seed: int = 0) -> list[int]:
+    """Exactly `count` tokens of filler text."""
+    return client.tokenize(prompts.filler(count + 1, seed))[:count] if count > 0 else []
+
+
+class Workload:
+    """`coverage` grows before each request, so that a failure is recorded with what brought it on."""
+
+    def __init__(self, plan: Plan, pace: Pace) -> None:
+        self.plan = plan
+        self.pace = pace
+        self.samples: list[Sample] = []
+        self.coverage = Coverage()
+
+    def run(self, client: Client) -> None:
+        plan = self.plan
+        self._ask(
+            client, "warm-up", "warm-up", self._prompt(client, prompts.WARM_UP), min(plan.tokens, _WARM_UP_TOKENS)
+        )
+        for run in range(plan.batch_runs):
+            self._ask(client, "prefill", "one full batch", filler_tokens(client, plan.batch, seed=run), 1)
+        for run in range(plan.rounds):
+            for kind, text in prompts.PROMPTS.items():
+                self._ask(
+                    client, kind, f"{kind}, run {run + 1} of {plan.rounds}", self._prompt(client, text), plan.tokens
+                )
+        self._depths(client)
+        if plan.slot_depth:
+            self._all_slots(client)
+        if plan.image:
+            self._image(client)
+
+    def _prompt(self, client: Client, text: str) -> list[int]:
+        room = max(self.plan.window - self.plan.tokens - _SPARE_TOKENS, 1)
+        return client.chat_tokens(text)[-room:]
+
+    def _reach(self, prompt_tokens: int, slots: int = 1, *, image: bool = False) -> None:
+        old = self.coverage
+        self.coverage = Coverage(
+            prompt_tokens=max(old.prompt_tokens, prompt_tokens), slots=max(old.slots, slots), image=old.image or image
+        )
+
+    def _ask(
+        self, client: Client, workload: str, label: str, prompt: list[int], tokens: int, depth: int | None = None
+    ) -> list[int]:
+        """With `depth`, the prompt continues what slot 0 holds."""
+        self._reach(depth or len(prompt))
+        self.pace.show(label)
+        answer = client.complete(prompt, tokens, cache_prompt=depth is not None, id_slot=0)
+        sample = answer.sample(workload, depth or len(prompt))
+        self.samples.append(sample)
+        self.pace.prefilled(sample.prompt_tokens if workload in ("prefill", "warm-up") else 0, sample.prompt_ms)
+        self.pace.decoded(sample.tokens, sample.decode_ms)
+        return answer.tokens
+
+    def _fill(self, client: Client, label: str, prompt: list[int], tokens: int, slot: int) -> Completion:
+        """A long prompt, streamed: its progress events feed the ETA and keep the timeout from running out."""
+        options = {
+            "prompt": prompt,
+            "n_predict": tokens,
+            "cache_prompt": True,
+            "id_slot": slot,
+            "return_progress": True,
+        }
+        done, at_ms = None, 0.0
+        generated: list[int] = []
+        for event in client.stream("/completion", GREEDY | options):
+            if error := event.get("error"):
+                raise RequestFailed(f"/completion failed: {error.get('message')}", status=error.get("code", 500))
+            if progress := event.get("prompt_progress"):
+                self.pace.prefilled(progress["processed"] - (done or progress["cache"]), progress["time_ms"] - at_ms)
+                done, at_ms = progress["processed"], progress["time_ms"]
+                self.pace.show(label)
+            elif event.get("stop"):
+                return Completion({**event, "tokens": generated})
+            else:
+                generated += event.get("tokens", [])
+        raise RequestFailed("/completion broke off")
+
+    def _depths(self, client: Client) -> None:
+        """Each prompt extends the last with its answer, so no token is prefilled twice, on recurrent models either."""
+        context: list[int] = []
+        question = client.chat_tokens(prompts.PROSE) if self.plan.depths else []
+        for depth in self.plan.depths:
+            label, gap = f"depth {depth:,}", max(depth - len(context), 1)
+            context += (filler_tokens(client, gap - len(question), seed=depth) + question)[-gap:]
+            self._reach(depth)
+            context += self._fill(client, label, context, 1, slot=0).tokens
+            room = (self.plan.window - len(context) - _SPARE_TOKENS) // _DEPTH_RUNS
+            for _ in range(_DEPTH_RUNS if room > 1 else 0):
+                context += self._ask(client, "depth", label, context, min(self.plan.tokens, _DEPTH_TOKENS, room), depth)
+
+    def _all_slots(self, client: Client) -> None:
+        slots, depth = self.plan.slots, self.plan.slot_depth
+        tokens = max(min(self.plan.tokens, _DEPTH_TOKENS, depth // 12), 1)
+        fillers = [filler_tokens(client, depth, seed=-1 - slot) for slot in range(slots)]
+        self._reach(depth, slots)
+        pool = ThreadPoolExecutor(slots)
+        try:
+            label = f"{slots} slots together"
+            answers = pool.map(lambda slot: self._fill(client, label, fillers[slot], tokens, slot), range(slots))
+            self.samples += [answer.sample("slots", depth) for answer in answers]
+        finally:
+            # After Ctrl-C the requests end with the server, which stops once this returns.
+            pool.shutdown(wait=False)
+
+    def _image(self, client: Client) -> None:
+        if not client.get("/props").get("modalities", {}).get("vision"):
+            return
+        self._reach(0, image=True)
+        self.pace.show("a large image")
+        url = "data:image/png;base64," + base64.b64encode(prompts.large_png()).decode()
+        content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "Describe this."}]
+        body = {"messages": [{"role": "user", "content": content}], "max_tokens": 4, "temperature": 0}
+        sample = Completion(client.post("/v1/chat/completions", body)).sample("image", 0)
+        self.samples.append(sample.model_copy(update={"depth": sample.prompt_tokens}))

@@ -1,0 +1,50 @@
+"""What the files in a home share: TOML, a format number, and errors that name the key."""
+
+import tomllib
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from glmlaunch.errors import BadInput
+from glmlaunch.text import decode
+
+FORMAT = 1
+
+
+class Model(BaseModel):
+    # Deferred, so that `serve` builds only the validators that it uses.
+    model_config = ConfigDict(frozen=True, defer_build=True, protected_namespaces=())
+
+
+def parse_toml(raw: bytes, source: object, hint: str) -> dict[str, Any]:
+    """Parse a versioned file. Errors give the place and never the text, which can hold a secret."""
+    try:
+        data = tomllib.loads(decode(raw, source))
+    except (ValueError, RecursionError) as error:
+        raise BadInput(f"{source} is not valid TOML: {error}.", hint) from None
+    version = data.get("format", FORMAT)
+    if type(version) is not int or version < 1:
+        raise BadInput(f"{source}: format must be a whole number.", f"Write format = {FORMAT}.")
+    if version > FORMAT:
+        raise BadInput(
+            f"{source} is in format {version}, newer than this glmlaunch reads ({FORMAT}).",
+            "Upgrade glmlaunch.",
+            kind="newer-format",
+        )
+    return data
+
+
+def first_problem(error: ValidationError) -> str:
+    problem = error.errors(include_input=False)[0]
+    place = ".".join(map(str, problem["loc"]))
+    what = "is missing" if problem["type"] == "missing" else problem["msg"].replace("Input ", "", 1)
+    return f"{place} {what}".strip()
+
+
+def without_nulls(value: Any) -> Any:
+    """TOML has no null: an unknown value is an absent key."""
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list | tuple):
+        return [without_nulls(item) for item in value if item is not None]
+    return value
