@@ -140,6 +140,5 @@ def clearly_faster(one: Summary, other: Summary) -> bool:
 
 def rung_distance(one: Rung, other: Rung) -> tuple[int, float]:
     """For listing neighbours: how many axes differ, then by how much."""
-    layers = [1000 if rung.n_cpu_moe == "all" else rung.n_cpu_moe for rung in (one, other)]
-    gaps = (abs(math.log2(one.ctx / other.ctx)), abs(layers[0] - layers[1]) / 4, float(one.kv != other.kv))
+    gaps = (abs(math.log2(one.ctx / other.ctx)), abs(one.cpu_layers - other.cpu_layers) / 4, float(one.kv != other.kv))
     return sum(gap > 0 for gap in gaps), sum(gaps)

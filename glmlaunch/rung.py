@@ -6,7 +6,11 @@ from typing import Literal
 
 from glmlaunch.errors import BadInput, did_you_mean
 
-KV_TYPES = ("f32", "f16", "bf16", "f8_e4m3", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl")
+# Bits for each cached value.
+KV_TYPES = {
+    "f32": 32, "f16": 16, "bf16": 16, "q8_0": 8.5, "f8_e4m3": 8, "q5_1": 6, "q5_0": 5.5, "q4_1": 5, "q4_0": 4.5,
+    "iq4_nl": 4.5,
+}  # fmt: skip
 DRAFT_TYPES = (
     "mtp", "draft-simple", "draft-eagle3", "draft-dflash", "draft-dflash2", "draft-dspark", "draft-lilicorr",
 )  # fmt: skip
@@ -160,6 +164,22 @@ class Rung:
     def kv(self) -> str:
         same = self.cache_type_k == self.cache_type_v
         return self.cache_type_k if same else f"{self.cache_type_k}:{self.cache_type_v}"
+
+    @property
+    def kv_bits(self) -> float:
+        return (KV_TYPES[self.cache_type_k] + KV_TYPES[self.cache_type_v]) / 2
+
+    @property
+    def cpu_layers(self) -> int:
+        """`n_cpu_moe` as a number, with `all` above any."""
+        return 10_000 if self.n_cpu_moe == "all" else self.n_cpu_moe
+
+    def needs_no_more_than(self, other: "Rung") -> bool:
+        """Whether every axis asks for at most the VRAM that `other`'s does."""
+        mine, theirs = self.speculation, other.speculation
+        drafts = not mine.has_draft or (mine.types == theirs.types and mine.draft_length <= theirs.draft_length)
+        cache = self.ctx <= other.ctx and self.ctx * self.kv_bits <= other.ctx * other.kv_bits
+        return drafts and cache and self.cpu_layers >= other.cpu_layers
 
     @property
     def triple(self) -> "Rung":

@@ -55,7 +55,7 @@ def write_tiny(
     rng = np.random.default_rng(seed)
 
     def content(name: str, shape: Shape) -> bytes:
-        return bytes(_weights(name, shape, rng, noise).astype("<f4").tobytes())
+        return bytes(tensor_values(name, shape, rng, noise).astype("<f4").tobytes())
 
     write_model(path, architecture, geometry, lambda name, shape: Type.F32, content, mtp=mtp, strip_mtp=strip_mtp)
 
@@ -178,7 +178,7 @@ def _tensors(architecture: str, g: Geometry, mtp: bool) -> Iterator[tuple[str, S
         yield from ((f"blk.{index}.{name}", shape) for name, shape in block.items())
 
 
-def _weights(name: str, shape: Shape, rng: np.random.Generator, noise: float) -> Any:
+def tensor_values(name: str, shape: Shape, rng: np.random.Generator, noise: float) -> Any:
     if "norm" in name:
         return np.ones(shape)
     if name.endswith("ssm_a"):

@@ -126,6 +126,5 @@ def _short(error: GlmlaunchError | None) -> str | None:
     return " ".join(line.strip() for line in error.message.splitlines()[:2]) if error else None
 
 
-def _place(target: Target) -> tuple[int, float, str, str]:
-    layers = target.rung.n_cpu_moe
-    return -target.rung.ctx, -float("inf") if layers == "all" else -layers, str(target.rung), target.name or ""
+def _place(target: Target) -> tuple[int, int, str, str]:
+    return -target.rung.ctx, -target.rung.cpu_layers, str(target.rung), target.name or ""

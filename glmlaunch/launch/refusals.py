@@ -1,6 +1,6 @@
 """The words of a refusal: what was asked, why not, what is available, and what to type next."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import islice
 
 from glmlaunch.compatibility import Difference
@@ -8,12 +8,13 @@ from glmlaunch.errors import GlmlaunchError, Mismatch, Refused
 from glmlaunch.gate import rung_distance
 from glmlaunch.launch.launcher import Launcher
 from glmlaunch.launch.targets import targets_for
-from glmlaunch.measurement import Summary
+from glmlaunch.measurement import ALLOCATION_CAUSES, Summary
 from glmlaunch.rung import PLAIN, Rung
 from glmlaunch.selection import Target
 from glmlaunch.text import mib
 
 _NEIGHBOURS = 6
+_OUTLOOK_NEIGHBOURS = 24
 _MOST_DIFFERENCES = 12
 
 
@@ -38,12 +39,19 @@ def unmeasured(launcher: Launcher, target: Target) -> Refused:
     lines += [damaged.problem for history in histories for damaged in history.damaged[-3:]]
     if not launcher.profile.trust_reported and any(history.passes(True) for history in histories):
         lines.append("It has reported figures, which count only with trust_reported = true in the profile.")
+    neighbours = _by_distance(launcher, target.rung)
+    if not failures:
+        lines += _outlook(launcher, target.rung, neighbours)
     kind = "known-failure" if failures else "damaged" if any(h.damaged for h in histories) else "unmeasured"
-    return Refused("\n".join([*lines, *_available(launcher, target)]), _probe(launcher, target), kind=kind)
+    return Refused("\n".join([*lines, *_available(launcher, neighbours)]), _probe(launcher, target), kind=kind)
 
 
 def known_failure(launcher: Launcher, target: Target, record: Summary) -> Refused:
-    lines = [describe_failure(record), *_log(launcher, record), *_available(launcher, target)]
+    lines = [
+        describe_failure(record),
+        *_log(launcher, record),
+        *_available(launcher, _by_distance(launcher, target.rung)),
+    ]
     return Refused("\n".join(lines), _probe(launcher, target, "Once the cause is gone, measure"), kind="known-failure")
 
 
@@ -77,16 +85,33 @@ def _log(launcher: Launcher, record: Summary) -> list[str]:
     return [f"Its log: {path}"] if path.exists() else []
 
 
-def _available(launcher: Launcher, target: Target) -> list[str]:
-    nearest = list(islice(_nearest_passes(launcher, target.rung), _NEIGHBOURS))
+def _by_distance(launcher: Launcher, asked: Rung) -> list[Rung]:
+    others = (rung for rung in launcher.records.rungs() if not asked.includes(rung))
+    return sorted(others, key=lambda rung: rung_distance(rung, asked))
+
+
+def _last_word(launcher: Launcher, rung: Rung) -> Summary | None:
+    """The newest pass or failure of a rung, in any setup."""
+    history = launcher.records.history(rung)
+    known = [*history.passes(trust_reported=True)[-1:], *filter(None, [history.last_failure])]
+    return max(known, key=lambda record: record.id, default=None)
+
+
+def _available(launcher: Launcher, neighbours: Sequence[Rung]) -> list[str]:
+    records = (_last_word(launcher, rung) for rung in neighbours)
+    nearest = list(islice((record for record in records if record and record.passed), _NEIGHBOURS))
     width = max((len(record.rung) for record in nearest), default=0)
     rows = [f"  {record.rung:<{width}}  {figures(record)}".rstrip() for record in nearest]
     return ["Nearest measured rungs:", *rows] if rows else ["No other rung has passed yet."]
 
 
-def _nearest_passes(launcher: Launcher, asked: Rung) -> Iterator[Summary]:
-    for rung in sorted(launcher.records.rungs(), key=lambda rung: rung_distance(rung, asked)):
-        history = launcher.records.history(rung)
-        passes, failure = history.passes(trust_reported=True), history.last_failure
-        if passes and not asked.includes(rung) and not (failure and failure.id > passes[-1].id):
-            yield passes[-1]
+def _outlook(launcher: Launcher, asked: Rung, neighbours: Sequence[Rung]) -> list[str]:
+    """Whether it is likely to fit, where a neighbour's record settles that. Asking the planner would take seconds."""
+    for rung in neighbours[:_OUTLOOK_NEIGHBOURS]:
+        lighter, heavier = asked.needs_no_more_than(rung), rung.needs_no_more_than(asked)
+        record = _last_word(launcher, rung) if lighter or heavier else None
+        if record and lighter and record.passed:
+            return [f"It is likely to fit: it needs no more than {rung}, which did."]
+        if record and heavier and record.failure and record.failure.cause in ALLOCATION_CAUSES:
+            return [f"It is unlikely to fit: it needs no less than {rung}, which ran out of memory."]
+    return []

@@ -5,7 +5,8 @@ from dataclasses import replace
 from glmlaunch.errors import BadInput, did_you_mean
 from glmlaunch.launch.launcher import Launcher
 from glmlaunch.profile import Profile
-from glmlaunch.rung import Rung, parse_ctx, parse_kv, parse_n_cpu_moe
+from glmlaunch.progress import SILENT, Progress
+from glmlaunch.rung import MTP, PLAIN, Rung, parse_ctx, parse_kv, parse_n_cpu_moe
 from glmlaunch.selection import Target
 
 AXES = ("CTX", "NCMOE", "KV")
@@ -118,3 +119,14 @@ def candidates(launcher: Launcher, target: Target) -> list[Target]:
     named = [n.rung for n in profile.rungs.values() if n.rung.spec is not None and target.rung.includes(n.rung)]
     rungs = named if named and not target.name else launcher.records.rungs(target.rung)
     return [variant(profile, target, rung) for rung in dict.fromkeys(rungs)]
+
+
+def expand_open(launcher: Launcher, target: Target, progress: Progress = SILENT) -> list[Target]:
+    """What there is to measure of an open target: +none and, where model and build support it, +mtp."""
+    if target.rung.spec is not None:
+        return [target]
+    plain, with_mtp = (variant(launcher.profile, target, target.rung.with_spec(spec)) for spec in (PLAIN, MTP))
+    if problem := launcher.mtp_problem(with_mtp):
+        progress.note(f"Leaving out {with_mtp.rung}: {problem.message}")
+        return [plain]
+    return [plain, with_mtp]

@@ -2,21 +2,38 @@
 
 import contextlib
 import os
+import secrets
 import signal
 import subprocess
 import threading
 from collections import deque
+from dataclasses import replace
 from types import TracebackType
 
+from glmlaunch import roles
 from glmlaunch.command import Command
 from glmlaunch.errors import BadInput
 from glmlaunch.flags import MASK
+from glmlaunch.host import ports
 
 _KEPT_HEAD_LINES, _KEPT_TAIL_LINES = 5000, 5000
 _SHORTEST_SECRET = 4
 # It leads the server's process group and kills that when its stdin closes, which even our SIGKILL brings about.
 # Unlike PR_SET_PDEATHSIG, that also reaches a server that a wrapper has forked.
 _WATCHDOG = ("/bin/sh", "-c", "trap '' INT TERM HUP; read _; kill -KILL 0")
+
+
+def private(command: Command) -> Command:
+    """`serve`'s command with only its address, keys and logging changed.
+
+    A key of its own proves that answers come from this server, and keeps the operator's out of the log.
+    """
+    bare = command.without((roles.ACCESS_FLAGS | roles.LOG_FLAGS) - {"--host", "--port"})
+    bare = bare.with_values({"--host": "127.0.0.1", "--port": str(ports.free_port())})
+    env = {**bare.env, "LLAMA_API_KEY": secrets.token_hex(16)}
+    verbosity = command.table.get("--log-verbosity")
+    # Buffer sizes are logged from level 4.
+    return replace(bare, env={**env, verbosity.env: "4"} if verbosity and verbosity.env else env)
 
 
 class ChildServer:

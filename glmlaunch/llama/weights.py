@@ -12,6 +12,8 @@ from glmlaunch.host.hashes import SAMPLING, sampled_hash
 from glmlaunch.llama.gguf import Scalar, bad_model, read_header
 from glmlaunch.setup import WeightFile
 
+# The tensors that --n-cpu-moe moves, with their block.
+EXPERT_TENSOR = re.compile(r"blk\.(\d+)\.ffn_(?:up|down|gate|gate_up)_(?:ch)?exps")
 _SHARD_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf", re.DOTALL)
 
 
@@ -42,15 +44,6 @@ class Weights:
     @property
     def training_ctx(self) -> int:
         return self.number("context_length")
-
-    @property
-    def expert_bytes(self) -> dict[int, int]:
-        """By block, the bytes that `--n-cpu-moe` moves. Empty for a dense model."""
-        sizes: dict[int, int] = {}
-        for name, size in self.tensors.items():
-            if found := re.match(r"blk\.(\d+)\.ffn_(up|down|gate|gate_up)_(ch)?exps", name):
-                sizes[int(found[1])] = sizes.get(int(found[1]), 0) + size
-        return sizes
 
 
 def open_weights(path: str, role: str, cache: Cache) -> Weights:

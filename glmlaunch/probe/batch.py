@@ -8,11 +8,10 @@ from glmlaunch.host.lock import measuring_lock
 from glmlaunch.launch.checks import dropped_warning
 from glmlaunch.launch.ladder import Row, ladder, row, settled_selection
 from glmlaunch.launch.launcher import Launcher
-from glmlaunch.launch.targets import parse_target, variant
+from glmlaunch.launch.targets import expand_open, parse_target
 from glmlaunch.measurement import Summary
 from glmlaunch.probe.run import Options, probe
 from glmlaunch.progress import SILENT, Progress
-from glmlaunch.rung import MTP, PLAIN
 from glmlaunch.selection import Target
 
 Job = tuple[Target, Options]
@@ -50,17 +49,8 @@ def jobs_for(
     launcher: Launcher, typed: Sequence[str], options: Options, *, stale: bool = False, progress: Progress = SILENT
 ) -> list[Job]:
     """The typed rungs, each open one as +none and, where it can work, +mtp; then with `stale` the outdated ones."""
-    jobs: dict[Target, Options] = {}
-    for target in [parse_target(launcher.profile, text) for text in typed]:
-        if target.rung.spec is not None:
-            jobs[target] = options
-            continue
-        plain, with_mtp = (variant(launcher.profile, target, target.rung.with_spec(spec)) for spec in (PLAIN, MTP))
-        jobs[plain] = options
-        if problem := launcher.mtp_problem(with_mtp):
-            progress.note(f"Leaving out {with_mtp.rung}: {problem.message}")
-        else:
-            jobs[with_mtp] = options
+    asked = [parse_target(launcher.profile, text) for text in typed]
+    jobs = {target: options for each in asked for target in expand_open(launcher, each, progress)}
     # A typing mistake in the last rung should not show up an hour into the first.
     for target in jobs:
         launcher.loadable(target)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from glmlaunch.compatibility import differences
+from glmlaunch.errors import RunFailed
 from glmlaunch.gate import highest_peaks
 from glmlaunch.host import nvml
 from glmlaunch.host.hashes import file_hash
@@ -11,6 +12,9 @@ from glmlaunch.launch.launcher import Launcher, Prepared
 from glmlaunch.launch.resources import require_vram
 from glmlaunch.llama.log import SLOW_ATTENTION
 from glmlaunch.measurement import Failure, Memory, Speed, Summary
+from glmlaunch.planner.advice import decline_hopeless, with_projection
+from glmlaunch.planner.arithmetic import Prediction
+from glmlaunch.planner.predict import Planner
 from glmlaunch.probe.pace import Pace, nearest_timing
 from glmlaunch.probe.session import DEFAULT_TIMEOUT_S, ServerFailed, Session
 from glmlaunch.probe.workload import DEFAULT_TOKENS, Plan, Workload
@@ -39,6 +43,7 @@ def probe(launcher: Launcher, target: Target, options: Options, progress: Progre
         prepared = launcher.loadable(target)
         launcher.records.require_writable()
         require_known_need(launcher, prepared)
+        forecast = _ask_planner(launcher, target, options, progress)
         if options.deep:
             prepared = _with_whole_hashes(launcher, prepared, progress)
         plan = Plan.of(prepared.command, target.rung, quick=options.quick, tokens=options.tokens, rounds=options.rounds)
@@ -61,6 +66,7 @@ def probe(launcher: Launcher, target: Target, options: Options, progress: Progre
             coverage=workload.coverage,
             samples=workload.samples,
             warnings=warnings,
+            memory=with_projection(session.monitor.memory(session.server.log), forecast),
         )
         return launcher.records.add(measurement, session.server.log)
 
@@ -74,6 +80,18 @@ def require_known_need(launcher: Launcher, prepared: Prepared) -> None:
     alike = [record for record, differing in zip(passes, parts, strict=True) if differing == {"build"}]
     if gpus and (known := same or alike[-1:]):
         require_vram(launcher.build, gpus, highest_peaks(known), prepared.target.rung)
+
+
+def _ask_planner(launcher: Launcher, target: Target, options: Options, progress: Progress) -> Prediction | None:
+    """Decline a load that clearly can't fit. A planner with no answer stops nothing: the load will tell."""
+    progress.update("asking the planner")
+    try:
+        forecast = Planner(launcher, headroom_mib=0, as_is=True).predict(target)
+    except RunFailed:
+        return None
+    if not options.anyway:
+        decline_hopeless(launcher, forecast)
+    return forecast
 
 
 def _with_whole_hashes(launcher: Launcher, prepared: Prepared, progress: Progress) -> Prepared:

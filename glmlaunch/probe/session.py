@@ -2,23 +2,19 @@
 
 import contextlib
 import os
-import secrets
 import signal
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any
 
-from glmlaunch import roles
-from glmlaunch.command import Command
 from glmlaunch.errors import BadInput, NotNow, RunFailed
-from glmlaunch.host import ports, processes
+from glmlaunch.host import processes
 from glmlaunch.launch.launcher import Launcher, Prepared
 from glmlaunch.llama import log as server_log
 from glmlaunch.llama.build import Build, is_own_library
 from glmlaunch.llama.client import Client, RequestFailed
-from glmlaunch.llama.server import ChildServer
+from glmlaunch.llama.server import ChildServer, private
 from glmlaunch.measurement import Failure, Invocation, Kind, Measurement
 from glmlaunch.probe.monitor import MemoryMonitor
 from glmlaunch.text import duration
@@ -32,19 +28,6 @@ class ServerFailed(RunFailed):
     def __init__(self, failure: Failure) -> None:
         super().__init__(failure.message, "Look at the server's log.")
         self.failure = failure
-
-
-def private(command: Command) -> Command:
-    """`serve`'s command with only its address, keys and logging changed.
-
-    A key of its own proves that answers come from this server, and keeps the operator's out of the log.
-    """
-    bare = command.without((roles.ACCESS_FLAGS | roles.LOG_FLAGS) - {"--host", "--port"})
-    bare = bare.with_values({"--host": "127.0.0.1", "--port": str(ports.free_port())})
-    env = {**bare.env, "LLAMA_API_KEY": secrets.token_hex(16)}
-    verbosity = command.table.get("--log-verbosity")
-    # Buffer sizes are logged from level 4.
-    return replace(bare, env={**env, verbosity.env: "4"} if verbosity and verbosity.env else env)
 
 
 class Session:

@@ -15,7 +15,7 @@ from glmlaunch.rung import Rung
 DEPTHS = (4096, 32768, 131072)
 FULL_WINDOW = 0.9
 DEFAULT_TOKENS = 256
-_DEFAULT_BATCH = 2048
+DEFAULT_BATCH = 2048
 _WARM_UP_TOKENS = 16
 _DEPTH_RUNS, _DEPTH_TOKENS = 3, 64
 _SPARE_TOKENS = 8
@@ -48,7 +48,7 @@ class Plan:
     def of(cls, command: Command, rung: Rung, *, quick: bool, tokens: int, rounds: int | None = None) -> "Plan":
         window, slots = command.window, command.slots
         share = min(window, rung.ctx // slots)
-        batch = max(command.number("--batch-size", _DEFAULT_BATCH), 1)
+        batch = max(command.number("--batch-size", DEFAULT_BATCH), 1)
         tokens = max(min(tokens, window // 2), 2)
         single_round = quick or not _LEARNING_TYPES.isdisjoint(rung.speculation.types)
         slot_depth = math.ceil(share * FULL_WINDOW)
@@ -57,7 +57,7 @@ class Plan:
             tokens=tokens,
             rounds=rounds or (1 if single_round else 2),
             batch=max(min(batch, window - _SPARE_TOKENS), 1),
-            batch_runs=1 if quick else 2,
+            batch_runs=min(rounds or (1 if quick else 2), 2),
             depths=() if quick else tuple(depths_for(window, _DEPTH_RUNS * min(tokens, _DEPTH_TOKENS))),
             slots=slots,
             slot_depth=0 if slots == 1 else min(batch, slot_depth) if quick else slot_depth,

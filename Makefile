@@ -1,0 +1,41 @@
+PYTHON ?= python3
+BIN := .venv/bin
+DEV_CACHE := $(or $(GLMLAUNCH_DEV_CACHE),$(or $(XDG_CACHE_HOME),$(HOME)/.cache)/glmlaunch-dev)
+LLAMA := $(DEV_CACHE)/llama-f5e6915c2
+
+.PHONY: demo test lint llama test-install test-systemd bench docs
+
+demo: .venv/.demo
+	$(BIN)/glmlaunch demo
+
+test: .venv/.dev
+	$(BIN)/pytest -n auto --maxprocesses 4
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# The newer llama.cpp. Without it, the tests that need it are skipped.
+llama: $(LLAMA)/bin/llama-server
+
+$(LLAMA)/bin/llama-server:
+	scripts/build-llama.sh cpu "$(LLAMA)"
+
+test-install: .venv/.dev
+	scripts/test-install.sh
+
+test-systemd: .venv/.dev llama
+	$(BIN)/python scripts/test_systemd.py
+
+bench: .venv/.dev llama
+	status=0; for name in launch status audit report; do $(BIN)/python -m benchmarks.$$name || status=1; done; exit $$status
+
+docs: .venv/.dev
+	$(BIN)/python scripts/cli_reference.py > docs/cli.md
+
+.venv/.demo .venv/.dev: .venv/.%: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable '.[$*]'
+	touch $@

@@ -1,0 +1,213 @@
+"""From a projection and this machine's measurements to a prediction. Pure."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from glmlaunch.llama.weights import EXPERT_TENSOR, Weights
+from glmlaunch.measurement import ALLOCATION_CAUSES, Summary
+from glmlaunch.planner.projection import Parts, Projection
+from glmlaunch.rung import Rung
+from glmlaunch.selection import Target
+
+MIB = 2**20
+DEFAULT_UBATCH = 512
+# What a projection leaves out before anything is measured. Seen on an H200: 725 MiB, and 917 with MTP.
+CAUTIOUS_VRAM_MIB = 1024
+CAUTIOUS_DRAFT_MIB = 256
+CAUTIOUS_RAM_MIB = 512
+# CUDA's scratch pool grows with the batch: 136 MiB at 512 tokens on GLM-4.7.
+CAUTIOUS_MIB_PER_UBATCH_TOKEN = 0.5
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """A probe of this model on these GPUs, with what decides whether it speaks for another rung."""
+
+    record: Summary
+    has_draft: bool
+    ubatch: int
+
+
+@dataclass(frozen=True)
+class Overhead:
+    """What the projection leaves out: the driver's context, scratch pools, the process itself."""
+
+    devices: tuple[float, ...]
+    ram: float
+    calibrated: bool
+
+
+@dataclass(frozen=True)
+class Room:
+    """MiB that a launch may take, of which `headroom_mib` stays free in each place."""
+
+    devices: dict[str, int]
+    ram_mib: int
+    headroom_mib: int
+
+
+@dataclass(frozen=True)
+class Prediction:
+    target: Target
+    projection: Projection
+    overhead: Overhead
+    room: Room
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def rung(self) -> Rung:
+        return self.target.rung
+
+    @property
+    def device_mib(self) -> list[int]:
+        pairs = zip(self.projection.devices, self.overhead.devices, strict=True)
+        return [math.ceil(parts.total + overhead) for parts, overhead in pairs]
+
+    @property
+    def vram_mib(self) -> int:
+        return sum(self.device_mib)
+
+    @property
+    def ram_mib(self) -> int:
+        return math.ceil(self.projection.host.total + self.overhead.ram)
+
+    @property
+    def calibrated(self) -> bool:
+        return self.overhead.calibrated and not self.projection.derived
+
+    @property
+    def fits(self) -> bool:
+        """By VRAM. Only without a GPU does RAM decide, since mapped experts can be paged in from disk."""
+        if not self.room.devices:
+            return self.ram_mib + self.room.headroom_mib <= self.room.ram_mib
+        pairs = zip(self.device_mib, self.room.devices.values(), strict=True)
+        return all(need + self.room.headroom_mib <= room for need, room in pairs)
+
+    @property
+    def split(self) -> dict[str, int]:
+        """The parts of the VRAM figure, or without a GPU of the RAM figure."""
+        parts = sum(self.projection.devices, Parts()) if self.room.devices else self.projection.host
+        return _with_overhead(parts, self.vram_mib if self.room.devices else self.ram_mib)
+
+    def to_json(self) -> dict[str, Any]:
+        devices = zip(self.room.devices.items(), self.projection.devices, self.device_mib, strict=True)
+        return {
+            "rung": str(self.rung),
+            "name": self.target.name,
+            "vram_mib": self.vram_mib,
+            "ram_mib": self.ram_mib,
+            "fits": self.fits,
+            "calibrated": self.calibrated,
+            "parts": self.split,
+            "devices": [
+                {"name": name, "vram_mib": need, "available_mib": room, "parts": _with_overhead(parts, need)}
+                for (name, room), parts, need in devices
+            ],
+            "warnings": list(self.warnings),
+        }
+
+
+def _with_overhead(parts: Parts, total: int) -> dict[str, int]:
+    rounded = {name: round(size) for name, size in asdict(parts).items()}
+    return rounded | {"overhead": total - sum(rounded.values())}
+
+
+def learn_overhead(lessons: Sequence[Lesson], device_count: int, *, has_draft: bool, ubatch: int) -> Overhead:
+    """The highest overhead among like probes. An unlike one stands in with a margin, and does not calibrate."""
+
+    def margin(lesson_draft: bool, lesson_ubatch: int) -> float:
+        more_batch = max(ubatch - lesson_ubatch, 0) * CAUTIOUS_MIB_PER_UBATCH_TOKEN
+        return more_batch + (CAUTIOUS_DRAFT_MIB if has_draft and not lesson_draft else 0)
+
+    def is_like(lesson: Lesson) -> bool:
+        return (lesson.has_draft, lesson.ubatch) == (has_draft, ubatch)
+
+    passes = [lesson for lesson in lessons if lesson.record.passed]
+    teachers = [lesson for lesson in passes if is_like(lesson)] or passes
+    calibrated = any(map(is_like, passes))
+    devices = []
+    for index in range(device_count):
+        seen = [
+            (device.vram_mib or 0) - device.projected_mib + margin(lesson.has_draft, lesson.ubatch)
+            for lesson in teachers
+            # The log's figures lack just what is to be learned here.
+            if (device := lesson.record.memory.devices[index]).source == "nvml" and device.projected_mib is not None
+        ]
+        calibrated &= bool(seen)
+        learned = max(seen, default=CAUTIOUS_VRAM_MIB + margin(False, DEFAULT_UBATCH))
+        devices.append(max([learned, *_lower_bounds(list(filter(is_like, lessons)), index)]))
+    ram = [
+        max(memory.ram_mib - memory.ram_projected_mib, 0)
+        for lesson in teachers
+        if (memory := lesson.record.memory).ram_mib and memory.ram_projected_mib is not None
+    ]
+    return Overhead(tuple(devices), max(ram, default=CAUTIOUS_RAM_MIB), calibrated and bool(device_count or ram))
+
+
+def _lower_bounds(lessons: Sequence[Lesson], index: int) -> list[float]:
+    """A load that ran out of VRAM since the last pass had more overhead than there was room for."""
+    last_pass = max((lesson.record.id for lesson in lessons if lesson.record.passed), default="")
+    bounds = []
+    for record in (lesson.record for lesson in lessons if lesson.record.id > last_pass):
+        slack = [(device.free_mib or 0) - (device.projected_mib or 0) for device in record.memory.devices]
+        ran_out = record.failure and record.failure.cause in ALLOCATION_CAUSES and not record.failure.on_host
+        if ran_out and slack[index] == min(slack):
+            bounds.append(slack[index] + 1.0)
+    return bounds
+
+
+def movable_experts(model: Weights, overrides: Sequence[str] = ()) -> dict[int, float]:
+    """MiB by block that `--n-cpu-moe` moves: the expert tensors that no -ot pattern has placed first."""
+    patterns = []
+    for override in overrides:
+        try:
+            patterns.append(re.compile(override.rpartition("=")[0]))
+        except re.error:
+            continue
+    sizes: dict[int, float] = {}
+    for name, size in model.tensors.items():
+        if (found := EXPERT_TENSOR.match(name)) and not any(pattern.search(name) for pattern in patterns):
+            sizes[int(found[1])] = sizes.get(int(found[1]), 0) + size / MIB
+    return sizes
+
+
+def with_missing_draft(projection: Projection, rung: Rung, model: Weights, head: Weights) -> Projection:
+    """Add the draft context that older builds leave out: an f16 cache for its layers, and a compute buffer."""
+    if projection.has_draft or not rung.speculation.has_draft:
+        return projection
+    layers = head.number("nextn_predict_layers") if rung.speculation.has_mtp else head.block_count
+    head_size = head.number("embedding_length") // max(head.number("attention.head_count"), 1)
+    width = sum(head.number(f"attention.{side}_length") or head_size for side in ("key", "value"))
+    cache = rung.ctx * layers * max(head.number("attention.head_count_kv"), 1) * width * 2 / MIB
+    own_weights = 0 if head is model else sum(head.tensors.values()) / MIB
+    *others, last = projection.devices or (projection.host,)
+    last = replace(last, mtp=cache + own_weights + last.compute)
+    return replace(projection, devices=(*others, last)) if projection.devices else replace(projection, host=last)
+
+
+def onto_devices(on_cpu: Projection, rung: Rung, model: Weights, shares: Sequence[float]) -> Projection:
+    """What a projection on the CPU means with every layer on GPUs, which take `shares` of it.
+
+    For a card that is not here, or one too full to start a driver context on.
+    """
+    trunk = model.block_count - (0 if rung.speculation.has_mtp else model.number("nextn_predict_layers"))
+    on_host = on_gpu = largest_offloaded = 0.0
+    for name, size in model.tensors.items():
+        block = int(name.split(".")[1]) if name.startswith("blk.") else -1
+        if block >= trunk:
+            continue
+        if EXPERT_TENSOR.match(name) and block < rung.cpu_layers:
+            on_host, largest_offloaded = on_host + size / MIB, max(largest_offloaded, size / MIB)
+        elif name.startswith("token_embd."):
+            on_host += size / MIB
+            on_gpu += 0 if "output.weight" in model.tensors else size / MIB
+        else:
+            on_gpu += size / MIB
+    # A long prompt runs the CPU's experts on the GPU, on copies. Room for one was 265 MiB short on GLM-4.7.
+    compute = on_cpu.host.compute + 2 * largest_offloaded
+    whole = Parts(on_gpu, on_cpu.host.kv, 0, on_cpu.host.mtp)
+    devices = tuple(whole * (share / sum(shares)) + Parts(compute=compute) for share in shares)
+    return replace(on_cpu, devices=devices, host=Parts(weights=on_host), derived=True)

@@ -1,0 +1,192 @@
+"""Predict one profile's rungs: gather the projection, the measurements and the room, and do the arithmetic."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+from glmlaunch import roles
+from glmlaunch.command import Command
+from glmlaunch.compatibility import differences
+from glmlaunch.errors import BadInput, RunFailed
+from glmlaunch.host import machine, nvml
+from glmlaunch.launch.launcher import Launcher, Prepared
+from glmlaunch.llama.devices import free_vram
+from glmlaunch.planner import arithmetic
+from glmlaunch.planner.arithmetic import DEFAULT_UBATCH, MIB, Lesson, Prediction, Room
+from glmlaunch.planner.projection import Parts, Projection, parse_projection, projection_log
+from glmlaunch.progress import SILENT, Progress
+from glmlaunch.rung import Rung
+from glmlaunch.selection import Target
+from glmlaunch.setup import Gpu
+from glmlaunch.text import mib
+
+DEFAULT_HEADROOM_MIB = 1024
+_DEFAULT_CACHE_RAM_MIB = 8192
+# A projection starts a driver context of about 550 MiB, which must not come out of a running server's reserve.
+_ROOM_FOR_A_CONTEXT_MIB = 1000
+_HIDDEN_GPUS = {"CUDA_VISIBLE_DEVICES": "-1", "HIP_VISIBLE_DEVICES": "-1"}
+
+
+class Planner:
+    """`vram_mib` is a budget for each GPU. With `as_is`, the profile's running server does not count as free."""
+
+    def __init__(
+        self,
+        launcher: Launcher,
+        *,
+        headroom_mib: int = DEFAULT_HEADROOM_MIB,
+        vram_mib: Sequence[int] = (),
+        as_is: bool = False,
+        progress: Progress = SILENT,
+    ) -> None:
+        self.launcher = launcher
+        self.headroom_mib = headroom_mib
+        self.budget = tuple(vram_mib)
+        self.as_is = as_is
+        self.progress = progress
+        self._projections: dict[Target, Projection] = {}
+        self._readings: dict[tuple[Gpu, ...], list[nvml.Reading | None]] = {}
+
+    def predict(self, target: Target) -> Prediction:
+        return self.prediction(target, self.project(target))
+
+    def prediction(self, target: Target, projection: Projection) -> Prediction:
+        """`projection` may be interpolated, as the frontier's are."""
+        prepared = self.launcher.prepare(target)
+        overhead = arithmetic.learn_overhead(
+            self._lessons(prepared),
+            len(projection.devices),
+            has_draft=target.rung.speculation.has_draft,
+            ubatch=prepared.command.number("--ubatch-size", DEFAULT_UBATCH),
+        )
+        forecast = Prediction(target, projection, overhead, self.room(prepared))
+        return replace(forecast, warnings=tuple(self._warnings(prepared, forecast)))
+
+    def project(self, target: Target) -> Projection:
+        if target not in self._projections:
+            prepared = self.launcher.prepare(target)
+            if problem := self.launcher.mtp_problem(target):
+                raise problem
+            self._projections[target] = _with_projector(self._project(prepared), prepared)
+        return self._projections[target]
+
+    def room(self, prepared: Prepared) -> Room:
+        gpus = prepared.setup.gpus
+        names = [gpu.device for gpu in gpus] or [f"GPU{index}" for index in range(len(self.budget))]
+        if self.budget and len(self.budget) not in (1, len(names)):
+            raise BadInput(f"--vram has {len(self.budget)} figures for {', '.join(names)}.", "Give one, or one each.")
+        sizes = self.budget * (len(names) // len(self.budget)) if self.budget else self._available(gpus)
+        return Room(dict(zip(names, sizes, strict=True)), machine.total_ram_mib(), self.headroom_mib)
+
+    def _read(self, gpus: tuple[Gpu, ...]) -> list[nvml.Reading | None]:
+        if gpus not in self._readings:
+            self._readings[gpus] = free_vram(self.launcher.build, gpus)
+        return self._readings[gpus]
+
+    def _available(self, gpus: tuple[Gpu, ...]) -> tuple[int, ...]:
+        sizes = []
+        for gpu, reading in zip(gpus, self._read(gpus), strict=True):
+            held = [reading.processes[pid] for pid in self._own_servers if pid in reading.processes] if reading else []
+            if reading is None or (self._own_servers and not any(held)):
+                sizes.append(gpu.total_mib)
+            else:
+                sizes.append(reading.free_mib + sum(size or 0 for size in held))
+        return tuple(sizes)
+
+    @cached_property
+    def _own_servers(self) -> list[int]:
+        """The running servers of this profile's model: the planned rung would take their place."""
+        found = []
+        for path in () if self.as_is else Path("/proc").glob("[0-9]*/cmdline"):
+            try:
+                words = path.read_bytes().split(b"\0")
+            except OSError:
+                continue
+            if b"llama" in words[0].rpartition(b"/")[2] and bytes(self.launcher.profile.model) in words:
+                found.append(int(path.parent.name))
+        return found
+
+    def _project(self, prepared: Prepared) -> Projection:
+        gpus, command = prepared.setup.gpus, prepared.command
+        if len(gpus) > 1 and command.value("--tensor-split") is None:
+            # The default split follows free memory, so it is spelled out for the room that is planned for.
+            shares = (max(size // 64, 1) for size in self.room(prepared).devices.values())
+            command = command.with_values({"--tensor-split": ",".join(map(str, shares))})
+        if not gpus and not self.budget:
+            return self._ask(prepared, command, ())
+        if gpus:
+            roomy = all(not reading or reading.free_mib >= _ROOM_FOR_A_CONTEXT_MIB for reading in self._read(gpus))
+            try:
+                return self._ask(prepared, command, [gpu.device for gpu in gpus], may_start=roomy)
+            except RunFailed:
+                if roomy:
+                    raise
+        on_cpu = command.without(["--override-tensor", "--tensor-split", "--device-draft"]).with_values(
+            {"--device": "none"}
+        )
+        projection = self._ask(prepared, replace(on_cpu, env=on_cpu.env | _HIDDEN_GPUS), ())
+        sizes = [max(size, 1) for size in self.room(prepared).devices.values()]
+        return arithmetic.onto_devices(projection, prepared.target.rung, prepared.weights[0], sizes)
+
+    def _ask(self, prepared: Prepared, command: Command, devices: Sequence[str], may_start: bool = True) -> Projection:
+        def start() -> str:
+            if not may_start:
+                raise RunFailed("The GPU is too full for a projection.")
+            self.progress.update(f"projecting {prepared.target.rung}")
+            return projection_log(command)
+
+        shape = command.without(roles.HARMLESS_FLAGS)
+        setup = prepared.setup
+        given = [shape.argv, setup.env, [file.header_sha256 for file in setup.weights], [g.name for g in setup.gpus]]
+        topic = f"projection {hashlib.sha256(repr(given).encode(errors='replace')).hexdigest()}"
+        model, head = prepared.weights[0], prepared.head
+        projection = parse_projection(self.launcher.build.remember(topic, start), devices, shares_model=head is model)
+        return arithmetic.with_missing_draft(projection, prepared.target.rung, model, head)
+
+    def _lessons(self, prepared: Prepared) -> list[Lesson]:
+        """This model's probes on these GPUs; those of this very build, once there is one."""
+        table, by_build = self.launcher.build.table, dict[bool, list[Lesson]]()
+        for rung in self.launcher.records.rungs():
+            for record in self.launcher.records.history(rung).records:
+                if record.kind != "probe" or record.memory.ram_projected_mib is None:
+                    continue
+                differing = differences(record.setup, prepared.setup, table)
+                if any(d.part == "gpu" or (d.part == "model" and not d.subject.startswith("draft")) for d in differing):
+                    continue
+                ran = Command((), "", tuple(record.setup.passed_flags), record.setup.env, table)
+                lesson = Lesson(record, rung.speculation.has_draft, ran.number("--ubatch-size", DEFAULT_UBATCH))
+                by_build.setdefault(all(d.part != "build" for d in differing), []).append(lesson)
+        if self.budget and not prepared.setup.gpus:
+            return []
+        current = by_build.get(True, [])
+        return current if any(lesson.record.passed for lesson in current) else [*by_build.get(False, []), *current]
+
+    def _warnings(self, prepared: Prepared, forecast: Prediction) -> list[str]:
+        rung, found = forecast.rung, []
+        cache = prepared.command.number("--cache-ram", _DEFAULT_CACHE_RAM_MIB)
+        if forecast.ram_mib + max(cache, 0) > forecast.room.ram_mib:
+            found.append(
+                f"The weights on the CPU and the prompt cache (--cache-ram {cache}) exceed this machine's "
+                f"{mib(forecast.room.ram_mib)} of RAM: expect paging, or the OOM killer."
+            )
+        if 0 < (trained := prepared.weights[0].training_ctx) < prepared.command.window:
+            found.append(f"The context exceeds the model's {trained:,} tokens: the server caps it, and a probe fails.")
+        if _lacks_fast_kernel(rung, forecast.projection):
+            found.append(f"This build has no fast attention kernel for {rung.kv}: it runs, slowly.")
+        if forecast.projection.derived:
+            found.append("The GPU figures are worked out from a projection on the CPU, with every layer offloaded.")
+        return found
+
+
+def _lacks_fast_kernel(rung: Rung, projection: Projection) -> bool:
+    return projection.fast_kv is not None and f"{rung.cache_type_k}-{rung.cache_type_v}" not in projection.fast_kv
+
+
+def _with_projector(projection: Projection, prepared: Prepared) -> Projection:
+    """No build projects a multimodal projector. Its weights are known; its buffers are learned as overhead."""
+    extra = Parts(weights=sum(file.size for file in prepared.setup.weights if file.role == "projector") / MIB)
+    if projection.devices and prepared.command.value("--no-mmproj-offload") is None:
+        return replace(projection, devices=(projection.devices[0] + extra, *projection.devices[1:]))
+    return replace(projection, host=projection.host + extra)

@@ -1,0 +1,1 @@
+"""Build a ladder with as few loads as will do."""

@@ -1,0 +1,96 @@
+"""What makes one measured rung better than another. Pure."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+
+from glmlaunch.measurement import Speed, Summary
+from glmlaunch.rung import Rung
+from glmlaunch.selection import Target
+
+AGENT_PROMPT_TOKENS, AGENT_ANSWER_TOKENS = 12_000, 500
+DRAFT_LENGTHS = range(1, 7)
+# Less than this is not worth a load, or a more complicated rung.
+WORTHWHILE_GAIN = 1.03
+
+
+class Goal(StrEnum):
+    CHAT = "chat"
+    AGENT = "agent"
+
+
+def agent_turn_s(speed: Speed) -> float | None:
+    if not (speed.prefill_tps and speed.decode_tps):
+        return None
+    return AGENT_PROMPT_TOKENS / speed.prefill_tps + AGENT_ANSWER_TOKENS / speed.decode_tps
+
+
+@dataclass(frozen=True)
+class Tuned:
+    """An admitted rung. `ubatch` is set where it was measured with a size that the profile does not have."""
+
+    target: Target
+    record: Summary
+    window: int
+    ubatch: int | None = None
+
+    @property
+    def rung(self) -> Rung:
+        return self.target.rung
+
+    def score(self, goal: Goal) -> float:
+        """Higher is better: tok/s, or agent turns a second. A window too short for the turn scores nothing."""
+        if goal is Goal.CHAT:
+            return self.record.speed.decode_tps or 0
+        seconds = agent_turn_s(self.record.speed)
+        return 1 / seconds if seconds and self.window >= AGENT_PROMPT_TOKENS + AGENT_ANSWER_TOKENS else 0
+
+    def beats(self, other: "Tuned", goal: Goal) -> bool:
+        """In every respect: context, KV precision, speed and VRAM."""
+        mine, theirs = (
+            (one.rung.ctx, one.rung.kv_bits, one.score(goal), -(one.record.memory.vram_mib or 0))
+            for one in (self, other)
+        )
+        return mine != theirs and all(a >= b for a, b in zip(mine, theirs, strict=True))
+
+
+def fastest(tuned: Sequence[Tuned], goal: Goal) -> Tuned:
+    """Speculation must earn its place, so plain decode wins a near tie."""
+
+    def rank(one: Tuned) -> tuple[float, float]:
+        handicap = WORTHWHILE_GAIN if one.rung.speculation.types else 1
+        return one.score(goal) / handicap, one.score(Goal.CHAT) / handicap
+
+    return max(tuned, key=rank)
+
+
+def longest(tuned: Sequence[Tuned], goal: Goal) -> Tuned:
+    ctx = max(one.rung.ctx for one in tuned)
+    return fastest([one for one in tuned if one.rung.ctx == ctx], goal)
+
+
+def promising_length(
+    length: int, acceptance: float, gain: float, best_gain: float, tried: Collection[int]
+) -> int | None:
+    """An untried draft length that should clearly beat `best_gain`, judged by one length's `gain` over plain decode.
+
+    Each draft token is taken to survive with one chance, and to add one cost to its cycle.
+    """
+    chance = _survival_chance(length, acceptance)
+
+    def tokens(drafted: int) -> float:
+        return sum(chance**position for position in range(drafted + 1))
+
+    cost = max(tokens(length) / gain - 1, 0) / length
+    expected = {drafted: tokens(drafted) / (1 + drafted * cost) for drafted in DRAFT_LENGTHS if drafted not in tried}
+    best = max(expected, key=expected.__getitem__, default=None)
+    return best if best and expected[best] > max(best_gain, 1) * WORTHWHILE_GAIN else None
+
+
+def _survival_chance(length: int, acceptance: float) -> float:
+    low, high = 0.0, 1.0
+    for _ in range(30):
+        middle = (low + high) / 2
+        kept = sum(middle**position for position in range(1, length + 1)) / length
+        low, high = (middle, high) if kept < acceptance else (low, middle)
+    return low
