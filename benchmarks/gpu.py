@@ -1,0 +1,178 @@
+"""Every check and target that needs an NVIDIA GPU.
+
+    python -m benchmarks.gpu LLAMA_SERVER FOLDER STAGE...
+
+LLAMA_SERVER is a CUDA build of the newer llama.cpp. FOLDER keeps models and records between stages, and gets
+recorded.json, the source of tests/data/gpu-runs.json. It needs cupy, and more than 32,100 MiB of VRAM.
+
+    check     probe, serve and refuse the twin; plan beside the running server
+    plan      time one prediction and the frontier (after check)
+    tune      tune the twin from nothing, then judge the predictions of check's two probes by it
+    speed     a tuned rung against `llama-server --fit on`, and the cost of sampling
+"""
+
+import contextlib
+import json
+import re
+import subprocess
+import sys
+import time
+from dataclasses import asdict
+from pathlib import Path
+
+from benchmarks import gpu_speed
+from benchmarks.harness import GLMLAUNCH, Targets, medians, timed
+from glmlaunch.demo.model import write_twin
+from glmlaunch.host import nvml
+from glmlaunch.launch.targets import parse_target
+from glmlaunch.planner.projection import projection_log
+from tests.support.box import Box
+
+FREE_MIB = 32100
+REFERENCE_RUNG, REFERENCE_PEAK_MIB = "32768/92/q5_1+mtp", 17308
+TOO_LARGE = "131072/92/q8_0"
+# The holder tops up until NVML, which also counts the holder's own context, shows the wanted figure.
+BALLAST = """
+import sys, cupy
+from glmlaunch.host import nvml
+held = [cupy.cuda.runtime.malloc(2**21)]
+while (spare := nvml.read(nvml.cards()[0].uuid).free_mib - int(sys.argv[1])) >= 2:
+    held.append(cupy.cuda.runtime.malloc(spare // 2 * 2**21))
+print("held", flush=True)
+sys.stdin.read()
+"""
+
+
+@contextlib.contextmanager
+def leaving_free(mib):
+    """Stand in for a smaller card."""
+    argv = [sys.executable, "-c", BALLAST, str(mib)]
+    with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        assert holder.stdout.readline(), "the ballast failed"
+        yield
+
+
+class Bench:
+    def __init__(self, binary, folder):
+        self.binary, self.folder, self.targets = binary, folder, Targets()
+        self.twin = folder / "twin.gguf"
+        if not self.twin.exists():
+            write_twin(self.twin)
+
+    def box(self, name, model=None, flags=("--numa", "distribute")):
+        """A home of its own. --numa distribute keeps llama.cpp from prefetching the twin's 145 GB."""
+        (self.folder / name).mkdir(exist_ok=True)
+        box = Box(self.folder / name)
+        box.env["PYTHONPATH"] = ":".join(sys.path)
+        if not box.home.exists():
+            box.run("init", "p", "--binary", self.binary, "--model", model or self.twin, "--", "-ngl", "99", *flags)
+        return box
+
+    def record(self, **entries):
+        path = self.folder / "recorded.json"
+        path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | entries, indent=1))
+
+    def check(self):
+        box, card = self.box("calibrated"), nvml.cards()[0]
+        self.record(card=asdict(card), driver=nvml.driver_version(), idle=asdict(nvml.read(card.uuid)))
+        (row,) = box.probe(REFERENCE_RUNG)
+        print(json.dumps(row))
+        assert row["devices"][0]["source"] == "nvml"
+        error = 100 * abs(row["vram_mib"] / REFERENCE_PEAK_MIB - 1)
+        self.targets.at_most(f"peak of {row['vram_mib']} MiB, off the reference by", error, 2, "%")
+        with box.serving(REFERENCE_RUNG, "--port", box.port) as (process, client):
+            assert Path(f"/proc/{process.pid}/exe").resolve() == Path(self.binary).resolve()
+            print("served, drafts:", client.complete("hello", 8).body["timings"]["draft_n"])
+            self.record(serving=asdict(nvml.read(card.uuid)))
+            for words in (("serve", REFERENCE_RUNG, "--port", box.port + 1), ("probe", REFERENCE_RUNG)):
+                taken = box.run(*words, code=75).err
+                assert f"PID {process.pid} (llama-server)" in taken, taken
+            print(taken, box.run("plan", "65536/92/q5_1+mtp").text)
+            with leaving_free(200):
+                print("With 200 MiB free:", box.run("plan", "131072/93/q5_1+mtp").text)
+        print(box.run("probe", TOO_LARGE + "+none", code=75).err)
+        (failed,) = box.probe(TOO_LARGE + "+none", "--anyway", code=4)
+        assert (failed["failure"]["cause"], failed["failure"]["asked_mib"]) == ("kv-cache", 25024), failed
+        self.record(failed_log="".join(box.records("*/*q8_0*/*.log")[0].read_text().splitlines(True)[-14:]))
+        started = time.monotonic()
+        refusal = box.run("serve", TOO_LARGE, code=2).err
+        assert "25,024 MiB" in refusal
+        print(f"Refused in {time.monotonic() - started:.2f} s:\n{refusal}")
+        print(json.dumps(box.probe("32768/92/q5_1+none")))
+
+    def plan(self):
+        box = self.box("calibrated")
+        launcher, contexts = box.launcher(), iter(range(40960, 200000, 256))
+        for spec in ("none", "mtp"):
+
+            def bare(spec=spec):
+                command = launcher.prepare(parse_target(launcher.profile, f"{next(contexts)}/92/q5_1+{spec}")).command
+                started = time.perf_counter()
+                projection_log(command)
+                return time.perf_counter() - started
+
+            def predicted(spec=spec):
+                # A new context each time, so that no projection comes from the cache.
+                return timed([*GLMLAUNCH, "plan", f"{next(contexts)}/92/q5_1+{spec}"], box.env)[0]
+
+            seconds = medians({"bare": bare, "plan": predicted}, rounds=3)
+            self.targets.at_most(
+                f"one prediction, +{spec}, over {seconds['bare']:.2f} s", seconds["plan"] / seconds["bare"], 1.5
+            )
+        started = time.perf_counter()
+        shown = box.run("plan", env={"XDG_CACHE_HOME": str(self.folder / f"empty-{time.time()}")})
+        self.targets.at_most("the whole frontier, empty cache", time.perf_counter() - started, 30, "s")
+        print(shown.out, *(line for line in shown.err.splitlines() if "warning" in line), sep="\n")
+
+    def tune(self):
+        box = self.box("tuned")
+        words = ("--ctx", "16k,64k,128k", "--kv", "q5_1", "--tokens", "4", "--budget", "1h")
+        subprocess.run([*GLMLAUNCH, "tune", *words], env=box.env, check=True)
+        rows = box.run("rungs", "--json").json
+        passed, loads = [row for row in rows if row["status"] == "ok"], len(box.records())
+        self.targets.at_most("loads that failed", loads - len(passed), 0, f"of {loads}")
+        self.targets.at_most("loads for each recorded rung", loads / len(passed), 1.5)
+        self.accuracy(passed)
+
+    def accuracy(self, passed):
+        box, runs, worst = self.box("calibrated"), [], 0
+        calibrating = [row for row in box.run("rungs", "--json").json if row["status"] == "ok"]
+        assert len(calibrating) == 2
+        launcher = box.launcher()
+        for row in (*calibrating, *passed):
+            command = launcher.prepare(parse_target(launcher.profile, row["rung"])).command
+            (forecast,) = box.run("plan", row["rung"], "--json").json
+            run = {"rung": row["rung"], "peak_mib": row["vram_mib"], "calibrating": row in calibrating}
+            runs.append(run | {"fit_params_mib": self.fit_params(command), "log": projection_log(command)})
+            print(*run.values(), "plan:", forecast["vram_mib"], "llama-fit-params:", runs[-1]["fit_params_mib"])
+            assert forecast["calibrated"]
+            worst = max(worst, abs(forecast["vram_mib"] - row["vram_mib"]))
+        self.record(runs=runs)
+        self.targets.at_most(f"worst error over {len(passed)} other rungs", worst, 64, "MiB")
+
+    def fit_params(self, command):
+        """llama-fit-params takes no speculation flags."""
+        kept = ("--model", "--ctx-size", "--n-cpu-moe", "--cache-type-k", "--cache-type-v", "--n-gpu-layers")
+        words = [word for name in kept for word in (name, command.value(name))]
+        tool = Path(self.binary).with_name("llama-fit-params")
+        answer = subprocess.run([tool, *words, "-lv", "4"], capture_output=True, text=True, env={})
+        found = re.search(r"projected to use (\d+) MiB", answer.stderr)
+        return found and int(found[1])
+
+    def speed(self):
+        model = self.folder / "random-moe.gguf"
+        if not model.exists():
+            gpu_speed.write_random_moe(model)
+        gpu_speed.compare(self.box("speed", model, flags=()), self.targets)
+
+
+if __name__ == "__main__":
+    if len(sys.argv) < 4:
+        sys.exit(__doc__)
+    Path(sys.argv[2]).mkdir(parents=True, exist_ok=True)
+    bench = Bench(str(Path(sys.argv[1]).absolute()), Path(sys.argv[2]).absolute())
+    print(nvml.cards()[0].name, "driver", nvml.driver_version())
+    for stage in sys.argv[3:]:
+        with leaving_free(gpu_speed.FREE_MIB if stage == "speed" else FREE_MIB):
+            getattr(bench, stage)()
+    bench.targets.finish()
