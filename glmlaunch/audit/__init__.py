@@ -1,0 +1,1 @@
+"""Judge speculation: is it right, and does it pay?"""

@@ -1,0 +1,145 @@
+"""`acceptance` and `payoff`: how many drafts are kept, and whether that is worth their cost."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from glmlaunch.audit.checks.depths import Depths
+from glmlaunch.audit.checks.texts import Texts
+from glmlaunch.audit.plan import Text
+from glmlaunch.audit.reply import Reply, made_no_draft
+from glmlaunch.audit.result import Check, no_draft
+from glmlaunch.audit.shares import Share, chance_of_excess
+from glmlaunch.stats import Ratio, median, speed_ratio
+
+LOW_ACCEPTANCE = 0.10
+# One kind of prompt is judged by itself from this many drafted tokens.
+_ENOUGH_DRAFTS = 100
+# Kept tokens come in runs, so chance alone is no test: a clear drop is also this large.
+_CLEAR_DROP = 0.8
+# Two loads of one rung differ by about this much, whatever the runs within each say.
+LOAD_NOISE = 0.02
+_LARGE_LOSS = 0.85
+
+Runs = Mapping[str, Sequence[Reply]]
+
+
+@dataclass(frozen=True)
+class Earlier:
+    """The `acceptance` check of an earlier audit of the rung."""
+
+    id: str
+    figures: Mapping[str, Any]
+
+
+def draft_figures(replies: Iterable[Reply]) -> dict[str, Any]:
+    """The first token comes from the prompt's pass; every later pass gives one token and the drafts it kept."""
+    runs = [reply for reply in replies if reply.count > 1]
+    drafted, accepted = sum(reply.drafted or 0 for reply in runs), sum(reply.accepted for reply in runs)
+    decoded = sum(reply.count - 1 for reply in runs)
+    passes = max(decoded - accepted, 1)
+    return {
+        "drafted": drafted,
+        "accepted": accepted,
+        "rate": accepted / drafted if drafted else None,
+        "tokens_per_pass": decoded / passes,
+        "drafted_per_pass": drafted / passes,
+    }
+
+
+def acceptance(texts: Texts, history: Iterable[Earlier]) -> Check:
+    """`history` is newest first."""
+    replies = texts.replies
+    if all(reply.drafted is None for reply in replies.values()):
+        return Check("skipped", "the server does not count its drafts")
+    kinds = {kind: draft_figures(replies[text] for text in group) for kind, group in _by_kind(replies).items()}
+    figures = draft_figures(replies.values())
+    figures.update(by_kind=kinds, prompts=texts.plan.digest)
+    if not figures["drafted"]:
+        return no_draft(figures)
+    each = ", ".join(f"{kind} {one['rate']:.0%}" for kind, one in kinds.items() if one["drafted"])
+    detail = f"{figures['rate']:.0%} ({each}); {figures['tokens_per_pass']:.2f} tokens a pass"
+    concerns = []
+    low = [kind for kind, one in kinds.items() if one["drafted"] >= _ENOUGH_DRAFTS and one["rate"] < LOW_ACCEPTANCE]
+    if figures["rate"] < LOW_ACCEPTANCE or low:
+        where = "" if figures["rate"] < LOW_ACCEPTANCE else f" on {', '.join(low)}"
+        concerns.append(f"under {LOW_ACCEPTANCE:.0%}{where}")
+    comparable = (
+        one for one in history if one.figures.get("prompts") == figures["prompts"] and one.figures.get("rate")
+    )
+    if last := next(comparable, None):
+        figures["previous"] = {"measurement": last.id, "rate": last.figures["rate"]}
+        then, now = (Share(one["accepted"], one["drafted"]) for one in (last.figures, figures))
+        if figures["rate"] < last.figures["rate"] * _CLEAR_DROP and chance_of_excess(then, now) < 0.01:
+            concerns.append(f"down from {last.figures['rate']:.0%} in {last.id}")
+    return Check("warn" if concerns else "pass", "; ".join([detail, *concerns]), figures)
+
+
+def gain(speculative: Runs, plain: Runs) -> dict[str, Any] | None:
+    """A cycle is one forward pass with its drafting; speculation pays when a cycle gives more tokens than it costs."""
+    sides = [speeds(runs) for runs in (speculative, plain)]
+    if (ratio := speed_ratio(*sides)) is None:
+        return None
+    drafts = draft_figures(reply for runs in speculative.values() for reply in runs)
+    cost = drafts["tokens_per_pass"] / ratio.value if drafts["drafted"] else None
+    return {
+        "ratio": ratio.value,
+        "interval": None if ratio.low is None else [ratio.low, ratio.high],
+        "significant": is_significant(ratio),
+        "speculative_tps": median([speed for runs in sides[0].values() for speed in runs]),
+        "plain_tps": median([speed for runs in sides[1].values() for speed in runs]),
+        "acceptance": drafts["rate"],
+        "tokens_per_pass": drafts["tokens_per_pass"] if cost else None,
+        "cycle_cost": cost,
+        "break_even_acceptance": max(cost - 1, 0) / drafts["drafted_per_pass"] if cost else None,
+    }
+
+
+def is_significant(ratio: Ratio) -> bool:
+    return ratio.significant and abs(ratio.value - 1) > LOAD_NOISE
+
+
+def speeds(runs: Runs) -> dict[str, list[float]]:
+    return {key: [tps for reply in replies if (tps := reply.sample("").decode_tps)] for key, replies in runs.items()}
+
+
+def by_name(replies: Mapping[Text, Reply], texts: Iterable[Text] | None = None) -> Runs:
+    return {text.name: [replies[text]] for text in texts or replies}
+
+
+def payoff(texts: Texts, depths: Depths) -> Check:
+    mine, theirs = texts.replies, texts.references
+    if made_no_draft(mine.values()) and not any(run.drafted for level in depths.levels for run in level.runs):
+        return no_draft()
+    if (overall := gain(by_name(mine), by_name(theirs))) is None:
+        return Check("skipped", "the answers were too short to time")
+    rows = [{"depth": 0, **overall}]
+    for level in depths.levels:
+        reference = depths.references.get(level.depth)
+        if reference and (row := gain({"": level.runs}, {"": reference.runs})):
+            rows.append({"depth": level.depth, **row})
+    kinds = {kind: gain(by_name(mine, group), by_name(theirs, group)) for kind, group in _by_kind(mine).items()}
+    figures = overall | {"depths": rows, "by_kind": {kind: row for kind, row in kinds.items() if row}}
+    detail = f"{describe_gain(overall)} on short prompts"
+    losses = [row for row in rows[1:] if row["significant"] and row["ratio"] < 1]
+    # Short prompts differ in what they gain, which widens the interval; that must not hide a large loss.
+    if overall["ratio"] < (1 if overall["significant"] else _LARGE_LOSS):
+        return Check("warn", f"a net loss: {detail}", figures)
+    if losses:
+        return Check(
+            "warn", f"a net loss at {losses[0]['depth']:,} tokens: {describe_gain(losses[0])}; {detail}", figures
+        )
+    return Check("pass", detail, figures)
+
+
+def describe_gain(row: Mapping[str, Any]) -> str:
+    notes = [f"{row['interval'][0]:.2f} to {row['interval'][1]:.2f}"] if row["interval"] else []
+    notes += [] if row["significant"] else ["not significant"]
+    return f"{row['ratio']:.2f}x ({', '.join(notes)})"
+
+
+def _by_kind(texts: Iterable[Text]) -> dict[str, list[Text]]:
+    groups: dict[str, list[Text]] = {}
+    for text in texts:
+        groups.setdefault(text.kind, []).append(text)
+    return groups

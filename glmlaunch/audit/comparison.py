@@ -1,0 +1,214 @@
+"""Two rungs or two measurements side by side."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from glmlaunch.audit.checks.speed import is_significant
+from glmlaunch.audit.shares import Share, shares_differ
+from glmlaunch.compatibility import Difference, differences, system_differences
+from glmlaunch.errors import BadInput, GlmlaunchError, Refused
+from glmlaunch.flags import FlagTable
+from glmlaunch.home import Home
+from glmlaunch.host.files import file_error
+from glmlaunch.launch.admission import settle
+from glmlaunch.launch.ladder import row
+from glmlaunch.launch.launcher import Launcher
+from glmlaunch.launch.targets import candidates, parse_target
+from glmlaunch.measurement import PROMPT_KINDS, Measurement, Memory, Speed
+from glmlaunch.rung import Rung
+from glmlaunch.stats import median, speed_ratio
+
+_SHORTEST_ID_PART = 6
+# A process's VRAM drifts by this much from one load to the next.
+_VRAM_NOISE_MIB = 16
+
+
+@dataclass(frozen=True)
+class Subject:
+    """`measurement` gives the figures, and `audit` the divergence."""
+
+    profile: str | None
+    id: str
+    measurement: Measurement
+    audit: Measurement | None = None
+    audit_id: str | None = None
+
+    @classmethod
+    def of(cls, profile: str | None, record_id: str, measurement: Measurement) -> "Subject":
+        own = (measurement, record_id) if measurement.audit else (None, None)
+        return cls(profile, record_id, measurement, *own)
+
+    @property
+    def ran(self) -> bool:
+        """A failed probe's figures are only how far it got."""
+        return self.measurement.outcome == "pass" or self.measurement.audit is not None
+
+    @property
+    def divergence(self) -> Mapping[str, Any]:
+        figures = self.audit.audit.checks.get("divergence", {}) if self.audit and self.audit.audit else {}
+        return figures if "diverged" in figures else {}
+
+    @property
+    def kept(self) -> Share:
+        """Greedy repeats of one prompt draft alike, so they count once."""
+        samples = (sample for sample in self.measurement.samples if sample.workload in PROMPT_KINDS)
+        distinct = {(sample.workload, sample.depth, sample.accepted, sample.drafted) for sample in samples}
+        return Share(sum(each[2] for each in distinct), sum(each[3] for each in distinct))
+
+    def to_json(self) -> dict[str, Any]:
+        record = self.measurement
+        return {
+            "profile": self.profile,
+            "rung": record.rung,
+            "name": record.name,
+            "measurement": self.id,
+            "kind": record.kind,
+            "outcome": record.outcome,
+            "reported": record.reported,
+            "failure": record.failure.message if record.failure else None,
+            "audit": self.audit_id,
+            "verdict": self.audit.audit.verdict if self.audit and self.audit.audit else None,
+        }
+
+
+def find_subject(home: Home, profile: str | None, typed: str) -> Subject:
+    """`typed` is a record's file, a rung, a rung's name, or a record's id or a telling part of one."""
+    if typed.endswith(".toml"):
+        return _from_file(home, Path(typed))
+    names = [home.profile_name(profile)] if profile else home.profile_names()
+    if (
+        "/" not in typed
+        and len(typed) >= _SHORTEST_ID_PART
+        and not (len(names) == 1 and _is_name(home, names[0], typed))
+    ):
+        if subject := _from_id(home, names, typed):
+            return subject
+        if typed[:8].isdigit():
+            see = home.command_line("show", profile or "PROFILE", "RUNG")
+            raise BadInput(f"There is no measurement {typed} in {home.path}.", f"A rung's history has the ids: {see}")
+    return _from_rung(Launcher(home, profile), typed)
+
+
+def _is_name(home: Home, profile: str, typed: str) -> bool:
+    return home.profile(profile).rung_name(typed) is not None
+
+
+def _from_file(home: Home, path: Path) -> Subject:
+    try:
+        measurement = Measurement.from_toml(path.read_bytes(), path)
+    except OSError as error:
+        raise BadInput(file_error("read", path, error).message, "Name a file below measurements/.") from None
+    parents = path.resolve().parents
+    is_here = len(parents) > 2 and parents[2] == (home.path / "measurements").resolve()
+    return Subject.of(parents[1].name if is_here else None, path.stem, measurement)
+
+
+def _from_id(home: Home, profiles: Sequence[str], part: str) -> Subject | None:
+    found: list[tuple[str, Rung, str]] = []
+    for profile in profiles:
+        records = home.records(profile)
+        found += [(profile, rung, each) for rung in records.rungs() for each in records.ids(rung) if part in each]
+    if len(found) > 1:
+        some = ", ".join(record_id for _, _, record_id in found[:4])
+        raise BadInput(f"{part} is part of {len(found)} ids.", f"Give more of one, or its file: {some}")
+    for profile, rung, record_id in found:
+        return Subject.of(profile, record_id, home.records(profile).read(rung, record_id))
+    return None
+
+
+def _from_rung(launcher: Launcher, typed: str) -> Subject:
+    """The record that `rungs` shows, with the newest audit of the same setup."""
+    target = settle(launcher, parse_target(launcher.profile, typed))
+    target = next(iter(candidates(launcher, target)), target)
+    audits = [record for record in reversed(launcher.history(target).records) if record.verdict]
+    record = row(launcher, target).record or next(iter(audits), None)
+    if record is None:
+        raise Refused(
+            f"{target.rung} has no measurement to compare.", f"Measure it: {launcher.command_line('probe', target)}"
+        )
+    subject = Subject.of(launcher.profile.name, record.id, launcher.records.read(target.rung, record.id))
+    table = flag_table(launcher.home, [subject])
+    for audit in audits:
+        if not differences(record.setup, audit.setup, table, reported=record.reported):
+            return replace(subject, audit=launcher.records.read(target.rung, audit.id), audit_id=audit.id)
+    return subject
+
+
+def flag_table(home: Home, subjects: Sequence[Subject]) -> FlagTable:
+    """A build tells which spellings are one flag. Records can be compared without one."""
+    for subject in subjects:
+        with contextlib.suppress(GlmlaunchError):
+            if subject.profile:
+                return Launcher(home, subject.profile).build.table
+    return FlagTable()
+
+
+def compare(a: Subject, b: Subject, table: FlagTable) -> dict[str, Any]:
+    """Ratios are B over A. `significant` is false where the samples can't tell, and null where a figure is missing."""
+    one, other = a.measurement, b.measurement
+    speeds = [subject.measurement.speed if subject.ran else Speed() for subject in (a, b)]
+    # A probe and an audit ask different prompts, and only plain decode is equally fast on all.
+    alike = one.kind == other.kind or not any(Rung.parse(each.rung).speculation.types for each in (one, other))
+    depths = [_speed([speeds[0].decode_tps, speeds[1].decode_tps], speeds[0].by_prompt, speeds[1].by_prompt, 0)]
+    if not alike and depths[0]["significant"]:
+        depths[0]["significant"] = False
+    for depth in sorted({*speeds[0].by_depth, *speeds[1].by_depth}):
+        runs = [speed.by_depth.get(depth, []) for speed in speeds]
+        depths.append(_speed([median(each) for each in runs], {"": runs[0]}, {"": runs[1]}, depth))
+    rungs = [{"part": "rung", "subject": "rung", "a": one.rung, "b": other.rung}] if one.rung != other.rung else []
+    memories = [subject.measurement.memory if subject.ran else Memory() for subject in (a, b)]
+    rates = [speed.acceptance for speed in speeds]
+    return {
+        "a": a.to_json(),
+        "b": b.to_json(),
+        "differences": rungs + [_difference(each) for each in _setup_differences(one, other, table)],
+        "vram_mib": _vram(memories),
+        "ram_mib": {"a": memories[0].ram_mib, "b": memories[1].ram_mib},
+        "decode_tps": depths,
+        "acceptance": _pair(rates, alike and shares_differ(a.kept, b.kept)),
+        "divergence": _divergence(a.divergence, b.divergence),
+        "same_prompts": one.kind == other.kind,
+    }
+
+
+def _setup_differences(one: Measurement, other: Measurement, table: FlagTable) -> list[Difference]:
+    """A reported setup is partial, so only what it carries is compared."""
+    if other.reported and not one.reported:
+        return [replace(d, recorded=d.current, current=d.recorded) for d in _setup_differences(other, one, table)]
+    found = differences(one.setup, other.setup, table, reported=one.reported)
+    return [*found, *system_differences(one.setup, other.setup)]
+
+
+def _difference(difference: Difference) -> dict[str, str]:
+    return {"part": difference.part, "subject": difference.subject, "a": difference.recorded, "b": difference.current}
+
+
+def _pair(values: Sequence[float | None], significant: bool) -> dict[str, Any]:
+    return {"a": values[0], "b": values[1], "significant": None if None in values else significant}
+
+
+def _vram(memories: Sequence[Memory]) -> dict[str, Any]:
+    peaks = [memory.vram_mib if memory.devices else None for memory in memories]
+    return _pair(peaks, abs((peaks[0] or 0) - (peaks[1] or 0)) > _VRAM_NOISE_MIB)
+
+
+def _speed(
+    medians: Sequence[float | None], one: Mapping[str, list[float]], other: Mapping[str, list[float]], depth: int
+) -> dict[str, Any]:
+    ratio = speed_ratio(other, one)
+    bare = medians[1] / medians[0] if medians[0] and medians[1] else None
+    return {
+        "depth": depth,
+        **_pair(medians, bool(ratio and is_significant(ratio))),
+        "ratio": ratio.value if ratio else bare,
+        "interval": [ratio.low, ratio.high] if ratio and ratio.low is not None else None,
+    }
+
+
+def _divergence(one: Mapping[str, Any], other: Mapping[str, Any]) -> dict[str, Any]:
+    shares = [Share(figures.get("diverged", 0), figures.get("positions", 0)) for figures in (one, other)]
+    gaps = {"a": one.get("worst_gap"), "b": other.get("worst_gap")}
+    return _pair([share.rate for share in shares], shares_differ(*shares)) | {"worst_gap": gaps}

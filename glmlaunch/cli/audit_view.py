@@ -1,0 +1,117 @@
+"""An audit's report on the terminal."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from rich.console import RenderableType
+from rich.padding import Padding
+from rich.text import Text
+
+from glmlaunch.audit.result import Report
+from glmlaunch.cli import render
+from glmlaunch.cli.output import printable
+
+_BAR_WIDTH = 30
+_GAIN_HEADERS = (
+    "tok/s",
+    "plain\ntok/s",
+    "ratio",
+    "95%\ninterval",
+    "drafts\nkept",
+    "break\neven",
+    "tokens\na pass",
+    "cycle\ncost",
+)
+
+Figures = Mapping[str, Any]
+
+
+def show_report(report: Report, closing: Sequence[str]) -> None:
+    rows = [(name, render.status(check.status), check.detail) for name, check in report.checks.items()]
+    payoff = report.checks["payoff"].figures
+    render.show(
+        render.table(("", "", ""), rows),
+        *_divergence(report.checks["divergence"].figures),
+        *_payoff(payoff),
+        *_draft_lengths(payoff),
+        "",
+        Text.assemble((printable(f"{report.subject}: "), "bold"), render.status(report.verdict)),
+        *report.standing,
+        *closing,
+    )
+
+
+def _divergence(figures: Figures) -> Iterator[RenderableType]:
+    if "histogram" not in figures:
+        return
+    counts, copy = figures["histogram"], figures["copy"]["histogram"]
+    most = max(*counts.values(), 1)
+    rows = [
+        (
+            name.replace("<=", "<= ").replace(">", ">  "),
+            str(copy[name]),
+            str(count),
+            "#" * -(-count * _BAR_WIDTH // most),
+        )
+        for name, count in counts.items()
+    ]
+    yield from ("", Text("Tokens that are not plain decode's argmax, by their gap in nats", "bold"))
+    yield render.table(("gap", "copy", "open-ended", " "), rows, numeric=("copy", "open-ended"))
+    if worst := figures["worst"]:
+        yield from (
+            "",
+            Text(f"The worst: {worst['prompt']}, token {worst['position']}, gap {worst['gap']:.2f}", "bold"),
+        )
+        text = Text.assemble(
+            f"...{_visible(worst['before'])}",
+            (f"[{_visible(worst['speculative'])}]", "bold red"),
+            f"{_visible(worst['after'])}...\nplain decode has ",
+            (f"[{_visible(worst['plain'])}]", "bold green"),
+        )
+        yield Padding(text, (0, 0, 0, 2), expand=False)
+
+
+def _visible(text: str) -> str:
+    return printable(text.replace("\n", "\\n").replace("\t", "\\t"))
+
+
+def _payoff(figures: Figures) -> Iterator[RenderableType]:
+    if "depths" not in figures:
+        return
+    short, *deep = figures["depths"]
+    rows = [("short", *_gain_cells(short))]
+    rows += [(f" {kind}", *_gain_cells(row, interval=False)) for kind, row in figures["by_kind"].items()]
+    rows += [(f"{row['depth']:,}", *_gain_cells(row)) for row in deep]
+    yield from ("", Text("Decode speed with and without; a cycle's cost is in plain steps", "bold"))
+    yield render.table(("prompt", *_GAIN_HEADERS), rows, numeric=_GAIN_HEADERS)
+
+
+def _draft_lengths(figures: Figures) -> Iterator[RenderableType]:
+    if not (lengths := figures.get("draft_lengths")):
+        return
+    timed = [row for row in lengths if "error" not in row]
+    yield from ("", Text("Draft lengths, on the short prompts", "bold"))
+    if timed:
+        rows = [(str(row["draft"]), *_gain_cells(row)) for row in timed]
+        yield render.table(("draft", *_GAIN_HEADERS), rows, numeric=_GAIN_HEADERS)
+    yield from (f"{row['rung']} did not run: {row['error']}" for row in lengths if "error" in row)
+    if changed := [str(row["draft"]) for row in timed if not row["identical"]]:
+        yield f"The text is not plain decode's at draft length {', '.join(changed)}."
+    if best := next((row for row in timed if row["draft"] == figures["best_draft"]), None):
+        close = "; its lead is not significant" * (len(timed) > 1 and not figures["best_draft_significant"])
+        loss = " Plain decode is faster still." * (best["ratio"] < 1)
+        yield f"Best: {best['draft']}, as {best['rung']}{close}.{loss}"
+
+
+def _gain_cells(row: Figures, *, interval: bool = True) -> list[str]:
+    even = row["break_even_acceptance"]
+    return [
+        render.speed(row["speculative_tps"]),
+        render.speed(row["plain_tps"]),
+        f"{row['ratio']:.2f}",
+        "{:.2f}-{:.2f}".format(*row["interval"]) if interval and row["interval"] else "",
+        render.percent(row["acceptance"]),
+        "never" if even is not None and even > 1 else render.percent(even),
+        render.number(row["tokens_per_pass"], 2),
+        render.number(row["cycle_cost"], 2),
+    ]

@@ -1,0 +1,114 @@
+"""`compare`."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Annotated, Any
+
+import typer
+from rich.text import Text
+
+from glmlaunch.audit import comparison
+from glmlaunch.cli import output, render
+from glmlaunch.cli.options import HomeOption, JsonOption, complete_profile
+from glmlaunch.errors import BadInput
+from glmlaunch.home import Home
+
+Figures = Mapping[str, Any]
+NOT_SIGNIFICANT = "not significant"
+_SHOWN_DIFFERENCES = 16
+
+
+def compare(
+    words: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="[PROFILE] A [PROFILE] B",
+            help="Each a rung, a rung's name, a measurement's id, or its file.",
+            autocompletion=complete_profile,
+        ),
+    ],
+    home: HomeOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Set two rungs or two measurements side by side.
+
+    Shows what differs in their setups, then VRAM, speed by depth, acceptance and divergence. Nothing is loaded.
+    """
+    place = Home(home)
+    a, b = (comparison.find_subject(place, profile, typed) for profile, typed in _sides(words))
+    result = comparison.compare(a, b, comparison.flag_table(place, [a, b]))
+    if as_json:
+        output.document(result)
+        return
+    render.show(*(line for side in "ab" for line in _heading(side.upper(), result[side])), "")
+    _show_differences(result["differences"])
+    render.show("", render.table((" ", "A", "B", "B against A"), _rows(result), numeric=("A", "B")))
+    if not result["same_prompts"]:
+        render.show("A probe and an audit ask different prompts, which moves speculation's figures.")
+
+
+def _sides(words: Sequence[str]) -> list[tuple[str | None, str]]:
+    match words:
+        case [a, b]:
+            return [(None, a), (None, b)]
+        case [profile, a, b]:
+            return [(profile, a), (profile, b)]
+        case [profile, a, other_profile, b]:
+            return [(profile, a), (other_profile, b)]
+    raise BadInput(
+        "compare takes two rungs or two measurements.",
+        "For example: glmlaunch compare PROFILE 32k/92/q5_1+none 32k/92/q5_1+mtp",
+        kind="usage",
+    )
+
+
+def _heading(letter: str, side: Figures) -> Iterator[str | Text]:
+    title = " ".join(filter(None, [f"{letter}:", side["profile"], side["rung"], side["name"] and f"({side['name']})"]))
+    yield Text.assemble((output.printable(title), "bold"), output.printable(f", {side['measurement']}"))
+    if side["reported"]:
+        yield "   reported figures, without samples"
+    if side["failure"]:
+        yield f"   failed: {side['failure']}"
+    elif side["audit"]:
+        yield Text.assemble("   audit: ", render.status(side["verdict"]), f", {side['audit']}")
+
+
+def _show_differences(differences: Sequence[Figures]) -> None:
+    if not differences:
+        render.show("The setups are the same.")
+        return
+    rows = [(each["subject"], each["a"], each["b"]) for each in differences[:_SHOWN_DIFFERENCES]]
+    render.show(render.table(("what differs", "A", "B"), rows))
+    if len(differences) > len(rows):
+        render.show(f"and {len(differences) - len(rows)} more, which --json lists")
+
+
+def _rows(result: Figures) -> Iterator[tuple[str, str, str, str]]:
+    vram, kept, divergence = result["vram_mib"], result["acceptance"], result["divergence"]
+    change = f"{(vram['b'] or 0) - (vram['a'] or 0):+,}"
+    yield "VRAM, MiB", render.number(vram["a"]), render.number(vram["b"]), _judged(vram, change)
+    yield "RAM, MiB", render.number(result["ram_mib"]["a"]), render.number(result["ram_mib"]["b"]), ""
+    for row in result["decode_tps"]:
+        where = f"at {row['depth']:,}" if row["depth"] else "short prompts"
+        ratio = f"{row['ratio'] or 0:.2f}x" + (
+            " ({:.2f} to {:.2f})".format(*row["interval"]) if row["interval"] else ""
+        )
+        yield f"tok/s, {where}", render.speed(row["a"]), render.speed(row["b"]), _judged(row, ratio)
+    yield "acceptance", render.percent(kept["a"]), render.percent(kept["b"]), _judged(kept, _points(kept, 0))
+    rates = [_no_divergence(result[side]) if divergence[side] is None else f"{divergence[side]:.2%}" for side in "ab"]
+    yield "divergence", rates[0], rates[1], _judged(divergence, _points(divergence, 2))
+    if any(gaps := [divergence["worst_gap"][side] for side in "ab"]):
+        yield "worst gap", render.number(gaps[0], 2), render.number(gaps[1], 2), ""
+
+
+def _no_divergence(side: Figures) -> str:
+    return render.UNKNOWN if side["audit"] or side["rung"].endswith("+none") else "no audit"
+
+
+def _points(pair: Figures, digits: int) -> str:
+    return f"{((pair['b'] or 0) - (pair['a'] or 0)) * 100:+.{digits}f} points"
+
+
+def _judged(pair: Figures, change: str) -> str:
+    if pair["significant"] is None:
+        return ""
+    return change if pair["significant"] else f"{change}, {NOT_SIGNIFICANT}"
