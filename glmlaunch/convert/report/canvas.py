@@ -1,0 +1,80 @@
+"""matplotlib figures as inline SVG."""
+
+import io
+import math
+import re
+import warnings
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from html import escape
+from typing import Any
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FixedLocator, FuncFormatter, NullLocator
+
+# Okabe and Ito's colours, which most colour-blind readers can tell apart. Red is kept for failures.
+COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#000000", "#8c6d31", "#777777")
+RED = "#b3261e"
+MARKERS = "osD^vP<>"
+# Narrow, so that its text is still legible on a phone.
+_WIDTH_INCHES = 4.6
+_MOST_TICKS = 7
+
+
+@dataclass(frozen=True)
+class Plot:
+    """Without an `svg`, the caption says what is missing."""
+
+    title: str
+    caption: str
+    svg: str = ""
+
+
+def drawn(title: str, caption: str, draw: Callable[[Axes], None], height: float = 3.2) -> Plot:
+    style: Any = {
+        # Labels stay text: searchable, and never read as TeX.
+        "svg.fonttype": "none", "text.parse_math": False, "svg.hashsalt": title,
+        "font.size": 9, "legend.fontsize": 8.5, "legend.frameon": False,
+        "axes.spines.top": False, "axes.spines.right": False, "axes.axisbelow": True, "grid.color": "#e4e8ec",
+    }  # fmt: skip
+    text = io.StringIO()
+    # The browser draws the letters, so one that matplotlib's font lacks is no loss.
+    with matplotlib.rc_context(), warnings.catch_warnings(action="ignore"):
+        matplotlib.rcdefaults()
+        matplotlib.rcParams.update(style)
+        figure = Figure(figsize=(_WIDTH_INCHES, height), layout="constrained")
+        draw(figure.subplots())
+        figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    body = text.getvalue()[text.getvalue().index("<svg") :]
+    # Each figure numbers its groups from 1, and one page must not have an id twice.
+    body = re.sub(r'<g id="[^"]*"', "<g", body)
+    body = re.sub(r"<svg[^>]*?(viewBox=\"[^\"]*\")[^>]*>", r"<svg \1>", body, count=1)
+    return Plot(title, caption, body.replace("<svg", f'<svg role="img" aria-label="{escape(title)}"', 1))
+
+
+def token_axis(axes: Axes, tokens: Iterable[int], label: str) -> None:
+    """A log scale, ticked at the values themselves where they stand far enough apart."""
+    values = sorted(set(tokens))
+    room = math.log2(values[-1] / values[0]) / _MOST_TICKS
+    ticks = [values[-1]]
+    for value in reversed(values[:-1]):
+        if math.log2(ticks[-1] / value) >= room:
+            ticks.append(value)
+    axes.set_xscale("log", base=2)
+    margin = 2 ** max(room * 0.9, 0.2)
+    axes.set_xlim(values[0] / margin, values[-1] * margin)
+    axes.xaxis.set_major_locator(FixedLocator(ticks))
+    axes.xaxis.set_minor_locator(NullLocator())
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: _tokens(round(value))))
+    axes.set_xlabel(label)
+    axes.grid(axis="y")
+
+
+def _tokens(count: int) -> str:
+    return f"{count // 1024}k" if count % 1024 == 0 else f"{count:,}"
+
+
+def legend_below(axes: Axes, columns: int) -> None:
+    axes.figure.legend(loc="outside lower center", ncols=columns)
