@@ -11,6 +11,7 @@ from glmlaunch.convert.read.invocation import Invocation
 from glmlaunch.convert.read.launch import interpret
 from glmlaunch.convert.read.shell.interpreter import CaseSeen
 from glmlaunch.errors import BadInput
+from glmlaunch.flags import Flag
 
 # Follows the file again with some variables held at given values.
 Rerun = Callable[[Mapping[str, str]], list[Invocation]]
@@ -32,7 +33,7 @@ def with_table(launch: FoundLaunch, cases: list[CaseSeen], rerun: Rerun, context
                 continue
             rows = {label: _try_row(label, names, separators, rerun, context) for label in _labels(case)}
         found = {label: row for label, row in rows.items() if row and row.rung}
-        if found and (len(names) > 1 or _axes_that_vary(list(found.values())) > 1):
+        if found and (len(names) > 1 or _axes_that_vary(list(found.values())) > 1 or _lists_rungs(found)):
             return _tabulated(launch, case, rows, context)
     return launch
 
@@ -76,6 +77,15 @@ def _axes_that_vary(rows: list[FoundLaunch]) -> int:
     return sum(len(set(values)) > 1 for values in zip(*axes, strict=True))
 
 
+def _lists_rungs(rows: Mapping[str, FoundLaunch]) -> bool:
+    """As the script that `export shell` writes does, however few they are."""
+    return any(label == str(row.rung) for label, row in rows.items())
+
+
+def _repeats(launch: FoundLaunch, name: str) -> list[Flag]:
+    return [flag for flag in launch.flags if flag.name == name]
+
+
 def _tabulated(
     launch: FoundLaunch, case: CaseSeen, rows: Mapping[str, FoundLaunch | None], context: Context
 ) -> FoundLaunch:
@@ -87,14 +97,22 @@ def _tabulated(
             usable[label] = row
         else:
             context.leave_out(case.place, f"the row {label[:_LONGEST_ROW]}, which does not give one combination")
-    if launch.rung and all((row.rung, row.flags) != (launch.rung, launch.flags) for row in usable.values()):
+    started = (launch.rung, launch.flags, launch.env)
+    if launch.rung and all((row.rung, row.flags, row.env) != started for row in usable.values()):
         usable[str(launch.rung.triple)] = launch
-    flags = tuple(flag for flag in launch.flags if all(flag in row.flags for row in usable.values()))
+    # The repeats of a flag stay together, since their order counts.
+    flags = tuple(
+        flag
+        for flag in launch.flags
+        if all(_repeats(row, flag.name) == _repeats(launch, flag.name) for row in usable.values())
+    )
     env = {name: value for name, value in launch.env.items() if all(r.env.get(name) == value for r in usable.values())}
     rungs: dict[object, TableRung] = {}
     for label, row in usable.items():
         assert row.rung
         own_flags = tuple(flag for flag in row.flags if flag not in flags)
         own_env = tuple((name, value) for name, value in row.env.items() if name not in env)
-        rungs.setdefault((row.rung, own_flags, own_env), TableRung(label, row.rung, own_flags, own_env))
+        is_default = (row.rung, row.flags, row.env) == started
+        entry = TableRung(label, row.rung, own_flags, own_env, is_default, row.spec_draft_n_max is not None)
+        rungs.setdefault((row.rung, own_flags, own_env), entry)
     return replace(launch, flags=flags, env=env, rungs=tuple(rungs.values()))

@@ -45,12 +45,17 @@ class SecretReference(NamedTuple):
 
 
 class TableRung(NamedTuple):
-    """An allowed combination: its `case` pattern, and the flags and variables that not all combinations share."""
+    """An allowed combination: its `case` pattern, and the flags and variables that not all combinations share.
+
+    `is_default` marks the one that the file starts as it stands.
+    """
 
     label: str
     rung: Rung
     flags: tuple[Flag, ...] = ()
     env: tuple[tuple[str, str], ...] = ()
+    is_default: bool = False
+    says_draft_length: bool = True
 
 
 @dataclass(frozen=True)

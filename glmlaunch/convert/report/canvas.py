@@ -19,7 +19,7 @@ COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#000000", "#8
 RED = "#b3261e"
 MARKERS = "osD^vP<>"
 # Narrow, so that its text is still legible on a phone.
-_WIDTH_INCHES = 4.6
+_WIDTH_INCHES = 4.4
 _MOST_TICKS = 7
 
 
@@ -36,7 +36,7 @@ def drawn(title: str, caption: str, draw: Callable[[Axes], None], height: float 
     style: Any = {
         # Labels stay text: searchable, and never read as TeX.
         "svg.fonttype": "none", "text.parse_math": False, "svg.hashsalt": title,
-        "font.size": 9, "legend.fontsize": 8.5, "legend.frameon": False,
+        "font.size": 9.5, "legend.fontsize": 9, "legend.frameon": False,
         "axes.spines.top": False, "axes.spines.right": False, "axes.axisbelow": True, "grid.color": "#e4e8ec",
     }  # fmt: skip
     text = io.StringIO()

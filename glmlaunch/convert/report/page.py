@@ -62,5 +62,5 @@ def _part(part: str | Table | Log) -> str:
 
 
 def _cell(text: str, header: str, kind: str) -> str:
-    state = f" {text.partition(' ')[0].rstrip(',')}" if header in _COLOURED and text else ""
+    state = f" status {text.partition(' ')[0].rstrip(',')}" if header in _COLOURED and text else ""
     return f'<td class="{escape(kind + state)}">{escape(text)}</td>'

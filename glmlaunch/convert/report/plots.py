@@ -24,7 +24,7 @@ _LONGEST_LABEL = 34
 
 
 def plots(facts: Facts) -> list[Plot]:
-    return [_speed_plot(facts.rows), *_memory_plots(facts), _depth_plot(facts.rows), *_audit_plots(facts)]
+    return [_speed_plot(facts), *_memory_plots(facts), _depth_plot(facts.rows), *_audit_plots(facts)]
 
 
 def _short(row: Row) -> str:
@@ -32,8 +32,8 @@ def _short(row: Row) -> str:
     return text if len(text) <= _LONGEST_LABEL else text[: _LONGEST_LABEL - 1] + "\u2026"
 
 
-def _speed_plot(rows: Sequence[Row]) -> Plot:
-    title, timed = "Decode speed against context", [row for row in rows if row.speed.decode_tps]
+def _speed_plot(facts: Facts) -> Plot:
+    title, timed = "Decode speed against context", [row for row in facts.rows if row.speed.decode_tps]
     if not timed:
         return Plot(title, "No rung has a speed yet.")
     groups: dict[str, list[Row]] = {}
@@ -50,7 +50,8 @@ def _speed_plot(rows: Sequence[Row]) -> Plot:
             sizes, speeds = [row.rung.ctx for row in group], [row.speed.decode_tps or 0 for row in group]
             ranges = [row.speed.decode_range or (speed, speed) for row, speed in zip(group, speeds, strict=True)]
             axes.vlines(sizes, [low for low, _ in ranges], [high for _, high in ranges], color=colour, linewidth=1)
-            if not by_speculation and len(set(sizes)) == len(sizes):
+            # A line says that only the context differs.
+            if not by_speculation and len(set(map(facts.setup_number, group))) == 1:
                 axes.plot(sizes, speeds, color=colour, linewidth=1)
             fill = [colour if row.status == "ok" else "white" for row in group]
             axes.scatter(sizes, speeds, 36, marker=marker, facecolors=fill, edgecolors=colour, zorder=3, label=name)
@@ -147,7 +148,7 @@ def _draw_scatter(uses: Sequence[_Use], limit: int, axes: Axes) -> None:
 def _depth_plot(rows: Sequence[Row]) -> Plot:
     title, deep = "Decode speed by depth", [row for row in rows if row.speed.by_depth]
     if not deep:
-        return Plot(title, "No record has speeds at depth. A probe without --quick takes them.")
+        return Plot(title, "No record has speeds at depth. A full probe takes them.")
     shown = sorted(deep, key=lambda row: (not row.selected, not row.admitted))[:_MOST_LINES]
 
     def draw(axes: Axes) -> None:

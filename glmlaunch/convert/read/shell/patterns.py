@@ -33,11 +33,13 @@ def unescape(text: str, also: str = "\\'\"") -> str:
     def character(found: re.Match[str]) -> str:
         code = found[1]
         if len(code) > 1:
-            return chr(int(code[1:], 16) if code[0] == "x" else int(code, 8)).strip("\0")
+            byte = int(code[1:], 16) if code[0] == "x" else int(code, 8) % 256
+            return bytes([byte]).decode(errors="surrogateescape").strip("\0")
         return code if code in also and code != "s" else _ESCAPES.get(code, found[0])
 
     escapes = r"\\(x[0-9a-fA-F]{1,2}|[0-7]{2,3}|.)" if "s" in also else r"\\(x[0-9a-fA-F]{1,2}|[0-7]{2,3}|[^s])"
-    return re.sub(escapes, character, text)
+    # A number is a byte, and several of them can be one character.
+    return re.sub(escapes, character, text).encode(errors="surrogateescape").decode(errors="replace")
 
 
 def expand_braces(word: str, place: Place) -> list[str]:

@@ -1,0 +1,166 @@
+"""`import`."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from glmlaunch.cli import output
+from glmlaunch.cli.options import HomeOption, JsonOption
+from glmlaunch.errors import BadInput
+from glmlaunch.home import Home
+from glmlaunch.text import decode
+
+if TYPE_CHECKING:
+    from glmlaunch.convert.importing import Plan, Proposal
+    from glmlaunch.convert.importing.plan import Read
+
+_STANDARD_INPUT = "standard input"
+_NO_EFFECT = re.compile(r"the variable (\S+), which does not change the launch")
+
+
+def import_(
+    file: Annotated[
+        Path | None,
+        typer.Argument(
+            metavar="[FILE]",
+            help="A command line, script, systemd unit, llama-swap config, router preset or compose file; - is stdin.",
+        ),
+    ] = None,
+    pid: Annotated[int | None, typer.Option(metavar="N", help="A running llama-server, instead of a file.")] = None,
+    name: Annotated[
+        str | None, typer.Option("--name", metavar="NAME", help="The profile's name; of several, their prefix.")
+    ] = None,
+    only: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Of several launches, take this one. Repeatable.")
+    ] = None,
+    binary: Annotated[str | None, typer.Option(metavar="B", help="llama-server on this machine.")] = None,
+    model: Annotated[str | None, typer.Option(metavar="M", help="The GGUF file on this machine.")] = None,
+    settings: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="NAME=VALUE", help="A value that the file leaves to its run. Repeatable."),
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the result, and write nothing.")] = False,
+    home: HomeOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Turn a launch that you already have into a profile.
+
+    The file is read, never run. Each launch in it gives one profile, and none is ever overwritten.
+    """
+    from glmlaunch.convert.importing import Choices, make_plan, write_profiles
+
+    place = Home(home)
+    read = _reader(file, pid, _settings(settings or ()), place)
+    plan = make_plan(place, read, Choices(name, binary, model, only or ()))
+    paths = [] if dry_run else write_profiles(place, plan)
+    warnings, filled, left_out = _notes(plan)
+    for warning in warnings:
+        output.warn(warning)
+    for title, lines in (("Filled in:", filled), ("Left out:", left_out)):
+        if lines:
+            output.note("\n  ".join([title, *lines]))
+    launches = [proposal.launch.to_json() for proposal in plan.proposals]
+    if dry_run:
+        _show(plan, place, launches if as_json else None)
+    elif as_json:
+        profiles = [_written(proposal, path, place) for proposal, path in zip(plan.proposals, paths, strict=True)]
+        notes = {"warnings": warnings, "filled": filled, "left_out": left_out}
+        output.document({"launches": launches, "profiles": profiles, **notes})
+    else:
+        for proposal, path in zip(plan.proposals, paths, strict=True):
+            output.say(f"Wrote {path}\nIt is unmeasured until you probe it: {_probe(proposal, place)}")
+
+
+def _settings(typed: Sequence[str]) -> dict[str, str]:
+    if not all(re.match(r"[\w.-]+=", pair) for pair in typed):
+        # What was typed may be a secret, so it is not repeated.
+        raise BadInput("A --set is not NAME=VALUE.", "Write it as in --set MODEL=/srv/m.gguf.", kind="usage")
+    return dict(pair.partition("=")[::2] for pair in typed)
+
+
+def _reader(file: Path | None, pid: int | None, settings: dict[str, str], home: Home) -> Read:
+    from glmlaunch.convert.read import limits, read_file, read_process, read_text
+
+    if (file is None) == (pid is None):
+        raise BadInput("import takes either a file or --pid.", "Give FILE, - for stdin, or --pid N.", kind="usage")
+    if pid is not None:
+        return lambda table: read_process(pid, settings=settings, environ=home.environ, table=table)
+    assert file
+    if file != Path("-") and not (file.is_fifo() and str(file).startswith(("/dev/", "/proc/"))):
+        return lambda table: read_file(file, settings=settings, environ=home.environ, table=table)
+    if file == Path("-") and os.isatty(0):
+        output.note("Paste the launch, then press Ctrl-D.")
+    with open(0 if file == Path("-") else file, "rb", closefd=file != Path("-")) as stream:
+        raw = stream.read(limits.FILE_BYTES.most + 1)
+    limits.FILE_BYTES.check(len(raw), _STANDARD_INPUT)
+    text = decode(raw, _STANDARD_INPUT)
+    return lambda table: read_text(text, settings=settings, environ=home.environ, table=table, name=_STANDARD_INPUT)
+
+
+def _notes(plan: Plan) -> tuple[list[str], list[str], list[str]]:
+    """The warnings, what was filled in, and what was left out."""
+    warnings, filled, left_out = [str(note) for note in plan.reading.warnings], [], list(_left_out(plan))
+    for proposal in plan.proposals:
+        whose = f"{proposal.name}: " * (len(plan.proposals) > 1)
+        warnings += [whose + text for text in proposal.notes.warnings]
+        filled += [whose + text for text in proposal.notes.filled]
+        left_out += [whose + text for text in proposal.notes.left_out]
+    return warnings, filled, left_out
+
+
+def _left_out(plan: Plan) -> Iterator[str]:
+    """A running server has dozens of variables, so those without effect share a line."""
+    idle: dict[str, list[str]] = {}
+    for note in plan.reading.left_out:
+        if variable := _NO_EFFECT.fullmatch(note.text):
+            idle.setdefault(str(note.place), []).append(variable[1])
+        else:
+            yield str(note)
+    yield from (f"{place}: variables that don't change the launch: {', '.join(names)}" for place, names in idle.items())
+
+
+def _probe(proposal: Proposal, home: Home) -> str:
+    assert proposal.draft
+    return home.command_line("probe", proposal.name, *(proposal.draft.rungs or [proposal.draft.default]))
+
+
+def _written(proposal: Proposal, path: Path, home: Home) -> dict[str, object]:
+    assert proposal.draft
+    rungs = {name: rung for name, (rung, _) in proposal.draft.rungs.items()}
+    found = {"profile": proposal.name, "path": str(path), "default": proposal.draft.default, "rungs": rungs}
+    return {**found, "probe": _probe(proposal, home)}
+
+
+def _show(plan: Plan, home: Home, launches: object) -> None:
+    for proposal in plan.proposals:
+        if problem := proposal.problem:
+            output.warn(f"{proposal.name} can't be written yet. {problem.message} {problem.hint}")
+    if launches:
+        output.document({"launches": launches})
+        return
+    for at, proposal in enumerate(plan.proposals):
+        if proposal.draft:
+            output.say("\n" * bool(at) + f"# {home.profile_path(proposal.name)}\n{proposal.draft.to_toml().rstrip()}")
+        else:
+            output.say("\n" * bool(at) + "\n".join(_as_read(proposal)))
+
+
+def _as_read(proposal: Proposal) -> Iterator[str]:
+    launch = proposal.launch
+    values = launch.to_json() | {
+        "name": None,
+        "model": launch.model or (launch.hub and f"-hf {launch.hub}"),
+        "rungs": " ".join(str(row.rung) for row in launch.rungs or ()),
+        "flags": shlex.join(word for flag in launch.flags for word in flag.words),
+        "env": shlex.join(f"{name}={value}" for name, value in launch.env.items()),
+        "wrapper": shlex.join(launch.wrapper),
+    }
+    yield f"{proposal.name}, as read from {launch.place}:"
+    yield from (f"  {key:<17} {value}" for key, value in values.items() if value not in (None, ""))
