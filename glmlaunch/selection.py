@@ -37,6 +37,9 @@ class Choice(Model):
     name: str | None = None
     build: str | None = Field(default=None, pattern=r"^\w+$")
 
+    def with_build(self, build: str | None) -> "Choice":
+        return Choice(rung=self.rung, name=self.name, build=build)
+
 
 class Selection(Choice):
     previous: Choice | None = None

@@ -1,5 +1,6 @@
 """`probe`."""
 
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -15,18 +16,24 @@ from glmlaunch.cli.options import (
     server_flags,
 )
 from glmlaunch.cli.progress import showing_progress
+from glmlaunch.cli.upgrade import show_pairs
 from glmlaunch.errors import BadInput, RunFailed
 from glmlaunch.home import Home
 from glmlaunch.launch.launcher import Launcher
-from glmlaunch.probe.batch import Outcome, jobs_for, probe_all
+from glmlaunch.probe.batch import Outcome, jobs_for
 from glmlaunch.probe.run import Options
 from glmlaunch.probe.session import DEFAULT_TIMEOUT_S
 from glmlaunch.probe.workload import DEFAULT_TOKENS
+from glmlaunch.service import operator
+from glmlaunch.service.upgrade import probe_beside_unit, side_by_side
 
 QuickOption = Annotated[bool, typer.Option("--quick", help="Skip the depths; still prefill one full batch.")]
 TokensOption = Annotated[int, typer.Option(metavar="N", min=4, help="Tokens in each speed run.")]
 TimeoutOption = Annotated[
     float, typer.Option(metavar="S", min=0.001, help="Seconds allowed for the load, and for each silence after it.")
+]
+StopUnitOption = Annotated[
+    bool, typer.Option("--stop-unit", help="Stop the profile's service for the probe, and always start it again.")
 ]
 
 
@@ -42,7 +49,10 @@ def probe(
     stale: Annotated[bool, typer.Option("--stale", help="Measure again what a changed setup has outdated.")] = False,
     deep: Annotated[bool, typer.Option("--deep", help="Also record hashes of the whole model.")] = False,
     anyway: Annotated[bool, typer.Option("--anyway", help="Load a rung that the planner says can't fit.")] = False,
-    binary: Annotated[Path | None, typer.Option(metavar="B", help="Measure on this build instead.")] = None,
+    binary: Annotated[
+        Path | None, typer.Option(metavar="B", help="Measure on this build, and compare with the one in use.")
+    ] = None,
+    stop_unit: StopUnitOption = False,
     timeout: TimeoutOption = DEFAULT_TIMEOUT_S,
     home: HomeOption = None,
     as_json: JsonOption = False,
@@ -52,7 +62,7 @@ def probe(
     A rung without +SPEC is measured as +none and, where model and build support it, as +mtp.
     Flags after `--` go to the server and become part of the measurement.
     """
-    place = Home(home)
+    place = operator.as_owner(Home(home))
     name, typed = profile_and_rungs(place, [profile, *(rungs or [])])
     if not typed and not stale:
         raise BadInput(
@@ -62,10 +72,15 @@ def probe(
         )
     launcher = Launcher(place, name, flags=server_flags(context), binary=binary)
     options = Options(quick=quick, tokens=tokens, rounds=runs, deep=deep, anyway=anyway, timeout_s=timeout)
-    with showing_progress() as progress:
-        outcome = probe_all(launcher, jobs_for(launcher, typed, options, stale=stale, progress=progress), progress)
+    with operator.operating(place, name, sys.argv[1:]), showing_progress() as progress:
+        jobs = jobs_for(launcher, typed, options, stale=stale, progress=progress)
+        outcome = probe_beside_unit(launcher, jobs, progress, stop_unit=stop_unit)
+    pairs = side_by_side(launcher, outcome.rows, whole_ladder=stale) if binary else []
     if as_json:
-        output.document([row.to_json() for row in outcome.rows])
+        output.document([each.to_json() for each in pairs or outcome.rows])
+    elif pairs:
+        show_pairs(launcher, pairs)
+        _show_details(launcher, outcome)
     else:
         _show(launcher, outcome)
     if outcome.failed:
@@ -79,6 +94,13 @@ def _show(launcher: Launcher, outcome: Outcome) -> None:
         output.say("Nothing is stale.")
         return
     render.show(render.ladder_table(outcome.rows), *render.ladder_notes(outcome.rows))
+    _show_details(launcher, outcome)
+    if admitted := [row for row in outcome.rows if row.admitted]:
+        best = max(admitted, key=lambda row: row.speed.decode_tps or 0)
+        output.say(f"Start it: {launcher.command_line('serve', best.target)}")
+
+
+def _show_details(launcher: Launcher, outcome: Outcome) -> None:
     for row in outcome.rows:
         if depths := row.speed.depth_medians:
             speeds = ", ".join(f"{render.speed(speed)} at {depth:,}" for depth, speed in depths.items())
@@ -87,6 +109,3 @@ def _show(launcher: Launcher, outcome: Outcome) -> None:
             output.say(f"Its log: {launcher.records.path(row.rung, row.record.id, '.log')}")
             if row.admitted:
                 output.say(f"{row.rung} stays admitted: this run does not outweigh its earlier pass.")
-    if admitted := [row for row in outcome.rows if row.admitted and not launcher.other_binary]:
-        best = max(admitted, key=lambda row: row.speed.decode_tps or 0)
-        output.say(f"Start it: {launcher.command_line('serve', best.target)}")

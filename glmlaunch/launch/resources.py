@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 
 from glmlaunch.errors import NotNow
 from glmlaunch.host import ports
+from glmlaunch.host.nvml import Reading
 from glmlaunch.host.processes import describe
 from glmlaunch.llama.build import Build
 from glmlaunch.llama.devices import free_vram
@@ -36,17 +37,28 @@ def _listens(pids: Collection[int], host: str, port: int) -> bool:
     return False
 
 
+def vram_available(build: Build, gpus: Sequence[Gpu], leaving: Collection[int] = ()) -> list[int | None]:
+    """The MiB that each GPU will have free once `leaving` are gone; None where that can't be told."""
+    return [_available(gpu, reading, leaving) for gpu, reading in zip(gpus, free_vram(build, gpus), strict=True)]
+
+
+def _available(gpu: Gpu, reading: Reading | None, leaving: Collection[int]) -> int | None:
+    own = [used for pid, used in reading.processes.items() if pid in leaving] if reading else []
+    if reading is None or (leaving and not any(own) and (own or gpu.uuid is None or not reading.processes)):
+        return None
+    return reading.free_mib + sum(used or 0 for used in own)
+
+
 def require_vram(
     build: Build, gpus: Sequence[Gpu], need_mib: Sequence[int], rung: object, leaving: Collection[int] = ()
 ) -> str:
     """Say what is free against what is needed, or raise if that is too little."""
     found = []
     for gpu, need, reading in zip(gpus, need_mib, free_vram(build, gpus), strict=False):
-        own = [used for pid, used in reading.processes.items() if pid in leaving] if reading else []
-        if reading is None or (leaving and not any(own) and (own or gpu.uuid is None or not reading.processes)):
+        free = _available(gpu, reading, leaving)
+        if reading is None or free is None:
             found.append(f"{gpu.device} needs {mib(need)}; what will be free can't be told")
             continue
-        free = reading.free_mib + sum(used or 0 for used in own)
         if free < need:
             others = sorted(((used or 0, pid) for pid, used in reading.processes.items() if pid not in leaving))
             holders = [f"{describe(pid)} holds {mib(used) if used else 'some'}" for used, pid in others[::-1][:4]]

@@ -1,0 +1,83 @@
+"""`pin`."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from glmlaunch.cli import output
+from glmlaunch.cli.options import HomeOption, JsonOption, ProfileArgument
+from glmlaunch.cli.probe import QuickOption, StopUnitOption, TimeoutOption, TokensOption
+from glmlaunch.cli.use import RestartOption, choice_json
+from glmlaunch.errors import BadInput
+from glmlaunch.home import Home
+from glmlaunch.probe.run import Options
+from glmlaunch.probe.session import DEFAULT_TIMEOUT_S
+from glmlaunch.probe.workload import DEFAULT_TOKENS
+
+
+def pin(
+    profile: ProfileArgument = None,
+    update: Annotated[
+        bool, typer.Option("--update", help="Probe the selected rung on the profile's binary; move if it passes.")
+    ] = False,
+    off: Annotated[bool, typer.Option("--off", help="Run the profile's binary again.")] = False,
+    restart: RestartOption = False,
+    stop_unit: StopUnitOption = False,
+    quick: QuickOption = False,
+    tokens: TokensOption = DEFAULT_TOKENS,
+    timeout: TimeoutOption = DEFAULT_TIMEOUT_S,
+    home: HomeOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Copy the measured build into the home and run that copy, whatever happens to the build tree.
+
+    --stop-unit, --quick, --tokens and --timeout are for the probe of --update.
+    """
+    from glmlaunch.cli.progress import showing_progress
+    from glmlaunch.service import builds, choices, operator, pinning
+    from glmlaunch.service.switch import Switch
+
+    if update and off:
+        raise BadInput("--update moves the pin, and --off ends it.", "Give one of them.", kind="usage")
+    if stop_unit and not update:
+        raise BadInput("--stop-unit is for the probe of --update.", "Use --restart to run the copy now.", kind="usage")
+    place = operator.as_owner(Home(home))
+    name = place.profile_name(profile)
+    launch = refusal = None
+    with (
+        operator.operating(place, name, sys.argv[1:]),
+        showing_progress() as progress,
+        choices.changing(place, progress),
+    ):
+        switch = Switch(place, name, restart, progress=progress)
+        before = place.selection(name).build
+        if off:
+            refusal = pinning.unpin(switch) if before else None
+        elif update:
+            launch = pinning.update(switch, Options(quick, tokens, timeout_s=timeout), stop_unit=stop_unit)
+        else:
+            launch = pinning.pin(switch)
+    launcher = switch.launcher()
+    build, line = launcher.pinned, place.command_line
+    if refusal:
+        back = f"The copy is kept, to go back to: {line('use', name, '--previous')}"
+        output.warn(f"The next start will be refused. {refusal.message}\n{refusal.hint}\n{back}")
+    if as_json:
+        output.document({**choice_json(switch, launch), "binary": launcher.binary, "changed": build != before})
+        return
+    if build is None:
+        output.say(f"{name} is {'no longer' if before else 'not'} pinned: it runs {launcher.binary}.")
+    elif build == before:
+        output.say(f"{name} stays pinned to {build}.")
+        if not update:
+            output.say(f"After a rebuild, move it: {line('pin', name, '--update')}")
+    else:
+        size = builds.copy_size(place, build) / 1e6
+        output.say(f"{name} is pinned to {build} ({size:,.0f} MB): it runs {launcher.binary}.")
+        if before:
+            output.say(f"To go back: {line('use', name, '--previous')}")
+    server = switch.service and switch.service.now().server
+    if server and server.pinned_build(place.path / "builds") != build and not refusal:
+        again = line("pin", name, "--restart") if build else line("use", name, str(server.rung), "--restart")
+        output.say(f"The running server keeps its build until its next start. To switch now: {again}")

@@ -1,0 +1,145 @@
+"""`use`."""
+
+import sys
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from glmlaunch.cli import output
+from glmlaunch.cli.options import (
+    HomeOption,
+    JsonOption,
+    ProfileArgument,
+    complete_profile,
+    complete_rung,
+    profile_and_rung,
+)
+from glmlaunch.errors import BadInput
+from glmlaunch.home import Home
+from glmlaunch.rung import parse_ctx
+from glmlaunch.selection import Target
+
+if TYPE_CHECKING:
+    from glmlaunch.launch.admission import Launch
+    from glmlaunch.service.switch import Switch
+
+RestartOption = Annotated[bool, typer.Option("--restart", help="Restart the unit, and go back if it does not come up.")]
+
+
+def use(
+    profile: ProfileArgument = None,
+    rung: Annotated[
+        str | None,
+        typer.Argument(metavar="[RUNG]", help="A rung or its name. Default: pick one.", autocompletion=complete_rung),
+    ] = None,
+    fastest: Annotated[bool, typer.Option("--fastest", help="The admitted rung that decodes fastest.")] = False,
+    longest: Annotated[bool, typer.Option("--longest", help="The admitted rung with the most context.")] = False,
+    min_ctx: Annotated[str | None, typer.Option(metavar="N", help="Only rungs with this context, as in 64k.")] = None,
+    headroom: Annotated[
+        int | None, typer.Option(metavar="MIB", min=0, help="Only rungs that leave this much free on each GPU.")
+    ] = None,
+    previous: Annotated[bool, typer.Option("--previous", help="Go back to the rung and pin before this one.")] = False,
+    restart: RestartOption = False,
+    replace: Annotated[
+        str | None,
+        typer.Option(
+            metavar="OTHER", help="Like --restart, in place of that profile's unit.", autocompletion=complete_profile
+        ),
+    ] = None,
+    timeout: Annotated[
+        float | None,
+        typer.Option(metavar="S", min=0.001, help="Seconds for the new rung to come up. Default: from its load time."),
+    ] = None,
+    home: HomeOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Choose the rung that `serve` and the unit start, if the gate admits it.
+
+    --min-ctx and --headroom narrow the choice, and alone take the fastest that is left.
+    """
+    from glmlaunch.cli.progress import showing_progress
+    from glmlaunch.service import choices, operator
+    from glmlaunch.service.choose import Wish, choose
+    from glmlaunch.service.switch import Switch
+
+    place = operator.as_owner(Home(home))
+    name, typed = profile_and_rung(place, profile, rung)
+    wish = Wish(longest, None if min_ctx is None else parse_ctx(min_ctx), headroom)
+    has_wish = fastest or wish != Wish()
+    if (fastest and longest) or sum(map(bool, (typed, has_wish, previous))) > 1:
+        raise BadInput(
+            "These are several ways to choose a rung.",
+            "Give one of RUNG, --previous, --fastest and --longest. The last two take --min-ctx and --headroom.",
+            kind="usage",
+        )
+    other = place.profile_name(replace) if replace is not None else None
+    restart = restart or other is not None
+    target: str | Target | None = typed
+    if not (typed or has_wish or previous):
+        target = _ask(Switch(place, name, restart, other), as_json)
+    with (
+        operator.operating(place, name, sys.argv[1:]),
+        showing_progress() as progress,
+        choices.changing(place, progress),
+    ):
+        switch = Switch(place, name, restart, other, timeout, progress)
+        switch.require_no_override()
+        launch = switch.back() if previous else switch.to(target or choose(switch.launcher(), wish, switch.leaving))
+    why = "the previous choice" if previous else launch.target.why
+    if as_json:
+        output.document({**choice_json(switch, launch), "why": why, "replaced": other})
+    else:
+        _report(switch, launch, why)
+
+
+def _ask(switch: "Switch", as_json: bool) -> Target:
+    from glmlaunch.launch.ladder import ladder
+    from glmlaunch.launch.refusals import figures
+    from glmlaunch.service.choose import admitted_rows
+
+    switch.require_no_override()
+    launcher = switch.launcher()
+    admitted = admitted_rows(launcher)
+    can_draw = sys.stdout.isatty() and switch.home.environ.get("TERM") not in ("dumb", "unknown")
+    if can_draw and sys.stdin.isatty() and not as_json:
+        from glmlaunch.cli.picker import pick
+
+        return pick(switch.profile, ladder(launcher))
+    lines = [f"  {row.target}  {figures(row.record) if row.record else ''}".rstrip() for row in admitted]
+    example = switch.home.command_line("use", switch.profile, admitted[0].target.typed)
+    raise BadInput(
+        "\n".join(["No rung was named, and there is no terminal to pick one on. Admitted:", *lines]),
+        f"Name one, or pass --fastest or --longest: {example}",
+        kind="no-rung",
+    )
+
+
+def choice_json(switch: "Switch", launch: "Launch | None") -> dict[str, Any]:
+    saved = switch.home.selection(switch.profile)
+    return {
+        "profile": switch.profile,
+        "rung": str(launch.rung) if launch else saved.rung,
+        "name": launch.target.name if launch else saved.name,
+        "build": saved.build,
+        "measurement": launch and launch.measurement.id,
+        "previous": saved.previous and saved.previous.model_dump(),
+        "restarted": switch.restart,
+        "warnings": launch.warnings if launch else [],
+    }
+
+
+def _report(switch: "Switch", launch: "Launch", why: str) -> None:
+    from glmlaunch.launch.refusals import figures
+
+    build = switch.home.selection(switch.profile).build
+    verb, pinned = "now runs" if switch.restart else "now uses", f" on the pinned build {build}" if build else ""
+    output.say(f"{switch.profile} {verb} {launch.target}{pinned}: {figures(launch.measurement)}.")
+    if why:
+        output.say(f"It is {why}.")
+    if switch.restart:
+        return
+    if switch.service is None:
+        output.say(f"Start it: {switch.home.command_line('serve', switch.profile)}")
+        return
+    line = switch.home.command_line("use", switch.profile, launch.target.typed, "--restart")
+    output.say(f"{switch.service.unit} takes it at its next start. To switch now: {line}")

@@ -1,0 +1,51 @@
+"""`wait`."""
+
+from typing import Annotated
+
+import typer
+
+from glmlaunch.cli import output
+from glmlaunch.cli.options import HomeOption, JsonOption, ProfileArgument
+from glmlaunch.home import Home
+from glmlaunch.text import duration
+
+
+def wait(
+    profile: ProfileArgument = None,
+    pid: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N",
+            min=1,
+            envvar="MAINPID",
+            help="The server's process. Default: the unit's, or the one that runs.",
+        ),
+    ] = None,
+    timeout: Annotated[
+        float | None, typer.Option(metavar="S", min=0.001, help="Default: from the measured load time.")
+    ] = None,
+    host: Annotated[str | None, typer.Option(metavar="H", help="As given to `serve`.")] = None,
+    port: Annotated[int | None, typer.Option(metavar="P", help="As given to `serve`.")] = None,
+    home: HomeOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Wait until the profile's server has produced a token.
+
+    Exits 4 at once if the server dies, and when the time is up.
+    """
+    from glmlaunch.cli.progress import showing_progress
+    from glmlaunch.service.waiting import wait_for
+
+    with showing_progress() as progress:
+        ready = wait_for(Home(home), profile, pid=pid, timeout_s=timeout, host=host, port=port, progress=progress)
+    server = ready.server
+    if as_json:
+        rung = server.rung and str(server.rung)
+        waited_s = round(ready.waited_s, 2)
+        output.document(
+            {"ready": True, "pid": server.pid, "rung": rung, "address": server.address, "waited_s": waited_s}
+        )
+    else:
+        output.say(
+            f"{server.rung or 'The server'} is generating on {server.address}, after {duration(ready.waited_s)}."
+        )

@@ -1,0 +1,99 @@
+"""Choose among the admitted rungs by speed, context and memory left over."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+
+from glmlaunch.errors import Refused
+from glmlaunch.gate import clearly_faster
+from glmlaunch.host import machine
+from glmlaunch.launch.ladder import Row, ladder
+from glmlaunch.launch.launcher import Launcher
+from glmlaunch.launch.resources import vram_available
+from glmlaunch.selection import Target
+from glmlaunch.text import mib
+
+
+@dataclass(frozen=True)
+class Wish:
+    """The fastest rung within the limits, or with `longest` the one with the most context."""
+
+    longest: bool = False
+    min_ctx: int | None = None
+    headroom_mib: int | None = None
+
+    @property
+    def limits(self) -> str:
+        parts = [
+            f"a context of at least {self.min_ctx:,}" if self.min_ctx else "",
+            f"{mib(self.headroom_mib)} left free" if self.headroom_mib is not None else "",
+        ]
+        return f" with {' and '.join(filter(None, parts))}" if any(parts) else ""
+
+
+def choose(launcher: Launcher, wish: Wish, leaving: Collection[int] = ()) -> Target:
+    """`leaving` are the PIDs of servers whose memory counts as free."""
+    admitted = admitted_rows(launcher)
+    faults = {row.target: _fault(launcher, row, wish, leaving) for row in admitted}
+    fitting = [row for row in admitted if not faults[row.target]]
+    if not fitting:
+        lines = [f"  {target.typed}: {fault}" for target, fault in faults.items()]
+        raise Refused(
+            "\n".join([f"{launcher.profile.name} has no admitted rung{wish.limits}:", *lines]),
+            f"Ask for less, or find other rungs: {launcher.home.command_line('plan', launcher.profile.name)}",
+            kind="no-rung",
+        )
+    best, *others = sorted(fitting, key=lambda row: (row.rung.ctx * wish.longest, _speed(row), row.rung.ctx))[::-1]
+    if not others:
+        return replace(best.target, why=f"the only admitted rung{wish.limits}")
+    among, second = f"of {len(fitting)} admitted rungs{wish.limits}", others[0]
+    if wish.longest and best.rung.ctx > second.rung.ctx:
+        return replace(best.target, why=f"the longest {among}: {best.rung.ctx:,} tokens against {second.rung.ctx:,}")
+    why = f"the fastest {'at the longest context ' * wish.longest}{among}: "
+    why += f"{_speed(best):.2f} tok/s against {_speed(second):.2f} for {second.target.typed}"
+    is_clear = best.record and second.record and clearly_faster(best.record, second.record)
+    return replace(best.target, why=why if is_clear else f"{why}, which is within noise")
+
+
+def admitted_rows(launcher: Launcher) -> list[Row]:
+    rows = ladder(launcher)
+    if admitted := [row for row in rows if row.admitted]:
+        return admitted
+    name, line = launcher.profile.name, launcher.home.command_line
+    is_stale = any(row.status == "stale" for row in rows)
+    raise Refused(
+        "\n".join([f"{name} has no admitted rung.", *(f"  {row.target.typed}: {row.reason}" for row in rows)]),
+        f"Measure: {line('probe', name, '--stale' if is_stale else 'RUNG')}",
+        kind="no-rung",
+    )
+
+
+def _speed(row: Row) -> float:
+    return row.speed.decode_tps or 0
+
+
+def _fault(launcher: Launcher, row: Row, wish: Wish, leaving: Collection[int]) -> str | None:
+    if wish.min_ctx and row.rung.ctx < wish.min_ctx:
+        return f"its context is {row.rung.ctx:,}"
+    if wish.headroom_mib is None:
+        return None
+    left = _headroom(launcher, row, leaving)
+    if left is None:
+        return "its memory was not measured"
+    return f"it leaves {mib(left)}" if left < wish.headroom_mib else None
+
+
+def _headroom(launcher: Launcher, row: Row, leaving: Collection[int]) -> int | None:
+    """What would be left on the fullest GPU; without a GPU, of RAM."""
+    gpus, memory = launcher.prepare(row.target).setup.gpus, row.memory
+    if memory is None:
+        return None
+    if not gpus:
+        held = sum(machine.proc_mib(f"/proc/{pid}/status", "RssAnon") or 0 for pid in leaving)
+        free = machine.free_ram_mib()
+        return None if free is None or memory.ram_mib is None else free + held - memory.ram_mib
+    need = launcher.decide(row.target).need_mib
+    if not any(need):
+        return None
+    # Where the driver can't say what the running server holds, what was free at the probe stands in.
+    devices = zip(vram_available(launcher.build, gpus, leaving), memory.devices, gpus, need, strict=False)
+    return min((then.free_mib or gpu.total_mib if now is None else now) - peak for now, then, gpu, peak in devices)

@@ -1,0 +1,107 @@
+"""Start and stop a profile's unit, and tell whether it came up."""
+
+import contextlib
+import subprocess
+import time
+from collections.abc import Iterator
+
+from glmlaunch.errors import GlmlaunchError
+from glmlaunch.host.systemd import DENIED
+from glmlaunch.progress import SILENT, Progress
+from glmlaunch.service.managed import Service
+from glmlaunch.service.stops import last_stop
+from glmlaunch.text import duration
+
+_POLL_S = 0.5
+# It starts the unit when its stdin closes, which even our SIGKILL brings about. Its arguments are systemctl's.
+_GUARDIAN = """trap '' INT TERM HUP PIPE; unit=$1; shift; read _
+"$@" reset-failed "$unit"; exec "$@" start --no-block "$unit" """
+
+
+def clear_start_limit(service: Service) -> None:
+    """Starts by hand count towards the limit too. This also shows, harmlessly, whether this user may act."""
+    try:
+        service.manager.run("reset-failed", service.unit)
+    except GlmlaunchError as error:
+        # A unit that is not in memory has no limit to clear, and says so as an error.
+        if error.kind == DENIED:
+            raise _denied(service, error) from None
+
+
+def stop(service: Service, progress: Progress = SILENT) -> None:
+    progress.update(f"stopping {service.unit}")
+    try:
+        service.manager.run("stop", service.unit)
+    except GlmlaunchError as error:
+        raise _denied(service, error) if error.kind == DENIED else error from None
+
+
+def start(service: Service, timeout_s: float, progress: Progress = SILENT, load_s: float | None = None) -> str | None:
+    """Returns why it did not come up, or None once it is active. `load_s` is the time to expect."""
+    clear_start_limit(service)
+    began = time.monotonic()
+    with service.manager.begin("start", service.unit) as job:
+        try:
+            while not _has_ended(job):
+                elapsed = time.monotonic() - began
+                step = service.now().state["StatusText"] or "starting"
+                if elapsed > timeout_s:
+                    return f"it was not up after {duration(timeout_s)} ({step})"
+                left = max(load_s - elapsed, 0) if load_s else None
+                progress.update(f"{service.unit}: {step}", min(elapsed / load_s, 1) if load_s else None, left)
+        finally:
+            job.kill()
+        complaint = job.communicate()[1]
+    after = service.now()
+    if not job.returncode and after.state["ActiveState"] == "active":
+        return None
+    error = service.manager.failure(("start", service.unit), complaint)
+    if error.kind == DENIED:
+        raise _denied(service, error)
+    ending = last_stop(after)
+    return ending.message if ending else error.message
+
+
+def _has_ended(job: subprocess.Popen[str]) -> bool:
+    try:
+        job.wait(_POLL_S)
+    except subprocess.TimeoutExpired:
+        return False
+    return True
+
+
+def _denied(service: Service, error: GlmlaunchError) -> GlmlaunchError:
+    error.message = f"This user may not start or stop {service.unit}."
+    return error
+
+
+@contextlib.contextmanager
+def stopped(service: Service | None, progress: Progress = SILENT, timeout_s: float | None = None) -> Iterator[None]:
+    """Keep a running unit down for the block, and start it again however that ends.
+
+    With `timeout_s`, a block that ends in the ordinary way also waits for the unit to come up.
+    """
+    if service is None or not service.state.is_wanted:
+        progress.note(f"{service.unit} is not running." if service else "This profile has no unit to stop.")
+        yield
+        return
+    clear_start_limit(service)
+    guardian = subprocess.Popen(
+        ["/bin/sh", "-c", _GUARDIAN, "sh", service.unit, *service.manager.argv()],
+        env=dict(service.manager.environ),
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    )
+    try:
+        stop(service, progress)
+        yield
+    finally:
+        guardian.communicate()
+        if guardian.returncode:
+            progress.warn(f"{service.unit} is down. Start it: {service.manager.command_line('start', service.unit)}")
+        else:
+            progress.note(f"Starting {service.unit} again.")
+    if timeout_s and (problem := start(service, timeout_s, progress)):
+        progress.warn(f"{service.unit} did not come back: {problem}\n{service.log_hint}")

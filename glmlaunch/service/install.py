@@ -1,0 +1,211 @@
+"""The unit for this installation, home and profile: who runs it, and what its sandbox must let through."""
+
+import contextlib
+import grp
+import os
+import pwd
+import re
+import resource
+import stat
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from glmlaunch import roles
+from glmlaunch.errors import BadInput, GlmlaunchError
+from glmlaunch.flags import Flag, spelled
+from glmlaunch.home import Home
+from glmlaunch.host import ports, unitsyntax
+from glmlaunch.host.files import file_error, replace_file
+from glmlaunch.host.systemd import DENIED, Manager
+from glmlaunch.launch.admission import admit
+from glmlaunch.launch.launcher import Launcher
+from glmlaunch.profile import Profile, absolute
+from glmlaunch.service import operator
+from glmlaunch.service.managed import config_folder, settings_file, unit_name, with_environment
+from glmlaunch.service.timing import Timing
+from glmlaunch.service.unitfile import GPU_GROUPS, UnitSpec, render
+
+_ORIGIN = "Written by `glmlaunch unit`. Make your own changes with `systemctl edit`, and they outlive the next one."
+_WRITTEN_FOLDER_FLAGS = ("--slot-save-path", "--log-prompts-dir")
+_WRITTEN_FILE_FLAGS = ("--log-file", "--lookup-cache-dynamic", "-lcd")
+_PRIVATE_TMP = re.compile(r"(/var)?/tmp/[^/]+")
+_RUNTIME_FOLDER = re.compile(r"/run/(glmlaunch(?:/[\w.-]+)*)")
+_SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_FIRST_OPEN_PORT = 1024
+
+
+@dataclass(frozen=True)
+class Unit:
+    """`run_as` is None for a user unit, and for a user that systemd makes up."""
+
+    profile: str
+    manager: Manager
+    text: str
+    run_as: str | None
+    warnings: tuple[str, ...]
+
+    @property
+    def name(self) -> str:
+        return unit_name(self.profile)
+
+    @property
+    def path(self) -> Path:
+        """An instance's own file wins over a template, so each profile keeps its own times and paths."""
+        return config_folder(self.manager) / "systemd" / self.manager.scope / self.name
+
+    def install(self) -> None:
+        if not self.manager.user and os.geteuid():
+            raise BadInput(f"Only root can write {self.path}; --user needs no root.", "Use sudo.", kind=DENIED)
+        self.manager.argv()
+        try:
+            if self.path.exists() and _ORIGIN not in self.path.read_text(errors="replace"):
+                raise BadInput(f"{self.path} exists, and glmlaunch did not write it.", "Move it away first.")
+            replace_file(self.path, self.text.encode())
+            self.path.chmod(0o644)
+        except OSError as error:
+            raise file_error("write", self.path, error) from None
+        try:
+            self.manager.run("daemon-reload")
+        except GlmlaunchError as error:
+            error.message = f"Wrote {self.path}, but {error.message}"
+            raise
+
+    def next_steps(self) -> list[str]:
+        line = self.manager.command_line
+        if self.manager.show(self.name).is_wanted:
+            return [line("restart", self.name)]
+        return [*(["loginctl enable-linger"] if self.manager.user else []), line("enable", "--now", self.name)]
+
+
+def plan_unit(home: Home, name: str, *, user: bool = False, run_as: str | None = None) -> Unit:
+    if user and run_as:
+        raise BadInput("A user unit runs as its own user.", "Leave out --user or --run-as.", kind="usage")
+    home = operator.as_owner(home)
+    launcher, manager = Launcher(home, name), Manager(user, home.environ)
+    profile = launcher.profile
+    variables = {"HOME": home.environ.get("HOME") or os.path.expanduser("~")}
+    variables |= operator.shell_variables(home, profile)
+    # Without it, an installation that was found through it would not be found.
+    variables |= {name: home.environ[name] for name in ["PYTHONPATH"] if home.environ.get(name)}
+    read, written = _read_paths(launcher), _written_folders(home, profile)
+    account = None if user else _account(home, run_as, read, written)
+    spec = UnitSpec(
+        user=user,
+        profile=name,
+        program=unitsyntax.command(operator.program()),
+        home=unitsyntax.argument(str(home.path)),
+        timing=Timing.of(launcher),
+        run_as=account,
+        groups=tuple(filter(_is_group, GPU_GROUPS)),
+        environment=tuple(unitsyntax.word(f"{name}={value}") for name, value in variables.items()),
+        paths=tuple(_path_settings(read, written)),
+        low_port=profile.port < _FIRST_OPEN_PORT,
+        origin=_ORIGIN,
+    )
+    return Unit(name, manager, render(spec), account, tuple(_warnings(launcher, manager, variables)))
+
+
+def _flags(profile: Profile) -> list[Flag]:
+    layers = [profile.args, *(named.args for named in profile.rungs.values())]
+    flags = [Flag(spelled(flag.name), flag.values) for args in layers for each in args.values() for flag in each]
+    # LLAMA_ARG_LOG_FILE is --log-file.
+    variables = {name.removeprefix("LLAMA_").removeprefix("ARG_"): value for name, value in profile.env.items()}
+    return flags + [Flag(spelled(f"--{name}"), (value,)) for name, value in variables.items()]
+
+
+def _read_paths(launcher: Launcher) -> list[str]:
+    """Every file that a start may open, under its own name and its link's target."""
+    home, profile = launcher.home, launcher.profile
+    own = (profile.path, profile.binary, profile.model, launcher.records.folder, home.selection_path(profile.name))
+    paths = [operator.program()[0], sys.executable, os.__file__, __file__, *map(str, own)]
+    paths += [word for word in profile.wrapper[:1] if os.path.isabs(word)]
+    paths += filter(os.path.isabs, profile.env.get("LD_LIBRARY_PATH", "").split(":"))
+    for flag in _flags(profile):
+        # Short spellings are known only to the build, so whatever names a file counts.
+        named = [absolute(path, home.path, home.environ) for value in flag.values for path in value.split(",") if path]
+        paths += [path for path in named if flag.name in roles.PATH_FLAGS or os.path.isfile(path)]
+    with contextlib.suppress(GlmlaunchError):
+        paths += launcher.build.linked.values()
+    with contextlib.suppress(GlmlaunchError):
+        paths += [file.path for file in launcher.model.files]
+    return sorted({form for path in paths for form in (os.path.abspath(path), os.path.realpath(path))})
+
+
+def _written_folders(home: Home, profile: Profile) -> list[str]:
+    folders = [os.path.dirname(host) for host in ports.hosts(profile.host) if ports.is_unix_socket(host)]
+    for flag in _flags(profile):
+        if flag.values and flag.name in (*_WRITTEN_FOLDER_FLAGS, *_WRITTEN_FILE_FLAGS):
+            path = os.path.abspath(absolute(flag.values[0], home.path, home.environ))
+            folders.append(path if flag.name in _WRITTEN_FOLDER_FLAGS else os.path.dirname(path))
+    return sorted({os.path.realpath(folder) for folder in folders} - {"/dev"})
+
+
+def _account(home: Home, asked: str | None, read: list[str], written: list[str]) -> str | None:
+    """The home's owner can read what they probed. For root, a made-up user does if it can do the job."""
+    if asked:
+        try:
+            return pwd.getpwnam(asked).pw_name
+        except (KeyError, ValueError):
+            raise BadInput(
+                f"There is no user '{asked}'.", "Create it with useradd --system, or name another."
+            ) from None
+    account = operator.owner(home)
+    if account and account.pw_uid:
+        return account.pw_name
+    if account is None:
+        return str(home.path.stat().st_uid)
+    return "root" if written or not all(map(_is_public, read)) else None
+
+
+def _is_public(path: str) -> bool:
+    for part in (Path(path), *Path(path).parents):
+        with contextlib.suppress(OSError):
+            mode = part.stat().st_mode
+            if not mode & stat.S_IROTH or (stat.S_ISDIR(mode) and not mode & stat.S_IXOTH):
+                return False
+    return True
+
+
+def _is_group(name: str) -> bool:
+    try:
+        grp.getgrnam(name)
+    except KeyError:
+        return False
+    return True
+
+
+def _path_settings(read: list[str], written: list[str]) -> Iterable[str]:
+    """A leading `-` lets the unit start while a disk is absent, so that `serve --wait` can wait for it."""
+    for path in sorted({found[0] for path in read if (found := _PRIVATE_TMP.match(path))} - set(written)):
+        yield f"BindReadOnlyPaths=-{unitsyntax.word(path)}"
+    for folder in written:
+        if runtime := _RUNTIME_FOLDER.fullmatch(folder):
+            yield f"RuntimeDirectory={runtime[1]}"
+            yield "RuntimeDirectoryPreserve=yes"
+        elif _PRIVATE_TMP.match(f"{folder}/file"):
+            yield f"BindPaths=-{unitsyntax.word(folder)}"
+        else:
+            yield f"ReadWritePaths={unitsyntax.word(f'-{folder}')}"
+
+
+def _warnings(launcher: Launcher, manager: Manager, variables: dict[str, str]) -> Iterable[str]:
+    home, profile = launcher.home, launcher.profile
+    env_file, key_file = (settings_file(manager, profile.name, suffix) for suffix in (".env", ".key"))
+    secrets = operator.secret_variables(profile, home.environ) | ({"LLAMA_API_KEY"} & set(home.environ))
+    if secrets and not (os.path.exists(env_file) or os.path.exists(key_file)):
+        yield (
+            f"The unit holds no secret, so it lacks {', '.join(sorted(secrets))}. "
+            f"Set that in {env_file}, or put the API key alone in {key_file}."
+        )
+    with contextlib.suppress(OSError):
+        variables = variables | unitsyntax.parse_environment_file(env_file.read_text(errors="replace"))
+    try:
+        admit(Launcher(with_environment(home, {"PATH": _SYSTEM_PATH} | variables), profile.name), strict=False)
+    except GlmlaunchError as error:
+        yield f"As things stand, the unit would not start. {error.message}\n{error.hint}"
+    locks = any(flag.name == "--mlock" or "mlock" in "".join(flag.values) for flag in _flags(profile))
+    limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
+    if manager.user and locks and 0 <= limit < Timing.of(launcher).size:
+        yield "A user unit can lock no more memory than its user may. Use the system unit, or raise that limit."

@@ -1,0 +1,159 @@
+"""A profile's installed unit: finding it, and seeing the profile as the unit sees it."""
+
+import os
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from glmlaunch.errors import BadInput
+from glmlaunch.home import Home
+from glmlaunch.host.cache import xdg_folder
+from glmlaunch.host.processes import family
+from glmlaunch.host.systemd import Manager, UnitState
+from glmlaunch.host.unitsyntax import parse_environment_file
+from glmlaunch.service.process import Server
+
+# Below /etc or ~/.config. It holds secrets, so it is outside every home, which may be in git.
+SETTINGS_FOLDER = "glmlaunch.d"
+
+
+def unit_name(profile: str) -> str:
+    return f"glmlaunch@{profile}.service"
+
+
+def config_folder(manager: Manager) -> Path:
+    """What %E stands for."""
+    return xdg_folder(manager.environ, "XDG_CONFIG_HOME", ".config") if manager.user else Path("/etc")
+
+
+def settings_file(manager: Manager, profile: str, suffix: str) -> Path:
+    return config_folder(manager) / SETTINGS_FOLDER / f"{profile}{suffix}"
+
+
+def with_environment(home: Home, environ: dict[str, str]) -> Home:
+    """`home` under other variables, with this user's cache and way to name it."""
+    seen = Home(home.path, environ)
+    seen.cache, seen.default_path = home.cache, home.default_path
+    return seen
+
+
+@dataclass(frozen=True)
+class UnitEnvironment:
+    """`sources` say where each variable is set; `unreadable` are the files that this user can't open."""
+
+    variables: dict[str, str]
+    sources: dict[str, str]
+    unreadable: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Service:
+    """`state` is as it was when the unit was found."""
+
+    home: Home
+    profile: str
+    manager: Manager
+    state: UnitState
+
+    @classmethod
+    def find(cls, home: Home, profile: str) -> "Service | None":
+        """The unit that serves this profile of this home. Of a user and a system unit, the one in use."""
+        found = []
+        for manager in (Manager(False, home.environ), Manager(True, home.environ)):
+            service = cls(home, profile, manager, manager.show(unit_name(profile)))
+            if service.state.is_installed and service._serves_this_home():
+                if service.state.is_wanted:
+                    return service
+                found.append(service)
+        return max(found, key=lambda service: service.state.is_enabled, default=None)
+
+    @classmethod
+    def require(cls, home: Home, profile: str) -> "Service":
+        if service := cls.find(home, profile):
+            return service
+        raise BadInput(
+            f"systemd has no unit {unit_name(profile)} for the home {home.path}.",
+            f"Install it, with --user for a user unit: {home.command_line('unit', profile, '--install')}",
+            kind="no-unit",
+        )
+
+    @property
+    def unit(self) -> str:
+        return unit_name(self.profile)
+
+    @property
+    def log_hint(self) -> str:
+        return f"Its log: {self.manager.command_line('-e', '-u', self.unit, program='journalctl')}"
+
+    def now(self) -> "Service":
+        return Service(self.home, self.profile, self.manager, self.manager.show(self.unit))
+
+    @property
+    def server(self) -> Server | None:
+        return Server.under(self.state.pid) if self.state.pid else None
+
+    @property
+    def pids(self) -> set[int]:
+        return family(self.state.pid) if self.state.pid else set()
+
+    @property
+    def fixed_rung(self) -> str | None:
+        """A rung on the unit's command line, which wins over the saved choice."""
+        found = re.search(rf" serve {re.escape(self.profile)} (?:--\w+ \S+ )*([^-\s]\S*)", self._without_home)
+        return found[1] if found else None
+
+    @cached_property
+    def environment(self) -> UnitEnvironment:
+        layers = {
+            "systemd's own environment": self.manager.environment(),
+            f"Environment= of {self.unit}": self.state.environment,
+        }
+        unreadable = []
+        for path in self.state.environment_files:
+            try:
+                layers[path] = parse_environment_file(Path(path).read_text(errors="replace"))
+            except FileNotFoundError:
+                continue
+            except OSError:
+                unreadable.append(path)
+        variables = {name: value for layer in layers.values() for name, value in layer.items()}
+        sources = {name: source for source, layer in layers.items() for name in layer}
+        return UnitEnvironment(variables, sources, tuple(unreadable))
+
+    @cached_property
+    def seen_home(self) -> Home:
+        """The home with the unit's variables. This shell's stand in for a file that can't be read."""
+        known = self.environment
+        shell = self.home.environ
+        variables = (shell if known.unreadable else {"PATH": shell.get("PATH", os.defpath)}) | known.variables
+        if known.unreadable or _may_exist(settings_file(self.manager, self.profile, ".key")):
+            variables.setdefault("LLAMA_API_KEY", "known to the unit alone")
+        return with_environment(self.home, variables)
+
+    @property
+    def _without_home(self) -> str:
+        return self.state.command.partition(" --home ")[0]
+
+    def _serves_this_home(self) -> bool:
+        named = self.state.command.partition(" --home ")[2] or self.state.environment.get("GLMLAUNCH_HOME")
+        if not named:
+            return True
+        # Where the path ends and the next option starts can't be told, so try each place.
+        ends = [len(named), *(space.start() for space in re.finditer(" ", named))]
+        return any(os.path.realpath(named[:end]) == os.path.realpath(self.home.path) for end in ends)
+
+
+def _may_exist(path: Path) -> bool:
+    try:
+        path.stat()
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return True
+
+
+def running_server(home: Home, profile: str, service: Service | None) -> Server | None:
+    """The unit's, or else one that was started by hand."""
+    if service and service.state.pid:
+        return service.server
+    return Server.of(home.profile(profile))

@@ -1,0 +1,81 @@
+"""What a running server is to its profile, and which of its files changed under it."""
+
+import contextlib
+import os
+import time
+from dataclasses import dataclass
+
+from glmlaunch.errors import GlmlaunchError
+from glmlaunch.host.processes import mapped_files
+from glmlaunch.launch.launcher import Launcher
+from glmlaunch.launch.targets import targets_for
+from glmlaunch.llama.build import is_own_library
+from glmlaunch.selection import Target
+from glmlaunch.service.process import Server
+
+_DELETED = " (deleted)"
+
+
+@dataclass(frozen=True)
+class Change:
+    """`how` is replaced, removed, modified, or `not loaded` for a file that the next start would load."""
+
+    path: str
+    how: str
+
+
+def running_target(launcher: Launcher, server: Server) -> Target | None:
+    """Where several names share the rung, its flags tell which one runs."""
+    rung = server.rung
+    if rung is None:
+        return None
+    targets = targets_for(launcher.profile, rung)
+    if len(targets) == 1:
+        return targets[0]
+    with contextlib.suppress(GlmlaunchError):
+        for target in targets:
+            if _flags(launcher.prepare(target).command.argv) == _flags(list(server.argv)):
+                return target
+    return Target(rung)
+
+
+def _flags(argv: list[str]) -> list[str]:
+    """Without the program, and without the key file, whose path only the unit knows."""
+    words = argv[argv.index("--model") :] if "--model" in argv else argv
+    key = {index + offset for index, word in enumerate(words) if word == "--api-key-file" for offset in (0, 1)}
+    return [word for index, word in enumerate(words) if index not in key]
+
+
+def changed_files(launcher: Launcher | None, server: Server) -> list[Change]:
+    """Its build, its weights and its profile. Without a launcher, what the process itself names."""
+    started = time.time() - server.uptime_s
+    mapped = mapped_files(server.pid)
+    names = {path.removesuffix(_DELETED) for path in mapped}
+    watched = {server.executable, *(path for path in names if is_own_library(path) or path.endswith(".gguf"))}
+    watched |= {word for word in (server.model, *server.argv) if word and word.endswith(".gguf") and word[0] == "/"}
+    unloaded = set()
+    if launcher:
+        watched.add(str(launcher.profile.path))
+        with contextlib.suppress(GlmlaunchError):
+            watched |= {file.path for file in launcher.model.files}
+        with contextlib.suppress(GlmlaunchError):
+            build = launcher.build
+            watched |= {path for _, path in build.paths}
+            # Back ends are left out: ggml opens each of them, and keeps only the best.
+            needed = {build.executable, *(os.path.realpath(p) for p in build.linked.values() if is_own_library(p))}
+            unloaded = needed - names if mapped else set()
+    changes = []
+    for path in sorted({os.path.realpath(path) for path in watched}):
+        how = _how_changed(path, path + _DELETED in mapped, started) or ("not loaded" if path in unloaded else None)
+        if how:
+            changes.append(Change(path, how))
+    return changes
+
+
+def _how_changed(path: str, was_unlinked: bool, started: float) -> str | None:
+    try:
+        status = os.stat(path)
+    except OSError as error:
+        return None if isinstance(error, PermissionError) else "removed"
+    # ctime as well, so that a file dated in the future does not count.
+    return "replaced" if was_unlinked else "modified" if min(status.st_mtime, status.st_ctime) > started else None

@@ -1,0 +1,82 @@
+"""Why a unit last stopped."""
+
+import signal
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from glmlaunch.errors import Mismatch, NotNow, Refused
+from glmlaunch.service.managed import Service
+
+# systemd forgets how a run ended when it starts the next, so the unit notes it in its cache folder.
+NOTE_NAME = "last-stop"
+_GATE_EXITS = {
+    Refused.exit_code: ("refused", "refused: the launch is unmeasured, known to fail, or badly set up (exit 2)"),
+    Mismatch.exit_code: ("refused", "refused: the build or the model is not the measured one (exit 3)"),
+    NotNow.exit_code: ("unavailable", "something that it needs was absent or taken (exit 75)"),
+}
+_CODES = {"1": "exited", "2": "killed", "3": "dumped"}
+_FIRST_SYSTEMD_EXIT = 200
+
+
+@dataclass(frozen=True)
+class Stop:
+    """`cause` is refused, unavailable, oom, crash, timeout, setup or stopped."""
+
+    cause: str
+    message: str
+    ago_s: float | None = None
+
+
+def last_stop(service: Service) -> Stop | None:
+    state = service.state
+    noted, ago_s = _note(service)
+    has_ended = not state.pid and state["ExecMainCode"] in _CODES
+    ending = (state["Result"], _CODES.get(state["ExecMainCode"], ""), state["ExecMainStatus"])
+    if has_ended:
+        # A run that systemd could not set up leaves no note.
+        ago_s = ago_s if ending[1] != "exited" or ending[2] == noted[2] else None
+    elif state["Result"] not in ("success", "") and not state.pid:
+        ending, ago_s = (state["Result"], "", ""), None
+    elif noted[0]:
+        ending = noted
+    else:
+        return None
+    cause, message = explain(*ending)
+    if has_ended and cause in ("refused", "unavailable") and state["StatusText"].startswith("Refused: "):
+        message = f"refused with exit {ending[2]}: {state['StatusText'].removeprefix('Refused: ')}"
+    elif has_ended and state["StatusText"].startswith("Failed: ") and cause in ("timeout", "stopped"):
+        message = state["StatusText"].removeprefix("Failed: ")
+    return Stop(cause, message, ago_s)
+
+
+def explain(result: str, code: str, status: str) -> tuple[str, str]:
+    """The cause and its words, from systemd's $SERVICE_RESULT, $EXIT_CODE and $EXIT_STATUS."""
+    number = int(status) if status.isdecimal() else None
+    if result == "oom-kill":
+        return "oom", "the kernel's OOM killer ended it: RAM ran out"
+    if result == "timeout":
+        return "timeout", "it did not start or stop in time"
+    if code == "exited" and number in _GATE_EXITS:
+        return _GATE_EXITS[number]
+    if code == "exited" and number and number >= _FIRST_SYSTEMD_EXIT:
+        return "setup", f"systemd could not set the process up (status {number})"
+    if code in ("killed", "dumped"):
+        name = signal.Signals(number).name if number in set(signal.Signals) else f"SIG{status}"
+        if name != "SIGTERM":
+            return "crash", f"crashed or was killed: {name}"
+    elif code == "exited" and number not in (0, 128 + signal.SIGTERM):
+        return "crash", f"crashed: the server exited with status {status}"
+    if not code and result != "success":
+        return "setup", f"systemd could not start it ({result})"
+    return "stopped", "it was told to stop" if result == "success" else "it was stopped before it had made a token"
+
+
+def _note(service: Service) -> tuple[tuple[str, str, str], float | None]:
+    variables = service.state.environment
+    try:
+        path = Path(variables["GLMLAUNCH_STOP_NOTE"])
+        result, code, status = (*path.read_text(errors="replace").split(), "", "", "")[:3]
+        return (result, code, status), max(time.time() - path.stat().st_mtime, 0)
+    except (KeyError, OSError):
+        return ("", "", ""), None

@@ -1,0 +1,79 @@
+"""Run tests/guest/scenarios.py under a real systemd, in an emulated guest. Arguments go to pytest there.
+
+Needs root, `make llama`, and Debian's qemu-system-x86, mmdebstrap and e2fsprogs.
+"""
+
+import compileall
+import hashlib
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+import tomllib
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+sys.path.insert(0, str(ROOT))
+
+from glmlaunch.demo.model import write_tiny  # noqa: E402
+from tests.support.builds import DEV_CACHE, NEW_SERVER  # noqa: E402
+
+CACHE = DEV_CACHE / "guest"
+GUEST_PYTHON = "3.11"
+GUEST_PLATFORMS = ("manylinux_2_34_x86_64", "manylinux_2_28_x86_64", "manylinux2014_x86_64")
+TOOLS = {"qemu-system-x86_64": "qemu-system-x86", "mmdebstrap": "mmdebstrap", "debugfs": "e2fsprogs"}
+RUN = """#!/bin/sh -e
+cd /opt/payload
+python3 -m venv --without-pip venv
+echo /opt/payload/site >venv/lib/python{python}/site-packages/payload.pth
+printf '#!/opt/payload/venv/bin/python\\nfrom glmlaunch.cli.main import main\\nmain()\\n' >venv/bin/glmlaunch
+chmod +x venv/bin/glmlaunch
+exec venv/bin/python -u -m pytest -v --color=no --tb=short --durations=0 -p no:cacheprovider guest/scenarios.py {words}
+"""
+
+
+def dependencies() -> Path:
+    """The project's dependencies and pytest, as wheels for the guest's Python."""
+    wanted = [*tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"], "pytest"]
+    folder = CACHE / f"site-{hashlib.sha256(' '.join(wanted).encode()).hexdigest()[:8]}"
+    if not folder.exists():
+        draft = folder.with_suffix(".part")
+        shutil.rmtree(draft, ignore_errors=True)
+        options = ["--quiet", "--target", str(draft), "--python-version", GUEST_PYTHON, "--only-binary=:all:"]
+        platforms = [f"--platform={platform}" for platform in GUEST_PLATFORMS]
+        subprocess.run([sys.executable, "-m", "pip", "install", *options, *platforms, *wanted], check=True)
+        draft.rename(folder)
+    return folder
+
+
+def fill(payload: Path, words: list[str]) -> None:
+    uncompiled = shutil.ignore_patterns("__pycache__")
+    shutil.copytree(dependencies(), payload / "site")
+    shutil.copytree(ROOT / "glmlaunch", payload / "site" / "glmlaunch", ignore=uncompiled)
+    compileall.compile_dir(payload / "site" / "glmlaunch", quiet=2)
+    shutil.copytree(ROOT / "tests" / "guest", payload / "guest", ignore=uncompiled)
+    shutil.copytree(ROOT / "systemd", payload / "systemd")
+    shutil.copytree(NEW_SERVER.parent, payload / "llama", symlinks=True)
+    write_tiny(payload / "tiny.gguf", "glm4moe")
+    (payload / "run").write_text(RUN.format(python=GUEST_PYTHON, words=shlex.join(words)))
+    (payload / "run").chmod(0o755)
+
+
+def main() -> int:
+    lacking = [f"the Debian package {package}" for tool, package in TOOLS.items() if not shutil.which(tool)]
+    lacking += ["root"] if os.geteuid() else []
+    lacking += [] if NEW_SERVER.exists() else ["the newer llama.cpp (make llama)"]
+    if lacking:
+        print(f"The systemd test needs {', '.join(lacking)}.", file=sys.stderr)
+        return 2
+    os.umask(0o022)
+    with tempfile.TemporaryDirectory(prefix="glmlaunch-guest-") as folder:
+        payload = Path(folder) / "payload"
+        fill(payload, sys.argv[1:])
+        return subprocess.run(["bash", ROOT / "scripts" / "systemd-guest.sh", CACHE, payload]).returncode
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,148 @@
+"""The guest as an operator has it: an account, a build tree, a model and a home, all with awkward names."""
+
+import json
+import shlex
+import shutil
+import subprocess
+import time
+import urllib.request
+from pathlib import Path
+
+PAYLOAD = Path("/opt/payload")
+PROGRAM = str(PAYLOAD / "venv/bin/glmlaunch")
+ACCOUNT = Path("/home/op")
+HOME = ACCOUNT / """it's my "home" 100%i $USER"""
+TREE = ACCOUNT / "llama.cpp/bin"
+SLOTS = ACCOUNT / """slot's "of" 5%n $USER"""
+KEY = "guest-key-1234"
+SMALL, LARGE, UNMEASURED = "256/0/f16+none", "512/0/f16+mtp", "1024/0/f16+none"
+
+
+def sh(*words, code=0):
+    done = subprocess.run(list(map(str, words)), capture_output=True, text=True, cwd="/")
+    assert code in (None, done.returncode), f"exit {done.returncode}: {words}\n{done.stdout}\n{done.stderr}"
+    return done
+
+
+def as_operator(*words):
+    variables = ["XDG_RUNTIME_DIR=/run/user/1000", "HOME=/home/op", "PATH=/usr/bin:/bin", "UBATCH=32"]
+    return ["setpriv", "--reuid=op", "--regid=op", "--init-groups", "env", "-i", *variables, *map(str, words)]
+
+
+def glmlaunch(*words, code=0):
+    """From the operator's shell."""
+    return sh(*as_operator(PROGRAM, *words, "--home", HOME), code=code)
+
+
+def sudo_glmlaunch(*words, code=0):
+    return sh(*as_operator("sudo", PROGRAM, *words, "--home", HOME), code=code)
+
+
+def follow_hint(refused):
+    """Paste the sudo line of a refusal."""
+    return sh(*as_operator(*shlex.split(refused.stderr.rpartition("Run it as root: ")[2])))
+
+
+def status(profile):
+    return json.loads(glmlaunch("status", profile, "--json").stdout)
+
+
+def until(condition, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.5)
+    return value
+
+
+class Unit:
+    def __init__(self, profile, port, *, user=False):
+        self.name, self.port, self.user = f"glmlaunch@{profile}.service", port, user
+
+    def systemctl(self, *words, code=0):
+        argv = as_operator("systemctl", "--user") if self.user else ["systemctl"]
+        return sh(*argv, *words, self.name, code=code).stdout
+
+    def __getitem__(self, name):
+        return self.systemctl("show", "--value", "-p", name).strip()
+
+    def proc(self, file):
+        return Path(f"/proc/{self['MainPID']}/{file}")
+
+    @property
+    def ctx(self):
+        words = self.proc("cmdline").read_text().split("\0")
+        return int(words[words.index("--ctx-size") + 1])
+
+    def restart(self, code=0):
+        self.systemctl("reset-failed", code=None)
+        self.systemctl("restart", code=code)
+
+    def post(self, path, body, key=KEY):
+        headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
+        request = urllib.request.Request(f"http://127.0.0.1:{self.port}/api{path}", json.dumps(body).encode(), headers)
+        with urllib.request.urlopen(request, timeout=120) as answer:
+            return json.load(answer)
+
+    def answers(self):
+        body = {"prompt": "Hello", "n_predict": 3, "ignore_eos": True}
+        return self["ActiveState"] == "active" and self.post("/completion", body)["tokens_predicted"] == 3
+
+    def override(self, text):
+        """A drop-in, or none for empty text."""
+        path = Path(f"/etc/systemd/system/{self.name}.d/test.conf")
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(text)
+        sh("systemctl", "daemon-reload")
+
+
+def profile_text(port, *, binary, model, top="", args=""):
+    return f"""format = 1
+binary = "{binary}"
+model = "{model}"
+port = {port}
+env_prefix = "TINY"
+{top}
+[args]
+--threads = 1
+--batch-size = 32
+--api-prefix = "/api"
+{args}
+"""
+
+
+def set_up():
+    sh("useradd", "--create-home", "--uid", 1000, "op")
+    Path("/etc/sudoers.d/op").write_text("op ALL=(ALL) NOPASSWD: ALL\n")
+    shutil.copytree(PAYLOAD / "llama", TREE, symlinks=True)
+    shutil.copy(PAYLOAD / "tiny.gguf", ACCOUNT / "tiny.gguf")
+    for folder in (HOME / "profiles", SLOTS):
+        folder.mkdir(parents=True)
+    # The wrapper uses NUMA calls, and is a place to make one rung fail that has passed its probe.
+    wrapper = ACCOUNT / "wrapper"
+    wrapper.write_text(
+        '#!/bin/sh\nfor word; do [ -e "/home/op/break-${word##*/}" ] && exit 1; done\n'
+        'exec numactl --interleave=all "$@"\n'
+    )
+    wrapper.chmod(0o755)
+    args = f'--ubatch-size = "${{UBATCH:-16}}"\n--load-mode = "mmap+mlock"\n--slot-save-path = {json.dumps(str(SLOTS))}'
+    text = profile_text(
+        8080, binary="~/llama.cpp/bin/llama-server", model="~/tiny.gguf", top='wrapper = ["~/wrapper"]', args=args
+    )
+    (HOME / "profiles/main.toml").write_text(text)
+    sh("chown", "-R", "op:op", ACCOUNT)
+    ACCOUNT.chmod(0o700)
+    key = Path("/etc/glmlaunch.d/main.key")
+    key.parent.mkdir()
+    key.write_text(KEY + "\n")
+    key.chmod(0o600)
+    glmlaunch("probe", "main", SMALL, LARGE, "--quick", "--tokens", 4)
+    glmlaunch("use", "main", SMALL)
+
+
+def clone_profile(name, text=None):
+    """A profile with main's measurements, which bind to content and not to names."""
+    sh("cp", "-a", HOME / "profiles/main.toml", HOME / f"profiles/{name}.toml")
+    sh("cp", "-a", HOME / "measurements/main", HOME / f"measurements/{name}")
+    path = HOME / f"profiles/{name}.toml"
+    path.write_text(f'default = "{SMALL}"\n' + (text or path.read_text()))

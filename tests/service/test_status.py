@@ -1,0 +1,104 @@
+import signal
+import time
+
+import pytest
+
+from glmlaunch.host import nvml
+from glmlaunch.host.systemd import Manager, UnitState
+from glmlaunch.service.managed import Service
+from glmlaunch.service.process import Server
+from glmlaunch.service.status import status_of
+from glmlaunch.service.stops import explain
+
+SMALL, LARGE = "256/0/f16+none", "512/0/f16+none"
+
+
+def test_status_tells_the_running_rung_from_the_saved_one_and_sees_changed_files(measured, build_copy):
+    box = measured
+    box.run("use", LARGE)
+    idle = box.run("status", "--json").json
+    assert (idle["running"], idle["unit"], idle["restart"]["admitted"]) == (False, None, True)
+    with box.serving(SMALL) as (process, _):
+        found = box.run("status", "--json").json
+        assert (found["pid"], found["rung"], found["health"]) == (process.pid, SMALL, "ok")
+        assert 0 < found["uptime_s"] < 60 and found["ram_mib"] and found["changed_files"] == []
+        assert f"admitted: {LARGE}, which is not what runs now" in box.run("status").out
+        library = build_copy.with_name("libmtmd.so.1").resolve()
+        content = library.read_bytes()
+        library.unlink()
+        library.write_bytes(content + b"rebuilt")
+        found = box.run("status", "--json").json
+        assert found["changed_files"] == [{"path": str(library), "how": "replaced"}]
+        assert (found["rung"], found["restart"]["exit"]) == (SMALL, 3)
+
+
+def test_a_frozen_server_does_not_hang_it(measured):
+    with measured.serving(SMALL) as (process, _):
+        process.send_signal(signal.SIGSTOP)
+        began = time.monotonic()
+        assert "not answering" in measured.run("status").out
+        assert time.monotonic() - began < 8
+
+
+def test_vram_is_the_servers_own(box, old_server, tiny_qwen, vulkan, monkeypatch):
+    box.profile(old_server, tiny_qwen, args="--batch-size = 32\n-ngl = 99", tables=vulkan())
+    (row,) = box.probe(SMALL)
+    with box.serving(SMALL) as (process, _):
+        monkeypatch.setattr(nvml, "cards", lambda: [nvml.Card("card", "GPU-1", "", 32000)])
+        monkeypatch.setattr(nvml, "read", lambda uuid: nvml.Reading(100, {process.pid: 1234, 1: 500}))
+        found = status_of(box.launcher().home, "p").to_json()
+    assert (found["vram_mib"], found["peak_vram_mib"]) == (1234, row["vram_mib"])
+
+
+def test_names_that_share_a_rung_are_told_apart(box, old_server, tiny_qwen):
+    tables = "".join(f'[rungs.ub{size}]\nrung = "{SMALL}"\nargs = {{ -ub = {size} }}\n' for size in (16, 32))
+    box.profile(old_server, tiny_qwen, args="-b = 32", tables=tables)
+    box.probe("ub32")
+    with box.serving("ub32"):
+        assert box.run("status", "--json").json["name"] == "ub32"
+
+
+def test_a_broken_profile_is_reported_beside_the_others(box, old_server, tiny_qwen):
+    box.profile(old_server, tiny_qwen, name="a", top="colour = 1")
+    box.profile(old_server, tiny_qwen, name="b")
+    first, second = box.run("status", "--json").json["profiles"]
+    assert "unknown key" in first["restart"]["reason"] and second["profile"] == "b"
+
+
+@pytest.mark.parametrize(
+    ("flags", "rung"),
+    [
+        ("--ctx-size 512 --cpu-moe --cache-type-k q8_0 --cache-type-v q4_0", "512/all/q8_0:q4_0+none"),
+        ("-c 512 -ncmoe 3 --spec-type draft-mtp,ngram-mod --spec-draft-n-max 3", "512/3/f16+mtp3+ngram-mod"),
+        ("--port 1", "None"),
+    ],
+)
+def test_the_rung_of_a_command_line(flags, rung):
+    assert str(Server(1, ("llama-server", *flags.split())).rung) == rung
+
+
+@pytest.mark.parametrize(
+    ("ending", "cause"),
+    [
+        ("oom-kill killed KILL", "oom"),
+        ("signal killed 9", "crash"),
+        ("core-dump dumped ABRT", "crash"),
+        ("exit-code exited 1", "crash"),
+        ("exit-code exited 3", "refused"),
+        ("exit-code exited 75", "unavailable"),
+        ("exit-code exited 203", "setup"),
+        ("success exited 0", "stopped"),
+        ("timeout killed TERM", "timeout"),
+    ],
+)
+def test_why_a_unit_stopped(ending, cause):
+    assert explain(*ending.split())[0] == cause
+
+
+@pytest.mark.parametrize(
+    ("words", "rung"),
+    [("--wait 5 --home /a b", None), ("long --wait 5 --home /a", "long"), ("--wait 5 long", "long"), ("", None)],
+)
+def test_a_rung_on_the_units_command_line_is_noticed(box, words, rung):
+    line = f"{{ path=/g ; argv[]=/g serve p {words} ; ignore_errors=no ; pid=0 }}"
+    assert Service(None, "p", Manager(False, {}), UnitState({"ExecStart": [line]})).fixed_rung == rung

@@ -1,0 +1,84 @@
+import signal
+import socket
+import subprocess
+import time
+
+import pytest
+
+from glmlaunch.llama.client import Client
+from tests.support.box import until
+
+SMALL = "256/0/f16+none"
+
+
+@pytest.fixture
+def child():
+    started = []
+
+    def start(*words):
+        started.append(subprocess.Popen(list(map(str, words)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL))
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.kill()
+        process.wait()
+
+
+@pytest.mark.parametrize("key", ['--api-key = "${KEY}"', '--api-key-file = "keys"'])
+def test_wait_finds_key_prefix_and_socket_in_the_process(box, any_server, tiny_qwen, tmp_path_factory, key):
+    path = tmp_path_factory.mktemp("s") / "a b.sock"
+    box.profile(any_server, tiny_qwen, top=f'host = "{path}"', args=f'-b = 64\n--api-prefix = "/x"\n{key}')
+    (box.home / "keys").write_text("hunter2\n")
+    box.probe(SMALL)
+    server = box.start("serve", SMALL, env={"KEY": "hunter2"}, stderr=subprocess.DEVNULL)
+    result = box.run("wait", "--json")
+    assert (result.json["pid"], result.json["rung"], result.json["address"]) == (server.pid, SMALL, str(path))
+    assert "hunter2" not in result.text
+
+
+def test_a_healthy_server_that_crashes_on_its_first_request_is_not_ready(box, old_server, tiny_glm, child):
+    box.profile(old_server, tiny_glm)
+    server = child(old_server, "-m", tiny_glm, "--port", box.port, "-c", 256, "-t", 1, "--spec-type", "draft-mtp")
+    with Client(f"http://127.0.0.1:{box.port}") as client:
+        until(client.is_healthy)
+    assert box.run("wait", "--json", code=4).json["error"]["kind"] == "server-ended"
+    assert server.wait() == -signal.SIGABRT
+
+
+def test_another_server_on_the_port_does_not_count(measured, tiny_qwen, child):
+    box = measured
+    # It stands for a server that has not yet found out that its port is taken.
+    ours = child("sh", "-c", "kill -STOP $$", "--model", tiny_qwen, "--port", box.port)
+    with box.serving(SMALL):
+        assert box.run("wait", "--pid", ours.pid, "--timeout", 1, "--json", code=4).json["error"]["kind"] == "timeout"
+
+
+def test_it_ends_at_once_when_the_process_dies_during_a_request(measured):
+    with measured.serving(SMALL) as (server, _):
+        server.send_signal(signal.SIGSTOP)
+        waiter = measured.start("wait", env={"MAINPID": str(server.pid)})
+        next(line for line in waiter.stderr if "loading" in line)
+        server.kill()
+        began = time.monotonic()
+        assert waiter.wait() == 4 and time.monotonic() - began < 3
+
+
+def test_in_a_unit_it_outlasts_serve_and_tells_systemd_the_refusal(box, old_server, tiny_qwen, child):
+    box.profile(old_server, tiny_qwen, top="colour = 1")
+    main = child("sleep", 60)
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
+        systemd.bind(f"\0{box.env['GLMLAUNCH_LOCK']}")
+        env = {"MAINPID": str(main.pid), "INVOCATION_ID": "1", "NOTIFY_SOCKET": f"@{box.env['GLMLAUNCH_LOCK']}"}
+        waiter = box.start("wait", "p", "--timeout", 0.1, env=env)
+        assert systemd.recv(4096) == b"STATUS=waiting for the gate"
+        with pytest.raises(subprocess.TimeoutExpired):
+            waiter.wait(1)
+        main.kill()
+        assert b"unknown key colour" in systemd.recv(4096)
+    assert waiter.wait() == 4
+
+
+def test_without_a_server_it_gives_up(box, old_server, tiny_qwen):
+    box.profile(old_server, tiny_qwen)
+    assert "glmlaunch serve p" in box.run("wait", "--timeout", 0.3, code=4).err
