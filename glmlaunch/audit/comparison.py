@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from glmlaunch.audit.checks.speed import is_significant
+from glmlaunch.audit.prompts import OWN
 from glmlaunch.audit.shares import Share, shares_differ
 from glmlaunch.compatibility import Difference, differences, system_differences
 from glmlaunch.errors import BadInput, GlmlaunchError, Refused
@@ -17,7 +18,7 @@ from glmlaunch.launch.admission import settle
 from glmlaunch.launch.ladder import row
 from glmlaunch.launch.launcher import Launcher
 from glmlaunch.launch.targets import candidates, parse_target
-from glmlaunch.measurement import PROMPT_KINDS, Measurement, Memory, Speed
+from glmlaunch.measurement import PROMPT_KINDS, Measurement, Memory, Sample
 from glmlaunch.rung import Rung
 from glmlaunch.stats import median, speed_ratio
 
@@ -52,10 +53,38 @@ class Subject:
         return figures if "diverged" in figures else {}
 
     @property
+    def short(self) -> list[Sample]:
+        samples = self.measurement.samples if self.ran else ()
+        return [sample for sample in samples if sample.workload in (*PROMPT_KINDS, OWN)]
+
+    @property
+    def by_depth(self) -> dict[int, list[float]]:
+        return self.measurement.speed.by_depth if self.ran else {}
+
+    def by_prompt(self, *, numbered: bool) -> dict[str, list[float]]:
+        """A probe repeats one prompt of a kind. An audit asks several once each, so they pair by their number."""
+        speeds: dict[str, list[float]] = {}
+        for number, sample in enumerate(self.short):
+            if sample.decode_tps:
+                speeds.setdefault(str(number) if numbered else sample.workload, []).append(sample.decode_tps)
+        return speeds
+
+    @property
+    def decode_tps(self) -> float | None:
+        if self.measurement.reported and self.ran:
+            return self.measurement.speed.decode_tps
+        return median([sample.decode_tps for sample in self.short if sample.decode_tps])
+
+    @property
+    def acceptance(self) -> float | None:
+        if self.measurement.reported and self.ran:
+            return self.measurement.speed.acceptance
+        return Share(sum(each.accepted for each in self.short), sum(each.drafted for each in self.short)).rate
+
+    @property
     def kept(self) -> Share:
         """Greedy repeats of one prompt draft alike, so they count once."""
-        samples = (sample for sample in self.measurement.samples if sample.workload in PROMPT_KINDS)
-        distinct = {(sample.workload, sample.depth, sample.accepted, sample.drafted) for sample in samples}
+        distinct = {(sample.workload, sample.depth, sample.accepted, sample.drafted) for sample in self.short}
         return Share(sum(each[2] for each in distinct), sum(each[3] for each in distinct))
 
     def to_json(self) -> dict[str, Any]:
@@ -149,18 +178,18 @@ def flag_table(home: Home, subjects: Sequence[Subject]) -> FlagTable:
 def compare(a: Subject, b: Subject, table: FlagTable) -> dict[str, Any]:
     """Ratios are B over A. `significant` is false where the samples can't tell, and null where a figure is missing."""
     one, other = a.measurement, b.measurement
-    speeds = [subject.measurement.speed if subject.ran else Speed() for subject in (a, b)]
-    # A probe and an audit ask different prompts, and only plain decode is equally fast on all.
-    alike = one.kind == other.kind or not any(Rung.parse(each.rung).speculation.types for each in (one, other))
-    depths = [_speed([speeds[0].decode_tps, speeds[1].decode_tps], speeds[0].by_prompt, speeds[1].by_prompt, 0)]
+    same_prompts = _same_prompts(a, b)
+    # Only plain decode is equally fast on all prompts.
+    alike = same_prompts or not any(Rung.parse(each.rung).speculation.types for each in (one, other))
+    short = [subject.by_prompt(numbered=same_prompts and one.kind == "audit") for subject in (a, b)]
+    depths = [_speed([a.decode_tps, b.decode_tps], short[0], short[1], 0)]
     if not alike and depths[0]["significant"]:
         depths[0]["significant"] = False
-    for depth in sorted({*speeds[0].by_depth, *speeds[1].by_depth}):
-        runs = [speed.by_depth.get(depth, []) for speed in speeds]
+    for depth in sorted({*a.by_depth, *b.by_depth}):
+        runs = [subject.by_depth.get(depth, []) for subject in (a, b)]
         depths.append(_speed([median(each) for each in runs], {"": runs[0]}, {"": runs[1]}, depth))
     rungs = [{"part": "rung", "subject": "rung", "a": one.rung, "b": other.rung}] if one.rung != other.rung else []
     memories = [subject.measurement.memory if subject.ran else Memory() for subject in (a, b)]
-    rates = [speed.acceptance for speed in speeds]
     return {
         "a": a.to_json(),
         "b": b.to_json(),
@@ -168,10 +197,22 @@ def compare(a: Subject, b: Subject, table: FlagTable) -> dict[str, Any]:
         "vram_mib": _vram(memories),
         "ram_mib": {"a": memories[0].ram_mib, "b": memories[1].ram_mib},
         "decode_tps": depths,
-        "acceptance": _pair(rates, alike and shares_differ(a.kept, b.kept)),
+        "acceptance": _pair([a.acceptance, b.acceptance], alike and shares_differ(a.kept, b.kept)),
         "divergence": _divergence(a.divergence, b.divergence),
-        "same_prompts": one.kind == other.kind,
+        "same_prompts": same_prompts,
     }
+
+
+def _same_prompts(a: Subject, b: Subject) -> bool:
+    """An audit's prompts depend on --prompts, --positions and the window."""
+    audits = [subject.measurement.audit for subject in (a, b)]
+    if not (audits[0] and audits[1]):
+        return a.measurement.kind == b.measurement.kind
+    digests = [audit.checks.get("acceptance", {}).get("prompts") for audit in audits if audit]
+    if all(digests):
+        return bool(digests[0] == digests[1])
+    mine, theirs = ([(sample.workload, sample.depth, sample.tokens) for sample in each.short] for each in (a, b))
+    return mine == theirs
 
 
 def _setup_differences(one: Measurement, other: Measurement, table: FlagTable) -> list[Difference]:

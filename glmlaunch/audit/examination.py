@@ -1,6 +1,6 @@
 """Put the trials to one server and then to the other, and collect the verdicts."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from glmlaunch.audit.checks import divergence, speed
@@ -16,11 +16,13 @@ from glmlaunch.audit.endpoint import Endpoint
 from glmlaunch.audit.meter import Meter, Work
 from glmlaunch.audit.options import CHECKS
 from glmlaunch.audit.plan import Plan
+from glmlaunch.audit.prompts import OWN
 from glmlaunch.audit.reply import made_no_draft
 from glmlaunch.audit.result import Check, Report, plain_does_too
 from glmlaunch.llama.client import RequestFailed
-from glmlaunch.measurement import Coverage, Sample
+from glmlaunch.measurement import PROMPT_KINDS, Coverage, Sample
 
+Step = Callable[[Endpoint], None]
 _NEED_REFERENCE = ("identity", "divergence", "payoff")
 
 
@@ -65,11 +67,11 @@ class Examination:
 
     def ask_plain(self, server: Endpoint) -> None:
         """A trial that failed under speculation is put to plain decode afresh, to see if that fails too."""
-        steps = {trial: trial.plain for trial in self.trials if trial in self.speculative.done}
+        steps: dict[Trial, Step] = {trial: trial.plain for trial in self.trials if trial in self.speculative.done}
         steps |= {trial: trial.fresh().speculative for trial in self.speculative.errors}
         self._ask(server, self.plain, steps, self.after)
 
-    def _ask(self, server: Endpoint, side: Side, steps: dict[Trial, Callable[[Endpoint], None]], later: Work) -> None:
+    def _ask(self, server: Endpoint, side: Side, steps: Mapping[Trial, Step], later: Work) -> None:
         server.meter = self.meter
         trials = list(steps)
         for index, trial in enumerate(trials):
@@ -145,7 +147,9 @@ class Examination:
     @property
     def samples(self) -> list[Sample]:
         """The speculating server's, under the workloads that a probe has."""
-        samples = [reply.sample(text.kind) for text, reply in self.texts.replies.items()]
+        # An operator's kind can be any word, and "depth" or "prefill" would be read as those workloads.
+        replies = self.texts.replies.items()
+        samples = [reply.sample(text.kind if text.kind in PROMPT_KINDS else OWN) for text, reply in replies]
         return samples + [run.sample("depth", level.depth) for level in self.depths.levels for run in level.runs]
 
     @property

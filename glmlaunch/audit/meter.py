@@ -28,6 +28,7 @@ class Meter:
         self._prefix = ""
         self._later = Work()
         self._loads_left = 0
+        self._decoded, self._decode_ms = 0, 0.0
 
     def stage(self, prefix: str, loads_left: int) -> None:
         self._prefix, self._loads_left = prefix, loads_left
@@ -54,10 +55,11 @@ class Meter:
     def count(self, prefilled: int, prompt_ms: float, decoded: int, decode_ms: float) -> None:
         pace = self.pace
         pace.prefilled(prefilled, prompt_ms)
-        # A few tokens say little about the speed.
-        speed = pace.decode_tps if decoded < 16 else None
         pace.decoded(decoded, decode_ms)
-        pace.decode_tps = speed or pace.decode_tps
+        # One answer's speed swings with its drafts and its company, so the ETA goes by all so far.
+        self._decoded, self._decode_ms = self._decoded + max(decoded - 1, 0), self._decode_ms + decode_ms
+        if self._decoded and self._decode_ms:
+            pace.decode_tps = self._decoded * 1000 / self._decode_ms
         pace.prefill_left = max(pace.prefill_left, self._later.prefill)
         pace.decode_left = max(pace.decode_left, self._later.decode)
         self._show()

@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import count
@@ -107,7 +108,9 @@ def _json_values(text: str, path: Path) -> Iterator[tuple[str, Any]]:
         try:
             value, at = decoder.raw_decode(text, start)
         except (ValueError, RecursionError) as error:
-            raise BadInput(f"{path}: line {line} is not JSON: {getattr(error, 'msg', 'too large')}.", _FORMS) from None
+            fault, fault_line = getattr(error, "msg", "too large"), getattr(error, "lineno", line)
+            where = f", found at line {fault_line}" * (fault_line != line)
+            raise BadInput(f"{path}: line {line} is not JSON: {fault}{where}.", _FORMS) from None
         if isinstance(value, list) and not any(isinstance(item, dict) and "role" in item for item in value):
             yield from ((f"item {number} of the list", item) for number, item in enumerate(value, start=1))
         else:
@@ -133,9 +136,8 @@ def _question(value: Any, place: str) -> Question:
     if not any(content.strip() for _, content in messages):
         raise BadInput(f"{place} has no prompt.", _FORMS)
     # JSON can spell half a surrogate pair, which can't be sent.
-    return Question(
-        kind.strip(), tuple((role, content.encode(errors="replace").decode()) for role, content in messages)
-    )
+    sendable = tuple((role, content.encode(errors="replace").decode()) for role, content in messages)
+    return Question(unicodedata.normalize("NFKC", kind).lower().strip(" .") or OWN, sendable)
 
 
 def _message(turn: Any, place: str) -> tuple[str, str]:

@@ -43,7 +43,7 @@ def compare(
     _show_differences(result["differences"])
     render.show("", render.table((" ", "A", "B", "B against A"), _rows(result), numeric=("A", "B")))
     if not result["same_prompts"]:
-        render.show("A probe and an audit ask different prompts, which moves speculation's figures.")
+        render.show("The two were asked different prompts, which moves speculation's figures.")
 
 
 def _sides(words: Sequence[str]) -> list[tuple[str | None, str]]:

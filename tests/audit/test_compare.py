@@ -67,6 +67,25 @@ def test_two_audits_by_id_and_by_file(box, record, kept, diverged, significant):
     assert result["acceptance"]["significant"] is result["divergence"]["significant"] is significant
 
 
+def audited(record, speeds, kept, prompts):
+    """An audit of the operator's own prompts, each asked once."""
+    usual = {"workload": "own", "depth": 50, "prompt_tokens": 1, "prompt_ms": 1, "tokens": 101, "drafted": 200}
+    samples = [Sample(decode_ms=1e5 / speed, accepted=kept, **usual) for speed in speeds]
+    audit = Audit(verdict="pass", checks={"acceptance": {"status": "pass", "prompts": prompts}})
+    return record(MTP, kind="audit", audit=audit, samples=samples)
+
+
+@pytest.mark.parametrize("same", [True, False])
+def test_audits_pair_prompt_by_prompt_if_they_asked_the_same(box, record, same):
+    first = audited(record, [10, 20, 40], 60, "one file")
+    second = audited(record, [12, 24.2, 47.9], 120, "one file" if same else "another")
+    result = box.run("compare", first, second, "--json").json
+    short = result["decode_tps"][0]
+    assert (short["a"], short["ratio"]) == pytest.approx((20, 1.2), rel=0.01)
+    assert (result["acceptance"]["a"], result["acceptance"]["b"]) == (0.3, 0.6)
+    assert result["same_prompts"] is short["significant"] is result["acceptance"]["significant"] is same
+
+
 def test_one_sample_a_side_or_none_tells_nothing(box, record):
     one, other = record(PLAIN, short=[10], deep=[]), record(MTP, short=[20], deep=[])
     reported = record(MTP, reported=True, reported_speed=Speed(decode_tps=30), samples=[])

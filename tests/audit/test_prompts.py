@@ -44,6 +44,7 @@ def test_each_form_gives_the_same_prompts(tmp_path, save, name, text):
     [
         (b"", "holds no prompt"),
         (b'"one"\n\n{"prompt": "two"\n', "line 3 is not JSON"),
+        (b'[\n"one",\n"two"\n"three"]', "found at line 4"),
         (b'"one"\n{"answer": "two"}', "line 2 has no prompt"),
         (b'"one"\n7', "line 2 has no prompt"),
         (b'{"messages": [{"role": "user"}]}', "content is not text"),
@@ -55,6 +56,12 @@ def test_a_bad_file_names_its_line(tmp_path, content, says):
     (tmp_path / "a.jsonl").write_bytes(content)
     with pytest.raises(BadInput, match=says):
         read_questions(tmp_path / "a.jsonl")
+
+
+def test_a_kind_is_one_kind_however_it_is_typed(tmp_path):
+    kinds = ["copy", "Copy", " COPY.", "\uff43opy"]
+    (tmp_path / "a.json").write_text(json.dumps([{"prompt": "one", "kind": kind} for kind in kinds]))
+    assert [question.kind for question in read_questions(tmp_path / "a.json")] == ["copy"] * 4
 
 
 @pytest.mark.parametrize("window", [256, 700, 131072])

@@ -1,6 +1,8 @@
 """`audit --url`, from the command line."""
 
 import base64
+import signal
+import threading
 
 import pytest
 
@@ -26,8 +28,8 @@ def test_without_a_reference_it_runs_what_it_can_and_stores_nothing(box, mtp):
 
 
 def test_the_terminal_shows_the_histogram_and_the_worst_place(box, synthetic, plain):
-    words = ("--url", synthetic, "--reference-url", plain, "--only", "divergence", "--fail-rate", "1%", *SMALL)
-    result = box.run("audit", *words, code=4)
+    limits = ("--only", "divergence", "--fail-rate", "1%", "--fail-gap", "50", *SMALL)
+    result = box.run("audit", "--url", synthetic, "--reference-url", plain, *limits, code=4)
     for part in ("the limit is a rate of 1%", "<= 0.5", "####", "The worst: ", "plain decode has [", ": fail"):
         assert part in result.out
     assert "teacher forcing" in result.err and "ETA" in result.err
@@ -99,6 +101,23 @@ def test_keys_and_passwords_are_sent_and_never_shown(box, proxy, mtp):
     assert "refuses the key" in wrong.err and "another-key" not in wrong.text
 
 
+def test_ctrl_c_does_not_wait_for_requests_that_share_slots(box, proxy, slotted):
+    stalled, released = threading.Event(), threading.Event()
+
+    def before(call):
+        if call.completes and call.body["id_slot"] == 2:
+            stalled.set()
+            released.wait()
+
+    process = box.start("audit", "--url", proxy(slotted[0], before).url, "--only", "concurrency")
+    try:
+        assert stalled.wait(120)
+        process.send_signal(signal.SIGINT)
+        assert process.wait(60) == 130
+    finally:
+        released.set()
+
+
 def test_a_server_that_is_not_there_or_is_something_else(box, proxy, plain):
     assert "did not answer" in box.run("audit", "--url", f"127.0.0.1:{free_port()}", code=75).err
     nonsense = proxy(plain, after=lambda call, answer: answer.clear())
@@ -121,7 +140,7 @@ def test_a_bad_address_is_refused_without_quoting_it(typed):
         (["--url", "U", "--draft", "1,2"], "--draft needs a server that glmlaunch loads"),
         (["--url", "U", "--only", "replays"], "Did you mean replay?"),
         (["--url", "U", "--fail-rate", "5"], "0.01 or as 1%"),
-        (["--url", "U", "--fail-gap", "nan"], "not a gap"),
+        (["--url", "U", "--fail-gap", "inf"], "not a gap"),
         (["--draft", "0,x"], "not a list of draft lengths"),
         (["--url", "U", "--prompts", "absent.txt"], "absent.txt"),
     ],

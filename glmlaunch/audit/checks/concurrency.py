@@ -1,7 +1,8 @@
 """`concurrency`: do requests that join, leave and reuse a slot get their own text?"""
 
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 
 from glmlaunch.audit.checks.texts import teacher_force
@@ -90,12 +91,8 @@ class Concurrency(Trial):
             finally:
                 under_way[index].set()
 
-        pool = ThreadPoolExecutor(len(self.requests))
-        try:
-            together = list(pool.map(join, range(len(self.requests))))
-        finally:
-            # After Ctrl-C the requests end with the server, which stops once this returns.
-            pool.shutdown(wait=False)
+        pending = [_in_background(join, index) for index in range(len(self.requests))]
+        together = [each.result() for each in pending]
         triples = enumerate(zip(self.requests, alone, together, strict=True))
         return [Answer(request, one, other, leaves=index == _LEAVER) for index, (request, one, other) in triples]
 
@@ -132,6 +129,20 @@ class Concurrency(Trial):
             if answer.gap is not None and answer.gap > self.plan.options.fail_gap:
                 return f"in company, request {number} strays from its own text by a gap of {answer.gap:.2f}"
         return None
+
+
+def _in_background(ask: Callable[[int], Reply], index: int) -> Future[Reply]:
+    """A pool's threads are awaited at exit, so Ctrl-C would have to wait for a slow server's answers."""
+    future: Future[Reply] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(ask(index))
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
 
 
 def _streamed(server: Endpoint, request: Request, under_way: threading.Event, *, leaves: bool) -> Reply:
