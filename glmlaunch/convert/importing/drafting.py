@@ -50,7 +50,9 @@ def locate(places: Places, binary: str | None, model: str | None) -> Located:
 
 
 def _with_default_row(launch: FoundLaunch) -> dict[str, str]:
-    return {**launch.env, **next((dict(row.env) for row in launch.rungs or () if row.is_default), {})}
+    """Without a default, the first row stands for it."""
+    row = max(launch.rungs or (), key=lambda row: row.is_default, default=None)
+    return {**launch.env, **dict(row.env if row else ())}
 
 
 class Drafter:
@@ -64,13 +66,15 @@ class Drafter:
         self.defaults = ServerDefaults(located.build, places.weights(located.model), self.table, self.notes)
         self.assigned_port = assigned_port
         self.secret_args, self.secret_env, self.added = self.translator.secrets()
+        if located.build and located.build.reads_config:
+            places.name_config_files()
         if self.launch.hub and not typed_model:
             self.added += self.translator.projector(located.model, self.launch.flags)
 
     def draft(self, name: str) -> Draft:
         launch, located = self.launch, self.located
         rungs, default = self._table()
-        if default:
+        if rungs:
             args = _shared([own for _, own in rungs.values()])
         else:
             flags = self._flags(())
@@ -136,7 +140,7 @@ def _check(home: Home, name: str, draft: Draft, table: FlagTable | None) -> None
     profile = launcher_for(home, name, draft).profile
     if table is None:
         return
-    for typed in dict.fromkeys([str(draft.default), *draft.rungs]):
+    for typed in dict.fromkeys(filter(None, [draft.default, *draft.rungs])):
         target = parse_target(profile, typed)
         flags = chosen_flags(profile, target, (), table, home.environ)
         build_command(profile, target.rung, flags, binary=str(profile.binary), table=table, devices=(), env=profile.env)

@@ -13,7 +13,9 @@ from glmlaunch.convert.read import FoundLaunch, HubReference, find_in_cache
 from glmlaunch.errors import BadInput, NotNow
 from glmlaunch.flags import Flag
 from glmlaunch.home import Home
+from glmlaunch.host.cache import xdg_folder
 from glmlaunch.launch.starter import find_binary
+from glmlaunch.llama import config
 from glmlaunch.llama.build import Build
 from glmlaunch.llama.weights import Weights, open_weights
 
@@ -47,7 +49,7 @@ class Places:
         if typed:
             return _existing(os.path.abspath(os.path.expanduser(typed)), "model", NEEDS_MODEL)
         if launch.hub:
-            return self.downloaded(launch.hub, f"Download it. {NEEDS_MODEL}")
+            return self.downloaded(launch.hub, "Download the model, or name its GGUF file with --model.")
         if launch.host_model is None:
             why = f"{launch.model} is inside a container" if launch.model else "It names no local model"
             raise BadInput(f"{why}, and a profile needs a file on this machine.", NEEDS_MODEL, kind="needs-model")
@@ -98,6 +100,13 @@ class Places:
         except BadInput as error:
             raise BadInput(error.message, f"{error.hint} {NEEDS_BINARY}", kind=error.kind) from None
         return None
+
+    def name_config_files(self) -> None:
+        """Their keys reach every plain llama-server on this machine, and no launch through glmlaunch."""
+        own = xdg_folder(self.home.environ, "XDG_CONFIG_HOME", ".config") / "llama.cpp" / "config.ini"
+        for path in (config.SYSTEM_CONFIG, own) if self.launch.image is None else ():
+            if keys := ", ".join(config.applied_keys(path)):
+                self.notes.leave_out(f"what {path} adds to this launch: {keys}. Put it in the profile")
 
     def weights(self, model: str) -> Weights | None:
         try:

@@ -1,7 +1,7 @@
 """A compose file, with its `.env`, its override file and the services that it extends."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,15 +22,18 @@ _REFERENCE = re.compile(r"\$(?:(\$)|([A-Za-z_]\w*)|\{)")
 _BRACED = re.compile(r"([A-Za-z_]\w*)(?:(:?[-+?])(.*))?", re.DOTALL)
 
 
-def read_compose(root: Entry, path: Path | None, base: str, context: Context) -> Iterator[Invocation]:
+def read_compose(
+    root: Entry, path: Path | None, base: str, context: Context, given: Mapping[str, str] | None = None
+) -> Iterator[Invocation]:
     project = _Project(base, context)
+    project.dotenv.update(given or {})
     services = dict(root["services"].fields)
     for override in _override_files(path):
         context.warn(Place(str(override)), "This file is applied too, as compose does.")
         for name, service in yamltree.load(context.read(override), str(override))["services"].fields.items():
             services[name] = _merged(services[name], service) if name in services else service
-    if root["include"].listed:
-        context.leave_out(root["include"].place, "the included files; import each by itself")
+    for entry in root["include"].listed:
+        yield from project.included(entry)
     limits.LAUNCHES.check(len(services), root.place)
     for name, service in services.items():
         service = project.extended(service, services)
@@ -115,6 +118,20 @@ class _Project:
 
     def _path(self, text: str, place: Place) -> str:
         return self.interpolate("${HOME}", place) + text[1:] if text.startswith("~") else text
+
+    def included(self, entry: Entry) -> list[Invocation]:
+        """It is a project of its own: paths start at its folder, and its `.env` fills in what ours lacks."""
+        if entry.fields.keys() - {"path"} or entry["path"].items:
+            self.context.leave_out(entry.place, "an include with options or overrides; import its file by itself")
+            return []
+        name = self._path(self._text(entry["path"] if entry.fields else entry), entry.place)
+        path = Path(located(self.context.unknowns.require(name), self.base))
+        text = self.context.read_side_file(path, entry.place, optional=True)
+        if text is None:
+            return []
+        self.context.spend(entry.place, 4 * len(text) + 1000)
+        with self.context.nested(entry.place):
+            return list(read_compose(yamltree.load(text, str(path)), None, str(path.parent), self.context, self.dotenv))
 
     def extended(self, service: Entry, services: dict[str, Entry]) -> Entry:
         extends = service["extends"]

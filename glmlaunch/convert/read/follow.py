@@ -11,8 +11,9 @@ from glmlaunch.convert.read import docker
 from glmlaunch.convert.read.context import Context
 from glmlaunch.convert.read.found import Place
 from glmlaunch.convert.read.invocation import Invocation, located
-from glmlaunch.convert.read.shell.interpreter import CaseSeen, Interpreter
+from glmlaunch.convert.read.shell.interpreter import Interpreter
 from glmlaunch.convert.read.shell.state import State, Variable
+from glmlaunch.convert.read.shell.subjects import CaseSeen
 from glmlaunch.convert.read.shell.variables import Surroundings
 from glmlaunch.convert.read.unknowns import first_marker
 from glmlaunch.convert.read.wrappers import split_options, starts_server, unwrap
@@ -28,8 +29,10 @@ class Follower:
         self.context = context
         self.base = base
         self.inherits = inherits
-        self.forced = forced or {}
-        self.cases: dict[Place, CaseSeen] = {}
+        self.forced = {name: value for name, value in (forced or {}).items() if not name.isdigit()}
+        # These are the outermost script's alone: functions and other scripts have their own.
+        self._arguments = {int(name): value for name, value in (forced or {}).items() if re.fullmatch("[1-9]", name)}
+        self.cases: dict[tuple[Place, str], CaseSeen] = {}
 
     def follow(self, invocation: Invocation, document: str | None = None) -> list[Invocation]:
         invocation = unwrap(invocation, self.context)
@@ -53,7 +56,9 @@ class Follower:
         inherits = self.inherits and caller.container is None
         surroundings = Surroundings(self.context, self.base, program, program, inherits, self.forced)
         variables = {name: Variable({"0": value}, exported=True) for name, value in caller.env.items()}
-        state = State(variables, arguments=caller.words[1:], folder=caller.folder)
+        given, self._arguments = dict(enumerate(caller.words)) | self._arguments, {}
+        arguments = tuple(given.get(number, "") for number in range(1, max(given) + 1))
+        state = State(variables, arguments=arguments, folder=caller.folder)
 
         def follow_inside(inner: Invocation, document: str | None) -> list[Invocation]:
             return self.follow(replace(inner, wrapper=caller.wrapper, container=caller.container), document)

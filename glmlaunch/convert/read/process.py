@@ -1,6 +1,7 @@
 """A running llama-server."""
 
 import os
+import re
 
 import psutil
 
@@ -11,6 +12,7 @@ from glmlaunch.convert.read.unknowns import MARKER
 from glmlaunch.convert.read.wrappers import starts_server
 from glmlaunch.errors import BadInput
 
+_NUMA_OPTIONS = {"interleave": "--interleave", "bind": "--membind", "prefer": "--preferred", "local": "--localalloc"}
 _FIND_IT = "`pgrep -a llama-server` lists the running servers."
 
 
@@ -19,7 +21,7 @@ def running_command(pid: int, context: Context) -> Invocation:
     try:
         process = psutil.Process(pid)
         words, env, folder, program = process.cmdline(), process.environ(), process.cwd(), process.exe()
-        wrapper = _wrapper(process)
+        wrapper = (*_scheduling(process), *_memory_policy(place, pid, context))
         contained = not os.path.samefile(f"/proc/{pid}/root", "/")
         replaced = os.readlink(f"/proc/{pid}/exe").endswith(" (deleted)")
     except (psutil.AccessDenied, PermissionError):
@@ -36,11 +38,10 @@ def running_command(pid: int, context: Context) -> Invocation:
         context.warn(place, "It runs in a container, so its paths are not this machine's.")
     if replaced:
         context.warn(place, "Its binary has been replaced or removed since it started.")
-    context.leave_out(place, "any memory policy from numactl, which a process does not show")
     return invocation
 
 
-def _wrapper(process: psutil.Process) -> tuple[str, ...]:
+def _scheduling(process: psutil.Process) -> tuple[str, ...]:
     """Wrappers are gone once they have executed the server, but some leave a trace."""
     ours = psutil.Process()
     words: tuple[str, ...] = ()
@@ -49,3 +50,18 @@ def _wrapper(process: psutil.Process) -> tuple[str, ...]:
     if (cpus := process.cpu_affinity()) and cpus != ours.cpu_affinity():
         words += ("taskset", "-c", ",".join(map(str, cpus)))
     return words
+
+
+def _memory_policy(place: Place, pid: int, context: Context) -> tuple[str, ...]:
+    """The first mapping is the program's own, which has the policy of the whole process."""
+    try:
+        with open(f"/proc/{pid}/numa_maps", errors="replace") as file:
+            policy = re.split(r" (?!\(many\))", file.readline().strip())[1]
+    except (FileNotFoundError, IndexError):  # A kernel without NUMA.
+        return ()
+    mode, _, nodes = policy.partition(":")
+    if mode in _NUMA_OPTIONS:
+        return "numactl", _NUMA_OPTIONS[mode] + f"={nodes}" * bool(nodes)
+    if mode != "default":
+        context.leave_out(place, f"the memory policy {policy}; add numactl to the profile's wrapper")
+    return ()

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from glmlaunch.convert.read import limits, yamltree
-from glmlaunch.convert.read.combinations import with_table
+from glmlaunch.convert.read.combinations import Rerun, Run, with_table
 from glmlaunch.convert.read.compose import read_compose
 from glmlaunch.convert.read.context import Context
 from glmlaunch.convert.read.follow import Follower
@@ -92,9 +92,9 @@ def _detect(text: str, path: Path | None) -> Format:
     if suffix == ".service" or (starts_as_ini and re.search(r"(?m)^[ \t]*\[Service\]", text)):
         return "systemd"
     if suffix in (".yaml", ".yml", ".json") or re.match(r"""["']?[\w.-]+["']? *:(\s|$)|\{\s*("|$)""", first):
-        keys = re.findall(r"""(?m)(?:^ *+|[{,] ?)["']?(services|models)["']? *:[\s{&]""", text)
+        keys = re.findall(r"""(?m)(?:^ *+|[{,] ?)["']?(services|include|models)["']? *:[\s{&]""", text)
         if keys or suffix in (".yaml", ".yml"):
-            return "compose" if "services" in keys else "llama-swap"
+            return "compose" if "services" in keys or keys == ["include"] else "llama-swap"
     return "router" if suffix == ".ini" or starts_as_ini else "shell"
 
 
@@ -106,12 +106,7 @@ def _read(text: str, source: str, path: Path | None, base: str, context: Context
     launches: list[FoundLaunch] = []
     for find in _entries(kind, text, source, path, base, context):
         follower = partial(Follower, context, base, inherits=kind in ("shell", "llama-swap"))
-        first_run = follower()
-        found = [each for invocation in find(first_run) for each in _served(invocation, base, context)]
-        if len(found) == 1 and first_run.cases:
-            rerun = partial(_rerun, find, follower)
-            found = [with_table(found[0], list(first_run.cases.values()), rerun, context)]
-        launches += found
+        launches += _launches(partial(_run, find, follower), base, context)
         limits.LAUNCHES.check(len(launches), source)
     if not launches:
         raise _nothing_found(source, kind, context)
@@ -121,8 +116,24 @@ def _read(text: str, source: str, path: Path | None, base: str, context: Context
 _Find = Callable[[Follower], list[Invocation]]
 
 
-def _rerun(find: _Find, follower: Callable[..., Follower], forced: Mapping[str, str]) -> list[Invocation]:
-    return find(follower(forced=forced))
+def _run(find: _Find, new_follower: Callable[..., Follower], forced: Mapping[str, str]) -> Run:
+    follower = new_follower(forced=forced)
+    try:
+        return Run(find(follower), list(follower.cases.values()))
+    except BadInput as error:
+        if error.kind == "too-large":
+            raise
+        return Run([], list(follower.cases.values()), error)
+
+
+def _launches(run: Rerun, base: str, context: Context) -> list[FoundLaunch]:
+    invocations, cases, error = run({})
+    if error:
+        raise error
+    found = [each for invocation in invocations for each in _served(invocation, base, context)]
+    if len(found) <= 1 and (tabled := with_table(found[0] if found else None, cases, run, context)):
+        return [tabled]
+    return found
 
 
 def _entries(kind: Format, text: str, source: str, path: Path | None, base: str, context: Context) -> Iterator[_Find]:
@@ -172,7 +183,7 @@ def _served(invocation: Invocation, base: str, context: Context) -> list[FoundLa
 
 def _nothing_found(source: str, kind: Format, context: Context) -> BadInput:
     message = f"{source}, read as {kind}, does not start llama-server."
-    unread = [str(note) for note in context.warnings if "can't be read" in note.text]
+    unread = [str(note) for note in context.warnings if re.search("can't be read|set -e", note.text)]
     names = sorted(context.missed, key=lambda name: not name.isdigit())[:5]
     if not names or unread:
         return BadInput(" ".join((message, *unread[:1])), f"Give {_FORMATS} that does, or a running server with --pid.")

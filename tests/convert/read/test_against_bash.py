@@ -48,6 +48,12 @@ c="S -x 'a b'"; eval "$c"; printf -v z '%s-%03d' a 7; S $z "$(printf '%s,' a b)"
 bash -c 'llama-server "$1" $0' zero 'o ne'; nohup llama-server bg >/dev/null 2>&1 & wait
 main() {⏎  local -a o=(⏎    -a 1 # why⏎    -b "$(echo 2)"⏎  )⏎  time S "${o[@]}" |⏎ cat⏎}⏎main "$@"
 set -- --ctx 5 -v; while [[ $# -gt 0 ]]; do case $1 in --ctx) c=$2; shift 2;; *) r+=("$1"); shift;; esac; done; S $c "${r[@]}"
+set -e; f() { return 1; }; f || a=1; ! f; false && b=1; true && false && c=1; if f; then :; fi; x=$(false; echo 2); S $a $x; f; S late
+set -e; set +e; false; x=$(false) || y=failed; S $y; set -o errexit; x=$(false); S late
+set -- -vc 5 -n7 -x -- -v r; while getopts :vc:n: o; do l+=("$o"); [[ $o == [cn] ]] && l+=("$OPTARG"); done; shift $((OPTIND-1)); S "${l[@]}" "$@"
+while getopts a: o; do S no; done; OPTIND=1; getopts :a: o -a; S $o $OPTIND
+shopt -s extglob⏎for v in 128 12k q8_0 ''; do case $v in +([0-9])) l+=n;; +([0-9])?(k|K)) l+=k;; @(q8|q5)_*) l+=q;; !(x)) l+=o;; esac; done; [[ abab == *(ab|a) && a != !(a) ]] && S $l
+declare -A m=([1/a]=x); k=1/a; a=(p); [[ -v m[$k] ]] && l+=1; [[ -v m[no] ]] && l+=2; [[ -v a[0] && ! -v a[1] && -v k ]] && l+=3; S $l
 exec llama-server first; S second
 """.strip().splitlines()
 

@@ -108,6 +108,13 @@ def test_compose_long_syntax_entrypoint_and_override(launch, tmp_path):
     assert found.flags == (Flag("--flash-attn", ("on",)),)
 
 
+def test_compose_include_is_a_project_of_its_own(launch, tmp_path):
+    inner = "services: {llm: {image: llama.cpp, volumes: [./m:/m], command: '-m /m/a.gguf -c ${C} -ncmoe ${N}'}}"
+    beside = {".env": "C=1", "llm/.env": "C=2\nN=3", "llm/compose.yaml": inner}
+    found = launch("include: [llm/compose.yaml]", "compose.yaml", beside=beside)
+    assert (found.host_model, found.ctx, found.n_cpu_moe) == (f"{tmp_path}/llm/m/a.gguf", 1, 3)
+
+
 PRESETS = "[*]\njinja = true\nc = 1\n[a]\nc = 9\n[a]\nLLAMA_ARG_MODEL = /a.gguf#note\nno-jinja = true\nncmoe = 8"
 
 

@@ -133,3 +133,59 @@ def test_named_presets_are_a_table_and_a_check_of_one_setting_is_not(launch):
     presets = f'case "${{1:-long}}" in long) C=9 N=2;; fast) C=3 N=1;; *) exit 1;; esac\n{RUN} -c $C -ncmoe $N'
     assert [(row.label, row.rung.ctx) for row in launch(presets).rungs] == [("long", 9), ("fast", 3)]
     assert launch(f"K=f16; case $K in f16|q8_0) ;; *) exit 1;; esac\n{RUN} -c 9 -ctk $K").rungs is None
+
+
+MTP = "--spec-type draft-mtp --spec-draft-n-max 2"
+ARMS = f"9/2) S='{MTP}';; 3/1) S=;;"
+TABLES = {
+    "nested": f"""case $C in
+        9) case $N in 2) S='{MTP}';; *) exit 1;; esac;;
+        3) case $N in 1) S=;; *) exit 1;; esac;;
+        *) exit 1;; esac""",
+    "under a verb": f"case ${{1:-start}} in start) case $C/$N in {ARMS} *) exit 1;; esac;; stop) exit;; *) exit; esac",
+    "set -e": f"set -e; check() {{ case $C/$N in {ARMS} *) return 1;; esac; }}; check",
+    "arguments": f'check() {{ case "$1/$2" in {ARMS} *) exit 1;; esac; }}; check "$C" "$N"',
+    "locals": f'check() {{ local c=$1 n=$2; case "$c/$n" in {ARMS} *) exit 1;; esac; }}; check "$C" "$N"',
+    "output": f'pick() {{ case $1 in {ARMS} *) return 1;; esac; echo "$S"; }}; S=$(pick "$C/$N") || exit 1',
+    "own arguments": f"set_n() {{ N=$1; }}; C=${{1:-9}}; set_n ${{2:-2}}; case $C/$N in {ARMS} *) exit 1;; esac",
+    "a function's $1": f'use() {{ N=$1; }}; case ${{1:-a}} in a) C=9 S="{MTP}"; use 2;; b) C=3; use 1;; *) exit; esac',
+}
+
+
+@pytest.mark.parametrize("shape", TABLES)
+def test_table_in_any_shape(launch, shape):
+    found = launch(f"C=${{C:-9}} N=${{N:-2}} S=\n{TABLES[shape]}\n{RUN} -c $C -ncmoe $N $S")
+    assert [(str(row.rung), row.is_default) for row in found.rungs] == [("9/2/f16+mtp", True), ("3/1/f16+none", False)]
+
+
+def test_guard_that_cannot_be_traced_to_the_launch_invents_no_rung(launch):
+    check = f"check() {{ local c=$(($1)) n=$(($2)); case $c/$n in {ARMS} *) exit 1;; esac; }}"
+    assert launch(f"{check}; check 9 2\n{RUN} -c 9 -ncmoe 2 $S").rungs is None
+
+
+def test_table_without_a_default(read):
+    reading = read(f'case "$1/$2" in {ARMS} *) exit 1;; esac\nnohup {RUN} -c $1 -ncmoe $2 $S')
+    (found,) = reading.launches
+    assert (found.ctx, found.spec_type, found.model) == (None, None, "/m.gguf")
+    assert [(str(row.rung), row.is_default) for row in found.rungs] == [("9/2/f16+mtp", False), ("3/1/f16+none", False)]
+    assert any("nohup" in note.text for note in reading.left_out)
+
+
+def test_unknown_value_counts_in_a_row_of_a_table_and_not_in_any_arm(launch):
+    script = f"C=9 N=2\ncase $C/$N in 9/2) T=1;; 3/1) T=$(nproc);; *) exit;; esac\n{RUN} -c $C -ncmoe $N -t $T"
+    with pytest.raises(BadInput, match="line 2: T can't be known"):
+        launch(script)
+    assert launch(f"case ${{1:-a}} in a) {RUN} -c 1;; b) {RUN} -c $(pick);; *) exit;; esac").ctx == 1
+
+
+def test_script_that_set_e_stops_says_where(launch):
+    with pytest.raises(BadInput, match="line 2: This command fails"):
+        launch(f"set -e\n[ 1 = 2 ]\n{RUN}")
+
+
+@pytest.mark.parametrize(
+    ("command", "file"),
+    [("cat /k", "/k"), ("head -n 1 /k", "/k"), ("head -1 </k", "/k"), ("head -c 8 /k", None), ("ls | head -n 1", None)],
+)
+def test_key_is_a_file_only_where_it_is_that_file(launch, command, file):
+    assert [secret.file for secret in launch(f'{RUN} --api-key "$({command})"').secrets] == [file]

@@ -15,6 +15,7 @@ from glmlaunch.convert.read.wrappers import split_options
 from glmlaunch.errors import BadInput
 
 DECLARATIONS = ("export", "local", "declare", "typeset", "readonly")
+_GETOPTS_PLACE = "place in getopts"
 
 
 def declare(command: str, typed: list[str], words: Words) -> Status:
@@ -84,6 +85,8 @@ def _set(arguments: list[str], words: Words) -> Status:
         long_name = rest.pop(0) if option.endswith("o") and rest else ""
         if "a" in option or long_name == "allexport":
             state.export_all = option[0] == "-"
+        if "e" in option or long_name == "errexit":
+            state.stops_on_error = option[0] == "-"
         if "f" in option or long_name == "noglob":
             state.no_globs = option[0] == "-"
     if rest:
@@ -141,9 +144,28 @@ def _leave(flow: Flow) -> Callable[[list[str], Words], Status]:
 
 
 def _getopts(arguments: list[str], words: Words) -> Status:
-    if len(arguments) > 2 or any(word.startswith("-") for word in words.variables.state.arguments[:1]):
-        raise unsupported(words, "getopts with options to read")
-    return False
+    variables = words.variables
+    letters, name, *given = [*arguments, "", ""][: max(2, len(arguments))]
+    at = _count([variables.value("OPTIND")])
+    word, *following = (given or list(variables.state.arguments))[at - 1 :] or [""]
+    words.context.unknowns.require(word[:2])
+    if len(word) < 2 or word[0] != "-" or word == "--":
+        variables.assign("OPTIND", str(at + (word == "--")))
+        return False
+    # bash keeps its place inside a cluster such as -vc to itself, too.
+    inside = _count([variables.value(_GETOPTS_PLACE)])
+    letter, rest = word[inside : inside + 1], word[inside + 1 :]
+    if letter == ":" or letter not in letters:
+        letter = "?"
+    elif f"{letter}:" in letters and (rest or following):
+        variables.assign("OPTARG", rest or following[0])
+        at, rest = at + (not rest), ""
+    elif f"{letter}:" in letters:
+        letter = ":" if letters.startswith(":") else "?"
+    variables.assign(name, letter)
+    variables.assign("OPTIND", str(at + (not rest)))
+    variables.state.variables[_GETOPTS_PLACE] = Variable({"0": str(inside + 1 if rest else 1)})
+    return True
 
 
 def read(command: str, arguments: list[str], document: str | None, words: Words) -> Status:

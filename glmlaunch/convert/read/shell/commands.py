@@ -5,6 +5,7 @@ import re
 import shlex
 import shutil
 from collections.abc import Callable, Mapping
+from itertools import takewhile
 from pathlib import Path
 from typing import Protocol
 
@@ -17,6 +18,7 @@ from glmlaunch.convert.read.shell import builtins
 from glmlaunch.convert.read.shell.lexer import Token
 from glmlaunch.convert.read.shell.printing import formatted, output_of
 from glmlaunch.convert.read.shell.state import State, Variable
+from glmlaunch.convert.read.shell.subjects import traced
 from glmlaunch.convert.read.shell.syntax import Script
 from glmlaunch.convert.read.shell.variables import Surroundings
 from glmlaunch.convert.read.shell.words import ASSIGNMENT, Words
@@ -93,6 +95,8 @@ class Command:
         """That of the last `$(...)`, which is not known where its output is not."""
         if not names or not re.search(r"\$\((?!\()|`", self.assignments[-1].text):
             return True
+        if self.state.status is False and re.match(r'\w+="?(\$\((?!\()|`)', self.assignments[-1].text):
+            return False
         return first_marker(self.variables.value(names[-1])) or True
 
     def _dispatch(self, name: str, arguments: list[str]) -> list[State]:
@@ -122,12 +126,16 @@ class Command:
         return self._program(name, arguments)
 
     def _call(self, script: Script, body: Node, arguments: list[str]) -> list[State]:
-        outer_arguments, self.state.arguments = self.state.arguments, tuple(arguments)
-        self.state.hidden += ({},)
-        results = self.shell.run(script, body, self.state)
+        state = self.state
+        outer = state.arguments, state.passed
+        typed = takewhile(lambda word: "@" not in word, (token.text for token in self.typed[1:]))
+        state.passed = tuple((str(number), traced(word, state)) for number, word in enumerate(typed, 1))
+        state.arguments = tuple(arguments)
+        state.hidden += ({},)
+        results = self.shell.run(script, body, state)
         for result in results:
             restore(result, result.hidden[-1])
-            result.hidden, result.arguments = result.hidden[:-1], outer_arguments
+            result.hidden, (result.arguments, result.passed) = result.hidden[:-1], outer
         return _returned(results)
 
     def _source(self, name: str, arguments: list[str]) -> list[State]:

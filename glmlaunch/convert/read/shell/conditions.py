@@ -7,7 +7,8 @@ import warnings
 from collections.abc import Callable, Sequence
 
 from glmlaunch.convert.read.shell.arithmetic import calculate
-from glmlaunch.convert.read.shell.patterns import matcher, with_classes
+from glmlaunch.convert.read.shell.parameters import subscript
+from glmlaunch.convert.read.shell.patterns import matches, with_classes
 from glmlaunch.convert.read.shell.state import Status
 from glmlaunch.convert.read.shell.words import Words
 from glmlaunch.convert.read.unknowns import first_marker
@@ -85,7 +86,10 @@ class _Test:
             status = self.variables.is_nonempty(text)
             return status if isinstance(status, str) else status == (symbol == "-n")
         if symbol == "-v":
-            return first_marker(text) or bool(self.variables.items(text))
+            name, _, index = text.removesuffix("]").partition("[")
+            items = self.variables.items(name) or {}
+            key = subscript(name, index, self.words) if index not in ("", "@", "*") else None
+            return first_marker(text, key or "") or (bool(items) if key is None else key in items)
         path = self.variables.path(text)
         if marker := first_marker(path):
             return marker
@@ -113,9 +117,10 @@ class _Test:
             return left < right if symbol == "<" else left > right
         if symbol == "=~":
             return self._search(left, right)
-        if symbol.startswith("-") or (self.extended and re.search(r"[@+*?!]\(", right)):
+        same = None if symbol.startswith("-") else matches(left, right) if self.extended else left == right
+        if same is None:
             return self.variables.unknown_status(left + symbol + right, "this kind of test is not supported")
-        return (bool(matcher(right).match(left)) if self.extended else left == right) == (symbol != "!=")
+        return same == (symbol != "!=")
 
     def _search(self, text: str, expression: str) -> Status:
         repeats, choices = (sum(map(expression.count, symbols)) for symbols in ("*+{", "?|"))

@@ -2,10 +2,9 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import chain, count
 from pathlib import Path
-from typing import NamedTuple
 
 from tree_sitter import Node
 
@@ -16,8 +15,9 @@ from glmlaunch.convert.read.shell.arithmetic import calculate
 from glmlaunch.convert.read.shell.builtins import is_nonzero
 from glmlaunch.convert.read.shell.commands import Command, Follow
 from glmlaunch.convert.read.shell.conditions import evaluate_test
-from glmlaunch.convert.read.shell.patterns import matcher
+from glmlaunch.convert.read.shell.patterns import matches
 from glmlaunch.convert.read.shell.state import State, Status, join, split
+from glmlaunch.convert.read.shell.subjects import CaseSeen, seen
 from glmlaunch.convert.read.shell.syntax import Script
 from glmlaunch.convert.read.shell.variables import Surroundings, Variables
 from glmlaunch.convert.read.shell.words import Words
@@ -31,23 +31,15 @@ _SETTINGS_FILE = re.compile(r"""(?:(?:cat|grep -v ['"]?\^?#['"]?) (\S+) ?\| ?xar
 _UNDECIDED_ROUNDS = 2
 
 
-class CaseSeen(NamedTuple):
-    """A `case` that was reached: its subject and patterns as typed, and the words its variables were given."""
-
-    place: Place
-    subject: str
-    patterns: tuple[str, ...]
-    sources: tuple[tuple[str, str], ...]
-
-
 class Interpreter:
-    def __init__(self, surroundings: Surroundings, follow: Follow, cases: dict[Place, CaseSeen]) -> None:
+    def __init__(self, surroundings: Surroundings, follow: Follow, cases: dict[tuple[Place, str], CaseSeen]) -> None:
         self.surroundings = surroundings
         self.context = surroundings.context
         self.follow = follow
         self.cases = cases
         self.testing = 0
         self.capturing = 0
+        self._open_case: Place | None = None
         self._scripts: dict[tuple[str, Place], Script] = {}
 
     def launches(self, text: str, start: Place, state: State) -> list[Invocation]:
@@ -69,7 +61,7 @@ class Interpreter:
         place = script.token(node).place
         self.context.spend(place, len(state.variables) + len(state.decisions))
         if node.type == "command":
-            return self._command(script, node, state)
+            return self._stopping_on_error(self._command(script, node, state), place)
         if node.type == "list":
             return self._list(script, node, state)
         compound: dict[str, Callable[[Script, Node, State], list[State]]] = {
@@ -131,6 +123,15 @@ class Interpreter:
         yield
         self.testing -= 1
 
+    def _stopping_on_error(self, states: list[State], place: Place) -> list[State]:
+        """`set -e`. A command that may or may not fail is taken to work."""
+        for state in states if not (self.testing or self.capturing) else ():
+            if state.stops_on_error and state.status is False and state.flow == "on":
+                state.flow = "exit"
+                if not (state.decisions or state.launches):
+                    self.context.warn(place, "This command fails, and set -e ends the script there.")
+        return states
+
     def _command(self, script: Script, node: Node, state: State) -> list[State]:
         tokens = script.tokens(node)
         words = self.words(state, tokens[0].place)
@@ -151,10 +152,11 @@ class Interpreter:
             node = node.children[0]
         with self._as_condition():
             states = self.run(script, node, state)
-        for symbol, following in reversed(links):
+        for left, (symbol, following) in reversed(list(enumerate(links))):
             succeeded, failed, leaving = split(states)
             going, skipping = (succeeded, failed) if symbol == "&&" else (failed, succeeded)
-            states = leaving + skipping + self._sequence(script, [following], going)
+            with self._as_condition() if left else nullcontext():
+                states = leaving + skipping + self._sequence(script, [following], going)
         return states
 
     def _pipeline(self, script: Script, node: Node, state: State) -> list[State]:
@@ -165,7 +167,8 @@ class Interpreter:
         return state.finish(True) if len(state.launches) > launched else [state]
 
     def _negated(self, script: Script, node: Node, state: State) -> list[State]:
-        states = self.run(script, node.named_children[0], state)
+        with self._as_condition():
+            states = self.run(script, node.named_children[0], state)
         for end in states:
             if isinstance(end.status, bool):
                 end.status = not end.status
@@ -195,8 +198,8 @@ class Interpreter:
         token = script.token(subject_node)
         subject = self.context.unknowns.without_unset(self.words(state, token.place).text(token.text))
         typed = [[script.token(value).text for value in arm.children_by_field_name("value")] for arm in arms]
-        sources = tuple((name, held.source) for name, held in state.variables.items())
-        self.cases.setdefault(token.place, CaseSeen(token.place, token.text, tuple(chain(*typed)), sources))
+        outer, self._open_case = self._open_case, token.place
+        self.cases.setdefault((token.place, token.text), seen(token.place, token.text, (*chain(*typed),), outer, state))
         done: list[State] = []
         untaken, falling = state.finish(True), list[State]()
         for arm, patterns in zip(arms, typed, strict=True):
@@ -208,16 +211,20 @@ class Interpreter:
             done += [end for end in ends if end.flow != "on"]
             going, falling = [end for end in ends if end.flow == "on"], []
             {";&": falling, ";;&": untaken}.get(arm.children[-1].type, done).extend(going)
+        self._open_case = outer
         return done + falling + [end for way in untaken for end in way.finish(True)]
 
     def _matches(self, subject: str, typed: list[str], words: Words) -> Status:
         patterns = [self.context.unknowns.without_unset(words.pattern(word)) for word in typed]
         if "*" in patterns:
             return True
-        if any(re.search(r"[@+*?]\(", pattern) for pattern in patterns):
-            return words.variables.unknown_status("|".join(typed), "extended patterns are not supported")
         self.context.spend(words.place, len(subject) * len(patterns))
-        return first_marker(subject, *patterns) or any(matcher(pattern).match(subject) for pattern in patterns)
+        if marker := first_marker(subject, *patterns):
+            return marker
+        results = [matches(subject, pattern) for pattern in patterns]
+        if None in results and not any(results):
+            return words.variables.unknown_status("|".join(typed), "its extended pattern is too involved")
+        return any(results)
 
     def _for(self, script: Script, node: Node, state: State) -> list[State]:
         head, *values, body = node.named_children

@@ -112,7 +112,7 @@ class Lexer:
                 self.at = self._end_of_commands(self.at + 2)
             elif char == "(" and _ARRAY_START.fullmatch(text, start, self.at):
                 self.at = self._end_of_commands(self.at + 1)
-            elif char == "(" and (also or (self.at > start and text[self.at - 1] in "@+*?")):
+            elif char == "(" and (also or (self.at > start and text[self.at - 1] in "@+*?!")):
                 self.at = self._closing(self.at, "()")
             elif char in also:
                 self.at += 1

@@ -128,6 +128,8 @@ def _edit(text: str, symbol: str, word: str, words: Expands) -> str:
     pattern, replacement = words.pattern(word), words.text(replacement)
     if marker := first_marker(pattern):
         return marker
+    if re.search(r"[@+*?!]\(", pattern):
+        return variables.unknown(word, "extended patterns are not supported in ${...}")
     limits.VALUE_LENGTH.check(len(replacement) * (len(text) if symbol == "//" else 1), variables.place)
     if symbol in ("/", "//") and not re.search(r"[*?[]", pattern):
         return text.replace(pattern, replacement, -1 if symbol == "//" else 1) if pattern else text

@@ -14,6 +14,8 @@ _CLASSES = {
     "blank": " \t", "xdigit": "0-9a-fA-F",
 }  # fmt: skip
 _ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "a": "\a", "b": "\b", "e": "\x1b", "f": "\f", "v": "\v", "s": " "}
+_EXTENDED = re.compile(r"([@+*?!])\(([^()]*)\)")
+_MOST_EXTENDED_WORK = 2_000
 _RANGE = re.compile(r"(-?[0-9]{1,18})\.\.(-?[0-9]{1,18})(?:\.\.-?([1-9][0-9]{0,17}))?")
 
 
@@ -25,6 +27,32 @@ def with_classes(pattern: str) -> str:
 @lru_cache(maxsize=256)
 def matcher(pattern: str) -> re.Pattern[str]:
     return re.compile(fnmatch.translate(with_classes(pattern).replace("[^", "[!")))
+
+
+def matches(text: str, pattern: str) -> bool | None:
+    """With extended patterns such as `@(a|b)` and `+([0-9])`. None where the answer could take long to find."""
+    if not re.search(r"[@+*?!]\(", pattern):
+        return bool(matcher(pattern).match(text))
+    parts = _EXTENDED.split(pattern)
+    if len(text) * len(pattern) > _MOST_EXTENDED_WORK or "(" in "".join(parts[::3]):
+        return None
+
+    def after(starts: set[int], choices: list[str]) -> set[int]:
+        spans = ((start, end) for start in starts for end in range(start, len(text) + 1))
+        return {end for start, end in spans if any(matcher(one).match(text[start:end]) for one in choices)}
+
+    # Every place in the text that the pattern so far can end at, so that nothing backtracks.
+    ends = after({0}, parts[:1])
+    for symbol, group, plain in zip(parts[1::3], parts[2::3], parts[3::3], strict=True):
+        choices = group.split("|")
+        if symbol == "!":
+            reached = {end for start in ends for end in set(range(start, len(text) + 1)) - after({start}, choices)}
+        else:
+            reached = fresh = after(ends, choices)
+            while symbol in "+*" and (fresh := after(fresh, choices) - reached):
+                reached = reached | fresh
+        ends = after(reached | ends if symbol in "?*" else reached, [plain])
+    return len(text) in ends
 
 
 def unescape(text: str, also: str = "\\'\"") -> str:

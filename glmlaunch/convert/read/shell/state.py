@@ -39,10 +39,13 @@ class State:
     # For each running function, what its local variables hide.
     hidden: tuple[Mapping[str, Variable | None], ...] = ()
     arguments: tuple[str, ...] = ()
+    # In a function, each argument's number with the word that its caller typed.
+    passed: tuple[tuple[str, str], ...] = ()
     folder: str | None = None
     folder_stack: tuple[str | None, ...] = ()
     export_all: bool = False
     no_globs: bool = False
+    stops_on_error: bool = False
     output: str = ""
     launches: tuple[Invocation, ...] = ()
     status: Status = True
