@@ -31,6 +31,7 @@ def test_llama_swap_model_starts_through_the_gate(box, measured, running):
     with running(argv, prefix="/llm", cwd="/") as (_, client):
         assert client.get("/props")["model_alias"] == "a ${b}"
         assert client.post("/completion", {"prompt": "a b c", "n_predict": 8})["timings"]["draft_n"] > 0
+    assert "has a profile already" in box.run("import", "-", input=result.out, code=2).err
     shutil.rmtree(home / "measurements")
     with pytest.raises(AssertionError, match="no passing measurement"), running(argv):
         pass

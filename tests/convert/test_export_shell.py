@@ -59,6 +59,8 @@ def test_guard_admits_only_what_was_measured(box, measured):
     plain = {"T_CTX": "256", "T_NCMOE": "0", "T_KV": "f16"}
     for words, env, rung in [((), {}, "+mtp3"), (("256/0/f16",), {}, "+none"), ((), plain, "+none")]:
         assert rung in check(box, script, *words, env=env).stdout
+    assert "+mtp3" in check(box, script, "512/1/Q8_0+MTP3").stdout
+    assert "1024/0/f16 was not measured" in check(box, script, "1K/0/f16").stderr
     for words, env in [(("512/1/q8_0+none",), {}), (("*",), {}), ((), {"T_CTX": "1024"}), (("--bogus",), {})]:
         refusal = check(box, script, *words, env=env)
         assert refusal.returncode == 2

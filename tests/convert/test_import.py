@@ -1,6 +1,7 @@
 import json
 import os
 import shutil
+import subprocess
 import tomllib
 from pathlib import Path
 
@@ -96,6 +97,24 @@ def test_running_server_comes_back_as_it_ran(box, any_server, tiny_qwen, running
         assert seen(client) == before == ("Tiny One", tiny_qwen.name, [512] * 4)
         with Client(f"http://127.0.0.1:{box.port}") as stranger, pytest.raises(Exception, match=r"401|key"):
             stranger.get("/slots")
+
+
+def test_running_server_keeps_its_memory_policy(box, old_server, tiny_qwen, running, program):
+    numactl = [program("numactl"), "--interleave=0"]
+    if subprocess.run([*numactl, "true"], capture_output=True).returncode:
+        pytest.skip("this kernel or sandbox allows no memory policy")
+    with running([*numactl, old_server, "-m", tiny_qwen, "-c", "256", "-t", "1", "--port", str(box.port)]) as (
+        server,
+        _,
+    ):
+        box.run("import", "--pid", server.pid, "--name", "p")
+    assert profiles(box)["p"]["wrapper"] == ["numactl", "--interleave=0"]
+
+
+def test_keys_of_the_users_config_file_are_named(box, imported):
+    (box.path / ".config/llama.cpp").mkdir(parents=True)
+    (box.path / ".config/llama.cpp/config.ini").write_text("[*]\nubatch-size = 64\n[other]\nthreads = 1\n")
+    assert "config.ini adds to this launch: ubatch-size." in imported("$S -m $M -c 512")[0].err
 
 
 def test_defaults_come_from_the_build_and_the_model(box, imported, old_server):

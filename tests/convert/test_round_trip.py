@@ -101,6 +101,13 @@ def test_shell_script(admitted, ladder, env, wrapper, has_key, default):
     assert all(meaning(launcher, name) in commands for name in rungs)
 
 
+def test_long_ladder_without_a_default(admitted):
+    launcher = admitted(rungs={f"r{at}": (f"{256 * at}/0/f16+none", {}) for at in range(1, 31)})
+    (again,) = import_again(launcher, shell_script(launcher).text, Choices(name="again"))
+    assert (again.profile.default, again.profile.rungs.keys()) == (None, launcher.profile.rungs.keys())
+    assert meaning(again, "r30") == meaning(launcher, "r30")
+
+
 @FEW
 @given(ladders(PRESET_TEXT, 1))
 def test_router_preset(admitted, ladder):

@@ -46,7 +46,9 @@ class Translator:
 
     def warn_of_fit(self, given: Sequence[Flag]) -> None:
         names = {self.table.canonical(flag.name): flag.values for flag in given}
-        placed = self.places.launch.n_cpu_moe or any(self.table.canonical(name) in names for name in _PLACEMENT_FLAGS)
+        launch = self.places.launch
+        placed = any(self.table.canonical(name) in names for name in _PLACEMENT_FLAGS)
+        placed = placed or bool(launch.n_cpu_moe) or any(row.rung.n_cpu_moe for row in launch.rungs or ())
         if names.get("--fit", ("on",))[0] not in ("off", "false", "0", "disabled") and not placed:
             self.notes.warn(
                 "It leaves placement to --fit, which every measured launch has off, so all layers go to the GPU. "

@@ -69,11 +69,16 @@ def _rows(
     names, separators = [braced or bare for braced, bare in zip(parts[1::3], parts[2::3], strict=True)], parts[::3]
     if not 0 < len(names) <= _MOST_VARIABLES or not all(separators[1:-1]) or outer.keys() >= set(names):
         return
-    limits.LAUNCHES.check(len(case.patterns), case.place)
+    limits.LAUNCHES.check(sum(map(len, case.arms)), case.place)
     other = rerun({**dict.fromkeys(names, _IN_NO_TABLE), **outer})
     if other.launches or other.error:
         return
-    for label in (re.sub(r"""["'\\]""", "", pattern) for pattern in case.patterns if pattern != "*"):
+    spelled: dict[tuple[int, str], _Row] = {}
+    for arm, label in _labels(case):
+        # `long | 131072/93/q5_1)` is one row, and needs one try.
+        if (arm, label) in spelled:
+            yield label, spelled[arm, label]
+            continue
         values = _values(label, separators)
         held = {**outer, **dict(zip(names, values, strict=False))}
         run = rerun(held) if values else Run([], [])
@@ -86,7 +91,15 @@ def _rows(
         if rows := next(filter(None, nested), None):
             yield from ((f"{label}/{rest}", row) for rest, row in rows.items())
         else:
-            yield label, _row(run, held, len(names) > 1, context)
+            row = _row(run, held, len(names) > 1, context)
+            if row.launch and (rung := row.launch.rung):
+                spelled |= {(arm, str(rung)): row, (arm, str(rung.triple)): row}
+            yield label, row
+
+
+def _labels(case: CaseSeen) -> Iterator[tuple[int, str]]:
+    for arm, patterns in enumerate(case.arms):
+        yield from ((arm, re.sub(r"""["'\\]""", "", pattern)) for pattern in patterns if pattern != "*")
 
 
 def _row(run: Run, held: Mapping[str, str], joint: bool, context: Context) -> _Row:

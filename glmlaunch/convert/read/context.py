@@ -11,6 +11,7 @@ from glmlaunch.convert.read.found import Note, Place
 from glmlaunch.convert.read.known import known_flags
 from glmlaunch.convert.read.pasted import straighten
 from glmlaunch.convert.read.secrets import Secrets, is_secret_name
+from glmlaunch.convert.read.shell.syntax import Script
 from glmlaunch.convert.read.unknowns import MARKER, Unknown, Unknowns
 from glmlaunch.errors import BadInput
 from glmlaunch.flags import FlagSpec, FlagTable
@@ -33,6 +34,7 @@ class Context:
         self.missed: dict[str, Place] = {}
         self._lacks_a_file = False
         self._texts: dict[Path, str] = {}
+        self._scripts: dict[tuple[str, Place], Script] = {}
         self._made_up_names: dict[Place, list[str]] = {}
         self._steps = 0
         self._depth = 0
@@ -122,6 +124,13 @@ class Context:
             limits.FILE_BYTES.check(len(raw), path)
             self._texts[path] = self.clean(decode(raw, path), path)
         return self._texts[path]
+
+    def parsed(self, text: str, start: Place) -> Script:
+        """Once, though each row of a table goes through it again."""
+        if (text, start) not in self._scripts:
+            self.spend(start, 4 * len(text))
+            self._scripts[text, start] = Script(text, start)
+        return self._scripts[text, start]
 
     def clean(self, text: str, source: object) -> str:
         if "\0" in text or MARKER.search(text):

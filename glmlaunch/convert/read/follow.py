@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import replace
-from itertools import count, takewhile
+from itertools import count, pairwise, takewhile
 from pathlib import Path
 
 from glmlaunch.convert.read import docker
@@ -42,6 +42,9 @@ class Follower:
             inside = docker.read_run(invocation, run_words, self.base, self.context)
             with self.context.nested(invocation.place):
                 return self.follow(inside) if inside else []
+        if ("glmlaunch", "serve") in pairwise(map(os.path.basename, invocation.words)):
+            self.context.warn(invocation.place, "This runs `glmlaunch serve`, so it has a profile already.")
+            return []
         if os.path.basename(invocation.words[0]) in _SHELLS:
             return self._shell(invocation, document)
         # A script may well be called llama-server, and add flags of its own.

@@ -27,6 +27,7 @@ from glmlaunch.flags import FlagTable
 from glmlaunch.text import decode
 
 _FORMATS = "a command line, shell script, systemd unit, llama-swap config, router preset or compose file"
+_WHY_NO_LAUNCH = re.compile("can't be read|set -e|glmlaunch serve|an include")
 _ROUTER_FLAGS = ("--models-", "--no-models-")
 
 
@@ -183,7 +184,7 @@ def _served(invocation: Invocation, base: str, context: Context) -> list[FoundLa
 
 def _nothing_found(source: str, kind: Format, context: Context) -> BadInput:
     message = f"{source}, read as {kind}, does not start llama-server."
-    unread = [str(note) for note in context.warnings if re.search("can't be read|set -e", note.text)]
+    unread = [str(note) for note in (*context.warnings, *context.left_out) if _WHY_NO_LAUNCH.search(note.text)]
     names = sorted(context.missed, key=lambda name: not name.isdigit())[:5]
     if not names or unread:
         return BadInput(" ".join((message, *unread[:1])), f"Give {_FORMATS} that does, or a running server with --pid.")

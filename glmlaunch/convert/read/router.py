@@ -60,7 +60,11 @@ def _setting(key: str, value: str, place: Place, context: Context) -> Section:
     context.spend(place, 500)
     by_variable = (spec for spec in (*(context.table or ()), *known_flags()) if spec.env == key)
     spec = context.flag(f"--{key}") or context.flag(f"-{key}") or next(by_variable, None)
-    spec = spec or context.flag(f"-{key.lower()}")
+    # Reading it in lower case would be a guess: C is the CPU mask and c the context.
+    if spec is None and (context.flag(f"--{key.lower()}") or context.flag(f"-{key.lower()}")):
+        raise BadInput(f"{place}: the router knows no key {key}, since letter case counts.", f"Write {key.lower()}.")
+    if re.fullmatch(r"""(["'])(-?[0-9.]+|.*\.gguf)\1""", value):
+        raise BadInput(f"{place}: in a preset, quotes are part of the value of {key}.", "Remove them.")
     if key in _ROUTER_KEYS or (spec and spec.name in _SET_BY_THE_ROUTER):
         context.leave_out(place, f"{key}, which is the router's business")
         return {}

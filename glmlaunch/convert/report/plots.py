@@ -172,7 +172,7 @@ def _audit_plots(facts: Facts) -> list[Plot]:
             f"Audit of {label(row)}",
             f"{check['diverged']:,} of {check['positions']:,} tokens differ from plain decode's choice. "
             "Small gaps are rounding; large ones are wrong tokens.",
-            partial(_draw_histogram, check["histogram"]),
+            partial(_draw_histogram, check["positions"] - check["diverged"], check["histogram"]),
             2.8,
         )
         for row, check in islice(checks, _MOST_HISTOGRAMS)
@@ -182,18 +182,21 @@ def _audit_plots(facts: Facts) -> list[Plot]:
     ]
 
 
-def _draw_histogram(histogram: Mapping[str, int], axes: Axes) -> None:
+def _draw_histogram(agreeing: int, histogram: Mapping[str, int], axes: Axes) -> None:
     """Its keys are the bins' upper edges, such as `<=0.5`, and `>2.0` for the last."""
     edges = [name.lstrip("<=>") for name in histogram]
     names = [
         f"over {edge}" if name.startswith(">") else f"{below} to {edge}"
         for name, below, edge in zip(histogram, ["0", *edges], edges, strict=False)
     ]
-    counts = list(histogram.values())
-    bars = axes.bar(range(len(counts)), counts, 0.9, color=COLOURS[0], tick_label=names)
+    counts, colours = [agreeing, *histogram.values()], [COLOURS[0], *[COLOURS[1]] * len(names)]
+    names = ["same\ntoken", *(name.replace(" to ", " to\n") for name in names)]
+    bars = axes.bar(range(len(counts)), counts, 0.9, color=colours, tick_label=names)
     axes.bar_label(bars, [f"{count:,}" for count in counts], padding=2)
-    axes.set_ylim(0, max(1, *counts) * 1.15)
-    axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
+    # One wrong token must show beside a thousand right ones.
+    axes.set_yscale("symlog", linthresh=1, linscale=0.5)
+    axes.set_ylim(0, max(1, *counts) * 3)
+    axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
     axes.set_xlabel("gap to plain decode's choice, nats")
-    axes.set_ylabel("tokens")
+    axes.set_ylabel("tokens, log scale")
     axes.grid(axis="y")

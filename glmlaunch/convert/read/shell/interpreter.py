@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
-from itertools import chain, count
+from itertools import count
 from pathlib import Path
 
 from tree_sitter import Node
@@ -40,7 +40,6 @@ class Interpreter:
         self.testing = 0
         self.capturing = 0
         self._open_case: Place | None = None
-        self._scripts: dict[tuple[str, Place], Script] = {}
 
     def launches(self, text: str, start: Place, state: State) -> list[Invocation]:
         launching = [end for end in self.run_text(text, start, state) if end.launches]
@@ -50,10 +49,7 @@ class Interpreter:
         return Words(Variables(self.surroundings, state, place), self._substitute)
 
     def run_text(self, text: str, start: Place, state: State) -> list[State]:
-        if (text, start) not in self._scripts:
-            self.context.spend(start, 4 * len(text))
-            self._scripts[text, start] = Script(text, start)
-        script = self._scripts[text, start]
+        script = self.context.parsed(text, start)
         with self.context.nested(start):
             return self._sequence(script, script.root.children, [state])
 
@@ -161,7 +157,8 @@ class Interpreter:
 
     def _pipeline(self, script: Script, node: Node, state: State) -> list[State]:
         output, launched = state.output, len(state.launches)
-        for stage in node.named_children:
+        # Of a `$(...)` only the output counts, and that is the last stage's.
+        for stage in node.named_children[-1 if self.capturing else 0 :]:
             state.output = output
             self._apart(script, [stage], state)
         return state.finish(True) if len(state.launches) > launched else [state]
@@ -199,10 +196,12 @@ class Interpreter:
         subject = self.context.unknowns.without_unset(self.words(state, token.place).text(token.text))
         typed = [[script.token(value).text for value in arm.children_by_field_name("value")] for arm in arms]
         outer, self._open_case = self._open_case, token.place
-        self.cases.setdefault((token.place, token.text), seen(token.place, token.text, (*chain(*typed),), outer, state))
+        self.cases.setdefault((token.place, token.text), seen(token.place, token.text, typed, outer, state))
         done: list[State] = []
         untaken, falling = state.finish(True), list[State]()
         for arm, patterns in zip(arms, typed, strict=True):
+            if not (untaken or falling):
+                break
             for way in untaken:
                 way.finish(self._matches(subject, patterns, self.words(way, script.token(arm).place)))
             taken, untaken, _ = split(untaken)

@@ -11,22 +11,25 @@ _LONGEST_SUBJECT = 1024
 
 
 class CaseSeen(NamedTuple):
-    """A `case` that was reached, in an arm of the one `within`. `subjects` has the most traced form first."""
+    """A `case` that was reached, in an arm of the one `within`. `subjects` has the most traced form first.
+
+    `arms` has each arm's patterns, as typed.
+    """
 
     place: Place
     subjects: tuple[str, ...]
-    patterns: tuple[str, ...]
+    arms: list[list[str]]
     within: Place | None
     has_locals: bool
 
 
-def seen(place: Place, subject: str, patterns: tuple[str, ...], within: Place | None, state: State) -> CaseSeen:
+def seen(place: Place, subject: str, arms: list[list[str]], within: Place | None, state: State) -> CaseSeen:
     subject = subject.replace('"', "")
     # A variable that only joins others stands for those.
     if (alone := VARIABLE.fullmatch(subject)) and len(VARIABLE.findall(source := _source(alone, state))) > 1:
         subject = source
     has_locals = any(_is_local(found, state) for found in VARIABLE.finditer(subject))
-    return CaseSeen(place, tuple(dict.fromkeys((traced(subject, state), subject))), patterns, within, has_locals)
+    return CaseSeen(place, tuple(dict.fromkeys((traced(subject, state), subject))), arms, within, has_locals)
 
 
 def traced(word: str, state: State) -> str:
