@@ -83,11 +83,11 @@ def proxy():
 
 @pytest.fixture
 def audit():
-    """`audit(url, reference, "replay,stop")` is the JSON of those checks."""
+    """`audit(url, reference, "replay,stop")` is the JSON of those checks. One open-ended text is enough for most."""
 
-    def run(server, reference, only=None, *, window=None, slots=None, **options):
+    def run(server, reference, only=None, *, window=None, slots=None, positions=256, **options):
         addresses = [each and Address.parse(getattr(each, "url", each), "--url") for each in (server, reference)]
-        chosen = Options(checks=choose_checks(only, None), **options)
+        chosen = Options(checks=choose_checks(only, None), positions=positions, **options)
         return audit_url(*addresses, chosen, window=window, slots=slots).to_json()
 
     return run

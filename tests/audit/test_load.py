@@ -2,7 +2,9 @@
 
 import pytest
 
-from glmlaunch.audit.checks.depths import depths_for
+from glmlaunch.audit.checks.depths import depths_for, drill
+from glmlaunch.audit.endpoint import Native
+from glmlaunch.llama.client import Client
 from tests.audit.proxy import Refuse
 
 
@@ -25,6 +27,13 @@ def test_drafts_that_stop_past_2048_tokens_fail(check, proxy, mtp, plain):
     front = proxy(mtp, to_plain_decode)
     found = check(front, plain, "long_prompt")
     assert (found["status"], found["depths"][0]["drafted"]) == ("fail", 0)
+
+
+@pytest.mark.parametrize("kind", ["none", "ngram-simple", "ngram-map-k", "ngram-map-k4v", "ngram-mod", "ngram-cache"])
+def test_the_drill_gets_a_draft_from_every_kind_of_speculation(start, kind):
+    with Client(start("--spec-type", kind)) as client:
+        server = Native.connect(client)
+        assert bool(server.ask(drill(server, server.raw("Hello"))).drafted) == (kind != "none")
 
 
 def refuse_large_limits(call):
@@ -75,7 +84,7 @@ def test_a_stray_token_in_company_fails_by_its_gap(check, proxy, slotted):
 
 def test_acceptance_is_the_servers_own_count(check, proxy, mtp):
     watched = proxy(mtp)
-    found = check(watched, None, "acceptance")
+    found = check(watched, None, "acceptance", positions=1024)
     timings = [call.answers[0]["timings"] for call in watched.calls if call.body.get("n_predict") == 256]
     accepted, drafted = (sum(each[key] for each in timings) for key in ("draft_n_accepted", "draft_n"))
     assert (found["status"], found["rate"]) == ("pass", accepted / drafted)

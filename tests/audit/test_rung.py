@@ -65,10 +65,8 @@ def test_a_failed_audit_vetoes_the_rung_until_its_check_passes(box, new_server, 
     assert first["verdict"] == "fail"
 
     # Neither leaving the check out, nor losing the reference that it needs, lifts the veto.
-    assert (
-        box.run("audit", RUNG, "--only", "acceptance", "--json", code=4).json["checks"]["acceptance"]["status"]
-        == "pass"
-    )
+    other = box.run("audit", RUNG, "--only", "acceptance", "--json", code=4).json
+    assert other["checks"]["acceptance"]["status"] == "pass"
     (box.path / "fail").write_text("-v spec-type")
     report = box.run("audit", RUNG, "--only", "divergence", "--fail-gap", "50", "--json", code=4).json
     assert report["checks"]["divergence"]["failed_in"] == first["id"]

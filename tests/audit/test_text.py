@@ -15,7 +15,7 @@ def is_text(call):
 
 
 def test_a_sound_server_passes_every_check_that_one_slot_allows(audit, mtp, plain):
-    checks = audit(mtp, plain)["checks"]
+    checks = audit(mtp, plain, positions=1024)["checks"]
     assert tuple(checks) == CHECKS
     assert checks.pop("payoff")["ratio"] > 0
     assert checks.pop("concurrency")["reason"] == "the server has one slot"
@@ -35,7 +35,7 @@ def test_nothing_passes_where_no_draft_is_made(audit, plain):
 
 def test_divergence_figures_match_an_independent_count(audit, proxy, synthetic, plain):
     watched = proxy(synthetic)
-    checks = audit(watched, plain, "identity,divergence", fail_gap=50)["checks"]
+    checks = audit(watched, plain, "identity,divergence", fail_gap=50, positions=1024)["checks"]
     texts = [(call.body["prompt"], call.answers[0]["tokens"]) for call in watched.calls if is_text(call)]
 
     # Another way to the same figures: let plain decode run on, and restart it after each token that it disowns.
@@ -87,7 +87,7 @@ def test_a_token_far_from_the_argmax_fails_with_its_true_gap(check, proxy, mtp, 
     assert found["worst"]["speculative"] == "A"
 
 
-@pytest.mark.parametrize(("limit", "status"), [(0.0005, "fail"), (0.001, "warn")])
+@pytest.mark.parametrize(("limit", "status"), [(1 / 257, "fail"), (1 / 255, "warn")])
 def test_the_rate_limit(check, proxy, mtp, plain, limit, status):
     spoiled = proxy(mtp, after=spoil_the_first_text(OTHER_TOKEN))
     assert check(spoiled, plain, "divergence", fail_gap=50, fail_rate=limit)["status"] == status

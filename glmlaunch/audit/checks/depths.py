@@ -153,10 +153,16 @@ class Depths(Trial):
 
 
 def drill(server: Endpoint, context: Prompt) -> Request:
-    """A request that every kind of speculation can draft: one token over and over, in prompt and answer."""
+    """A request that every kind of speculation can draft, whatever the model would say.
+
+    The prompt breaks off in the repeat of a passage, and the answer is that passage's next token over and over.
+    The repeated token alone would not do: ngram-simple drafts nothing from a match that lies so close.
+    """
     if isinstance(server, Native) and isinstance(context, list):
-        token = server.common_token()
-        return Request(context + [token] * _DRILL_TOKENS, _DRILL_TOKENS, cached=True, bias={token: CERTAIN})
+        token, third = server.common_token(), _DRILL_TOKENS // 3
+        words = server.tokenize(" ".join(PASSAGES))
+        start, rest = words[:third], words[third : 2 * third - 1]
+        return Request([*context, *start, token, *rest, *start], _DRILL_TOKENS, cached=True, bias={token: CERTAIN})
     text = context.text if isinstance(context, Question) else context
     return Request(server.raw(f"{text}\n{PASSAGES[0]}\n{PASSAGES[0][:40]}"), _RUN_TOKENS, cached=True)
 
