@@ -12,6 +12,16 @@ from tests.support.box import Box, until
 NAMED = '[rungs.long]\nrung = "512/1/q8_0+mtp3"\nargs = { --ubatch-size = 128 }\n'
 
 
+@pytest.fixture
+def box(box, tmp_path_factory):
+    """With warm caches: hashing the build and listing the fonts anew for each test is slow."""
+    (box.path / ".cache").mkdir(exist_ok=True)
+    for name in ("glmlaunch", "matplotlib"):
+        (shared := tmp_path_factory.getbasetemp() / f"convert-cache-{name}").mkdir(exist_ok=True)
+        (box.path / ".cache" / name).symlink_to(shared)
+    return box
+
+
 @pytest.fixture(scope="session")
 def probed_once(new_server, tiny_glm, tmp_path_factory):
     box = Box(tmp_path_factory.mktemp("probed"))

@@ -35,7 +35,7 @@ def test_sample_reads_without_its_machine_and_becomes_profiles(box, sample, new_
     expected = json.loads((sample / "expected.json").read_text())
     file = shutil.copytree(sample, box.path / "sample") / expected["file"]
     file.write_bytes(file.read_bytes().replace(b"@DIR@", bytes(file.parent)))
-    env = {"HOME": "/home/op", "XDG_CACHE_HOME": str(box.path / "cache")}
+    env = {"HOME": "/home/op", "XDG_CACHE_HOME": str(box.path / ".cache")}
     refused = expected["refuse_naming"]
     dry = box.run("import", file, "--dry-run", "--json", env=env, code=2 if refused else 0)
     if refused:

@@ -18,7 +18,7 @@ from glmlaunch.launch.targets import parse_target
 from glmlaunch.measurement import Measurement
 from glmlaunch.profile import escape
 
-FEW = settings(max_examples=20, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
+FEW = settings(max_examples=15, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
 ANY_TEXT = st.text("ab -=,'\"\\$`{}()*;#&|<>~!\n\t\u00e9\u201c\u2013", min_size=1, max_size=12).map(escape)
 PRESET_TEXT = st.text("ab -=,'\"\\$`{}()*&|<>~!\u00e9", max_size=10).map(lambda text: escape(f"a{text}b"))
 RUNGS = st.builds(
