@@ -1,4 +1,4 @@
-"""Run tests/guest/scenarios.py under a real systemd, in an emulated guest. Arguments go to pytest there.
+"""Run tests/guest/*_scenarios.py under a real systemd, each file in an emulated guest. Arguments go to pytest there.
 
 Needs root, `make llama`, and Debian's qemu-system-x86, mmdebstrap and e2fsprogs.
 """
@@ -11,7 +11,9 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
 import tomllib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -23,6 +25,7 @@ from tests.support.builds import DEV_CACHE, NEW_SERVER  # noqa: E402
 CACHE = DEV_CACHE / "guest"
 GUEST_PYTHON = "3.11"
 GUEST_PLATFORMS = ("manylinux_2_34_x86_64", "manylinux_2_28_x86_64", "manylinux2014_x86_64")
+NOTHING_SELECTED = 5
 TOOLS = {"qemu-system-x86_64": "qemu-system-x86", "mmdebstrap": "mmdebstrap", "debugfs": "e2fsprogs"}
 RUN = """#!/bin/sh -e
 cd /opt/payload
@@ -30,7 +33,9 @@ python3 -m venv --without-pip venv
 echo /opt/payload/site >venv/lib/python{python}/site-packages/payload.pth
 printf '#!/opt/payload/venv/bin/python\\nfrom glmlaunch.cli.main import main\\nmain()\\n' >venv/bin/glmlaunch
 chmod +x venv/bin/glmlaunch
-exec venv/bin/python -u -m pytest -v --color=no --tb=short --durations=0 -p no:cacheprovider guest/scenarios.py {words}
+cd guest
+export PYTEST_DISABLE_PLUGIN_AUTOLOAD=1
+exec ../venv/bin/python -u -m pytest -v -s --color=no --tb=short --durations=5 -p no:cacheprovider -p plugin {words}
 """
 
 
@@ -61,6 +66,18 @@ def fill(payload: Path, words: list[str]) -> None:
     (payload / "run").chmod(0o755)
 
 
+def run_guest(scenarios: Path) -> int:
+    name = scenarios.stem.removesuffix("_scenarios")
+    with tempfile.TemporaryDirectory(prefix="glmlaunch-guest-") as folder:
+        payload, began = Path(folder) / "payload", time.monotonic()
+        fill(payload, [scenarios.name, *sys.argv[1:]])
+        argv = ["bash", ROOT / "scripts" / "systemd-guest.sh", CACHE, payload]
+        with subprocess.Popen(argv, stdout=subprocess.PIPE, text=True, errors="replace") as guest:
+            for line in filter(str.strip, guest.stdout):
+                print(f"[{name} {time.monotonic() - began:.0f} s] {line}", end="", flush=True)
+        return guest.returncode
+
+
 def main() -> int:
     lacking = [f"the Debian package {package}" for tool, package in TOOLS.items() if not shutil.which(tool)]
     lacking += ["root"] if os.geteuid() else []
@@ -69,10 +86,11 @@ def main() -> int:
         print(f"The systemd test needs {', '.join(lacking)}.", file=sys.stderr)
         return 2
     os.umask(0o022)
-    with tempfile.TemporaryDirectory(prefix="glmlaunch-guest-") as folder:
-        payload = Path(folder) / "payload"
-        fill(payload, sys.argv[1:])
-        return subprocess.run(["bash", ROOT / "scripts" / "systemd-guest.sh", CACHE, payload]).returncode
+    dependencies()
+    with ThreadPoolExecutor() as pool:
+        statuses = list(pool.map(run_guest, sorted((ROOT / "tests" / "guest").glob("*_scenarios.py"))))
+    # With -k, one guest may have nothing to run.
+    return int(set(statuses) - {NOTHING_SELECTED} != {0})
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from glmlaunch.errors import BadInput, GlmlaunchError, NotNow
 
 DENIED = "denied"
-_ASK_TIMEOUT_S = 3
+_ASK_TIMEOUT_S = 20
 _REFUSAL = re.compile(r"Access denied|authentication required|Permission denied", re.IGNORECASE)
 _PROPERTIES = (
     "LoadState,ActiveState,SubState,UnitFileState,Result,MainPID,NRestarts,ExecMainCode,ExecMainStatus,"
@@ -88,7 +88,7 @@ class Manager:
         return shlex.join([*sudo, program, *(["--user"] if self.user else []), *words])
 
     def show(self, unit: str) -> UnitState:
-        """Without a manager that answers, the state has no properties."""
+        """Without a manager, the state has no properties."""
         properties: dict[str, list[str]] = {}
         for line in self._ask("show", unit, f"--property={_PROPERTIES}").split("\n"):
             name, _, value = line.partition("=")
@@ -134,12 +134,16 @@ class Manager:
         return {**self.environ, "LC_ALL": "C.UTF-8", "SYSTEMD_COLORS": "0", "SYSTEMD_PAGER": ""}
 
     def _ask(self, *words: str) -> str:
-        with contextlib.suppress(GlmlaunchError, OSError, subprocess.TimeoutExpired):
+        try:
             answer = subprocess.run(
                 self.argv(*words), env=self._env, stdin=subprocess.DEVNULL, capture_output=True, timeout=_ASK_TIMEOUT_S
             )
-            return os.fsdecode(answer.stdout)
-        return ""
+        except subprocess.TimeoutExpired:
+            # A slow manager is not an absent one: the unit may well exist.
+            raise self.failure(words[:2], f"no answer in {_ASK_TIMEOUT_S} s") from None
+        except (GlmlaunchError, OSError):
+            return ""
+        return os.fsdecode(answer.stdout)
 
 
 def notify_status(environ: Mapping[str, str], text: str) -> None:

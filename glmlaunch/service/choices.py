@@ -26,6 +26,7 @@ def changing(home: Home, progress: Progress = SILENT) -> Iterator[None]:
         raise file_error("read", home.path, error) from None
     try:
         _acquire(folder, progress)
+        os.set_inheritable(folder, True)
         try:
             yield
         finally:

@@ -8,14 +8,12 @@ from collections.abc import Iterator
 from glmlaunch.errors import GlmlaunchError
 from glmlaunch.host.systemd import DENIED
 from glmlaunch.progress import SILENT, Progress
+from glmlaunch.service.guardian import Guardian, starting
 from glmlaunch.service.managed import Service
 from glmlaunch.service.stops import last_stop
 from glmlaunch.text import duration
 
 _POLL_S = 0.5
-# It starts the unit when its stdin closes, which even our SIGKILL brings about. Its arguments are systemctl's.
-_GUARDIAN = """trap '' INT TERM HUP PIPE; unit=$1; shift; read _
-"$@" reset-failed "$unit"; exec "$@" start --no-block "$unit" """
 
 
 def clear_start_limit(service: Service) -> None:
@@ -86,20 +84,13 @@ def stopped(service: Service | None, progress: Progress = SILENT, timeout_s: flo
         yield
         return
     clear_start_limit(service)
-    guardian = subprocess.Popen(
-        ["/bin/sh", "-c", _GUARDIAN, "sh", service.unit, *service.manager.argv()],
-        env=dict(service.manager.environ),
-        stdin=subprocess.PIPE,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
-        start_new_session=True,
-    )
+    guardian = Guardian([starting(service)], service.manager.environ)
     try:
-        stop(service, progress)
-        yield
+        with guardian:
+            stop(service, progress)
+            yield
     finally:
-        guardian.communicate()
-        if guardian.returncode:
+        if guardian.failed:
             progress.warn(f"{service.unit} is down. Start it: {service.manager.command_line('start', service.unit)}")
         else:
             progress.note(f"Starting {service.unit} again.")

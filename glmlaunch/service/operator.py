@@ -68,6 +68,9 @@ def operating(home: Home, profile: str, words: Sequence[str]) -> Iterator[None]:
     A denial gets the exact line for sudo, which forgets PATH, the home and the variables.
     What root writes into the home goes to its owner, who must be able to go on without sudo.
     """
+    if not os.geteuid():
+        # sudo keeps a strict umask, and the unit's user must read a choice or a record the moment it is written.
+        os.umask(0o022)
     try:
         yield
     except GlmlaunchError as error:

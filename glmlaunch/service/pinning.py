@@ -43,8 +43,8 @@ def update(switch: Switch, options: Options, *, stop_unit: bool = False) -> Laun
             return _probe_and_move(switch, source, target, options)
         with control.stopped(switch.service, switch.progress):
             # The unit comes back on the new build, so that start needs the way back that --restart has.
-            restarts = bool(switch.service and switch.service.state.is_wanted)
-            return _probe_and_move(replace(switch, restart=switch.restart or restarts), source, target, options)
+            switch.restart |= bool(switch.service and switch.service.state.is_wanted)
+            return _probe_and_move(switch, source, target, options)
 
 
 def unpin(switch: Switch) -> GlmlaunchError | None:

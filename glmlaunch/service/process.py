@@ -17,6 +17,7 @@ from glmlaunch.rung import Rung
 _WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 # In /proc/PID/stat, counted from the field after the process's name.
 _STATE, _START_TICKS = 0, 19
+_TCP_LISTEN = "0A"
 
 
 def _words(pid: int, file: str) -> tuple[str, ...]:
@@ -31,6 +32,22 @@ def _stat(pid: int) -> list[str]:
         return Path(f"/proc/{pid}/stat").read_text(errors="replace").rpartition(")")[2].split()
     except OSError:
         return []
+
+
+def _open_files(pid: int) -> set[str]:
+    found = set()
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            found.add(os.readlink(link))
+    return found
+
+
+def _sockets(pid: int, table: str, last_column: int) -> list[list[str]]:
+    try:
+        lines = os.fsdecode(Path(f"/proc/{pid}/net/{table}").read_bytes()).split("\n")[1:]
+    except FileNotFoundError:
+        return []
+    return [line.split(None, last_column) for line in lines if line]
 
 
 def is_alive(pid: int) -> bool:
@@ -130,21 +147,20 @@ class Server:
 
     def is_listening(self) -> bool | None:
         """Whether the socket on its address is its own; None where this user can't look."""
-        import psutil
-
         host = ports.hosts(self.host)[0]
         try:
+            own = _open_files(self.pid)
+            # Not through psutil, which loses a socket's path if it has a space.
             if ports.is_unix_socket(host):
-                # The path in /proc/net/unix is cut at a space by psutil.
-                return any(
-                    c.laddr and host.startswith(str(c.laddr)) for c in psutil.Process(self.pid).net_connections("unix")
-                )
-            connections = psutil.Process(self.pid).net_connections("tcp")
-        except psutil.AccessDenied:
+                inodes = [row[6] for row in _sockets(self.pid, "unix", 7) if row[7:] == [host]]
+            else:
+                rows = [row for table in ("tcp", "tcp6") for row in _sockets(self.pid, table, 10)]
+                inodes = [row[9] for row in rows if row[3] == _TCP_LISTEN and row[1].endswith(f":{self.port:04X}")]
+        except PermissionError:
             return None
-        except psutil.Error:
+        except OSError:
             return False
-        return any(c.status == psutil.CONN_LISTEN and c.laddr.port == self.port for c in connections)
+        return any(f"socket:[{inode}]" in own for inode in inodes)
 
     def client(self, timeout_s: float, fallback_key: str | None = None) -> Client:
         host = ports.hosts(self.host)[0]

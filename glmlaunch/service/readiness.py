@@ -14,6 +14,8 @@ from glmlaunch.text import duration
 
 AT_THE_GATE = "waiting for the gate"
 _POLL_S = 0.1
+# Each look reads all of /proc, which a load of minutes should not pay for ten times a second.
+_SLOWEST_POLL_S = 0.5
 _HEALTH_TIMEOUT_S = 5
 # The first token comes from the prompt's pass. The later ones run the decode graph, and speculation with it.
 _TOKENS = 4
@@ -50,7 +52,7 @@ def await_token(
     def keep_waiting() -> None:
         if not is_alive(pid):
             raise ServerEnded(pid, server)
-        if time.monotonic() > deadline:
+        if (server or gate_counts) and time.monotonic() > deadline:
             raise RunFailed(
                 f"PID {pid} produced no token in {duration(timeout_s)}; its last step: {step}.",
                 "Look at its log, or allow more with --timeout.",
@@ -75,7 +77,7 @@ def await_token(
                 return Ready(server, time.monotonic() - began)
             except RequestFailed as error:
                 _raise_if_final(error, server)
-        time.sleep(_POLL_S)
+        time.sleep(min(_POLL_S + (time.monotonic() - began) / 10, _SLOWEST_POLL_S))
 
 
 def _watched(

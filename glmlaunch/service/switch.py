@@ -1,6 +1,5 @@
 """Save a choice, and restart on it in a way that can't leave the operator without a server."""
 
-import contextlib
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -14,6 +13,7 @@ from glmlaunch.launch.targets import axis_overrides, resolve
 from glmlaunch.progress import SILENT, Progress
 from glmlaunch.selection import Choice, Selection, Target
 from glmlaunch.service import control
+from glmlaunch.service.guardian import Guardian, starting, stopping, writing
 from glmlaunch.service.managed import Service, running_server, with_environment
 from glmlaunch.service.running import running_target
 from glmlaunch.service.timing import Timing
@@ -117,25 +117,32 @@ class Switch:
         units = [each for each in (service, self.other) if each]
         for each in units:
             control.clear_start_limit(each)
-        self.home.save_selection(self.profile, selection)
-        try:
-            for each in units:
-                control.stop(each, self.progress)
-            problem = self._start(service, launch.measurement.load_s) or self._wrong_rung(service, launch)
-        except GlmlaunchError as error:
-            if error.kind == DENIED:
-                self.home.save_selection(self.profile, saved)
+        with self._guardian(service, way_back) as guardian:
+            try:
+                self.home.save_selection(self.profile, selection)
+            except GlmlaunchError:
+                guardian.dismiss()
                 raise
-            problem = error.message
-        except KeyboardInterrupt:
-            self.home.save_selection(self.profile, way_back)
-            self.progress.note("Going back to the previous choice.")
-            with contextlib.suppress(GlmlaunchError):
-                self._resume_without_waiting(service)
-            raise
-        if problem:
-            self.progress.warn(f"{launch.rung} did not come up: {problem}")
-            raise self._roll_back(service, way_back, f"{self.profile} {launch.rung} did not come up: {problem}")
+            try:
+                for each in units:
+                    control.stop(each, self.progress)
+                problem = self._start(service, launch.measurement.load_s) or self._wrong_rung(service, launch)
+            except GlmlaunchError as error:
+                if error.kind == DENIED:
+                    guardian.dismiss()
+                    self.home.save_selection(self.profile, saved)
+                    raise
+                problem = error.message
+            except KeyboardInterrupt:
+                self.progress.note("Going back to the previous choice.")
+                raise
+            failure = None
+            if problem:
+                self.progress.warn(f"{launch.rung} did not come up: {problem}")
+                failure = self._roll_back(service, way_back, f"{self.profile} {launch.rung} did not come up: {problem}")
+            guardian.dismiss()
+        if failure:
+            raise failure
         if self.other and self.other.state.is_enabled:
             service.manager.run("enable", service.unit)
             self.other.manager.run("disable", self.other.unit)
@@ -172,12 +179,11 @@ class Switch:
             return [each for each in (self.other, service) if each.state.is_wanted]
         return [service]
 
-    def _resume_without_waiting(self, service: Service) -> None:
-        control.stop(service, self.progress)
-        for each in self._before(service):
-            if each.state.is_wanted:
-                control.clear_start_limit(each)
-                each.manager.run("start", "--no-block", each.unit)
+    def _guardian(self, service: Service, way_back: Selection) -> Guardian:
+        """The rollback for when we are interrupted or killed."""
+        steps = [writing(self.home.selection_path(self.profile), way_back.to_toml()), stopping(service)]
+        steps += [starting(each) for each in self._before(service) if each.state.is_wanted]
+        return Guardian(steps, self.home.environ)
 
     def _roll_back(self, service: Service, way_back: Selection, failure: str) -> GlmlaunchError:
         failure = failure.rstrip(".")

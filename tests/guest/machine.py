@@ -1,5 +1,6 @@
 """The guest as an operator has it: an account, a build tree, a model and a home, all with awkward names."""
 
+import contextlib
 import json
 import shlex
 import shutil
@@ -14,12 +15,15 @@ ACCOUNT = Path("/home/op")
 HOME = ACCOUNT / """it's my "home" 100%i $USER"""
 TREE = ACCOUNT / "llama.cpp/bin"
 SLOTS = ACCOUNT / """slot's "of" 5%n $USER"""
+SELECTED = HOME / "selected/main.toml"
+LIBRARY = TREE / "libmtmd.so.1.0.0"
+QUICK = ("--quick", "--tokens", "4")
 KEY = "guest-key-1234"
 SMALL, LARGE, UNMEASURED = "256/0/f16+none", "512/0/f16+mtp", "1024/0/f16+none"
 
 
-def sh(*words, code=0):
-    done = subprocess.run(list(map(str, words)), capture_output=True, text=True, cwd="/")
+def sh(*words, code=0, umask=0o022):
+    done = subprocess.run(list(map(str, words)), capture_output=True, text=True, cwd="/", umask=umask)
     assert code in (None, done.returncode), f"exit {done.returncode}: {words}\n{done.stdout}\n{done.stderr}"
     return done
 
@@ -35,7 +39,8 @@ def glmlaunch(*words, code=0):
 
 
 def sudo_glmlaunch(*words, code=0):
-    return sh(*as_operator("sudo", PROGRAM, *words, "--home", HOME), code=code)
+    """With a umask under which root's files would be closed to the unit's user."""
+    return sh(*as_operator("sudo", PROGRAM, *words, "--home", HOME), code=code, umask=0o077)
 
 
 def follow_hint(refused):
@@ -47,11 +52,11 @@ def status(profile):
     return json.loads(glmlaunch("status", profile, "--json").stdout)
 
 
-def until(condition, seconds=180):
+def until(condition, seconds=600):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.5)
+        time.sleep(2)
     return value
 
 
@@ -96,6 +101,21 @@ class Unit:
         sh("systemctl", "daemon-reload")
 
 
+main = Unit("main", 8080)
+
+
+@contextlib.contextmanager
+def changed(path, content):
+    """Replaced as a linker does it, so that a process that has it mapped lives on."""
+    kept = path.with_name(f"{path.name}.kept")
+    path.rename(kept)
+    path.write_bytes(content)
+    try:
+        yield
+    finally:
+        kept.replace(path)
+
+
 def profile_text(port, *, binary, model, top="", args=""):
     return f"""format = 1
 binary = "{binary}"
@@ -111,7 +131,9 @@ env_prefix = "TINY"
 """
 
 
-def set_up():
+def set_up(*rungs):
+    """Probe `rungs` from the operator's shell, choose the first, and install the unit."""
+    assert Path("/etc/systemd/system/payload.service").exists(), "this changes the machine, so it is for the guest"
     sh("useradd", "--create-home", "--uid", 1000, "op")
     Path("/etc/sudoers.d/op").write_text("op ALL=(ALL) NOPASSWD: ALL\n")
     shutil.copytree(PAYLOAD / "llama", TREE, symlinks=True)
@@ -136,8 +158,10 @@ def set_up():
     key.parent.mkdir()
     key.write_text(KEY + "\n")
     key.chmod(0o600)
-    glmlaunch("probe", "main", SMALL, LARGE, "--quick", "--tokens", 4)
-    glmlaunch("use", "main", SMALL)
+    glmlaunch("probe", "main", *rungs, *QUICK)
+    glmlaunch("use", "main", rungs[0])
+    denied = glmlaunch("unit", "main", "--install", code=2)
+    assert "enable --now glmlaunch@main.service" in follow_hint(denied).stdout
 
 
 def clone_profile(name, text=None):

@@ -49,7 +49,7 @@ def test_the_shipped_template_is_the_generators_and_is_sound(scope, analyze):
         assert exposure(analyze(text, "security", "--offline=true")) <= 3
 
 
-@pytest.mark.parametrize("run_as", ["root", "nobody"])
+@pytest.mark.parametrize("run_as", ["root", "daemon"])
 def test_a_generated_unit_is_sound_and_hardened(box, old_server, tiny_qwen, analyze, run_as):
     box.profile(old_server, tiny_qwen, args='--slot-save-path = "/srv/slots"')
     text = box.run("unit", "--run-as", run_as).out

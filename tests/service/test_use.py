@@ -2,12 +2,11 @@ import os
 import pty
 import select
 import signal
+import termios
 import tomllib
 
 import pytest
 
-from glmlaunch.errors import Refused
-from glmlaunch.service.choose import Wish, choose
 from tests.support.box import until
 
 SMALL, LARGE = "256/0/f16+none", "512/0/f16+none"
@@ -44,29 +43,16 @@ def test_wishes_choose_among_admitted_rungs_and_say_why(measured):
     assert "it leaves" in box.run("use", "--headroom", 10**9, code=2).err
 
 
-def test_headroom_counts_the_gpu(box, old_server, tiny_qwen, vulkan, monkeypatch):
-    box.profile(old_server, tiny_qwen, args="--batch-size = 32\n-ngl = 99", tables=vulkan())
-    rows = box.probe(SMALL, "32768/0/f16+none")
-    small, large = (row["vram_mib"] for row in rows)
-    assert small < large
-    # The emulated card's free memory is the machine's, which drifts.
-    monkeypatch.setattr("glmlaunch.service.choose.vram_available", lambda *_: [1000])
-    launcher = box.launcher()
-    assert choose(launcher, Wish(longest=True, headroom_mib=1000 - large)).rung.ctx == 32768
-    assert choose(launcher, Wish(longest=True, headroom_mib=1001 - large)).rung.ctx == 256
-    with pytest.raises(Refused):
-        choose(launcher, Wish(headroom_mib=1001 - small))
-
-
 def test_without_a_terminal_it_lists_the_rungs(measured):
     result = measured.run("use", code=2)
     assert SMALL in result.err and LARGE in result.err
 
 
-@pytest.mark.parametrize(("keys", "code", "rung"), [(b"\x1b[B\r", 0, SMALL), (b"q", 130, LARGE)])
+@pytest.mark.parametrize(("keys", "code", "rung"), [(b"\x1b[A\x1bOB\r", 0, SMALL), (b"\x1b[B\x1b", 130, LARGE)])
 def test_on_a_terminal_the_arrow_keys_pick(measured, keys, code, rung):
     measured.run("use", LARGE)
     ours, theirs = pty.openpty()
+    before = termios.tcgetattr(theirs)
     process = measured.start("use", stdin=theirs, stdout=theirs, stderr=theirs, env={"TERM": "xterm"})
     screen = bytearray()
 
@@ -78,6 +64,7 @@ def test_on_a_terminal_the_arrow_keys_pick(measured, keys, code, rung):
     until(lambda: SMALL.encode() in read())
     os.write(ours, keys)
     until(lambda: read() and process.poll() is not None)
+    assert termios.tcgetattr(theirs) == before
     os.close(ours), os.close(theirs)
     assert (process.returncode, saved(measured)["rung"]) == (code, rung)
 

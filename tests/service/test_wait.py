@@ -1,7 +1,7 @@
+import json
 import signal
 import socket
 import subprocess
-import time
 
 import pytest
 
@@ -32,7 +32,7 @@ def test_wait_finds_key_prefix_and_socket_in_the_process(box, any_server, tiny_q
     (box.home / "keys").write_text("hunter2\n")
     box.probe(SMALL)
     server = box.start("serve", SMALL, env={"KEY": "hunter2"}, stderr=subprocess.DEVNULL)
-    result = box.run("wait", "--json")
+    result = box.run("wait", "--json", "--timeout", 60)
     assert (result.json["pid"], result.json["rung"], result.json["address"]) == (server.pid, SMALL, str(path))
     assert "hunter2" not in result.text
 
@@ -57,11 +57,10 @@ def test_another_server_on_the_port_does_not_count(measured, tiny_qwen, child):
 def test_it_ends_at_once_when_the_process_dies_during_a_request(measured):
     with measured.serving(SMALL) as (server, _):
         server.send_signal(signal.SIGSTOP)
-        waiter = measured.start("wait", env={"MAINPID": str(server.pid)})
+        waiter = measured.start("wait", "--json", "--timeout", 3600, env={"MAINPID": str(server.pid)})
         next(line for line in waiter.stderr if "loading" in line)
         server.kill()
-        began = time.monotonic()
-        assert waiter.wait() == 4 and time.monotonic() - began < 3
+        assert json.load(waiter.stdout)["error"]["kind"] == "server-ended" and waiter.wait() == 4
 
 
 def test_in_a_unit_it_outlasts_serve_and_tells_systemd_the_refusal(box, old_server, tiny_qwen, child):

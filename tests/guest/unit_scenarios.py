@@ -1,14 +1,11 @@
-"""The service under a real systemd. Runs only inside the guest of scripts/test_systemd.py, in this order."""
+"""The unit under a real systemd. Runs only inside a guest of scripts/test_systemd.py, in this order."""
 
-import contextlib
 import json
 import os
 import re
 import shutil
 import signal
 import stat
-import subprocess
-import time
 import urllib.error
 from pathlib import Path
 
@@ -17,63 +14,33 @@ from machine import (
     ACCOUNT,
     HOME,
     KEY,
-    LARGE,
+    LIBRARY,
     PAYLOAD,
     PROGRAM,
+    QUICK,
+    SELECTED,
     SLOTS,
     SMALL,
     TREE,
     UNMEASURED,
     Unit,
     as_operator,
+    changed,
     clone_profile,
-    follow_hint,
     glmlaunch,
+    main,
     profile_text,
     set_up,
     sh,
     status,
     sudo_glmlaunch,
     until,
-)  # fmt: skip
-
-main = Unit("main", 8080)
-SELECTED = HOME / "selected/main.toml"
-LIBRARY = TREE / "libmtmd.so.1.0.0"
-QUICK = ("--quick", "--tokens", "4")
+)
 
 
 @pytest.fixture(scope="module", autouse=True)
 def installed():
-    assert Path("/etc/systemd/system/payload.service").exists(), "this changes the machine, so it is for the guest"
-    set_up()
-    denied = glmlaunch("unit", "main", "--install", code=2)
-    assert "enable --now glmlaunch@main.service" in follow_hint(denied).stdout
-
-
-@pytest.fixture(autouse=True)
-def journal():
-    since = f"@{int(time.time())}"
-    yield
-    print(sh("journalctl", "--since", since, "-o", "cat", "-n", 70, "-u", "glmlaunch@*", "-u", "user@*").stdout)
-
-
-@pytest.fixture
-def running():
-    if main["ActiveState"] != "active":
-        main.restart()
-
-
-@contextlib.contextmanager
-def changed(path, content):
-    """Replaced as a linker does it, so that a process that has it mapped lives on."""
-    kept = path.with_name(f"{path.name}.kept")
-    path.rename(kept)
-    path.write_bytes(content)
-    try:
-        yield
-    finally:
-        kept.replace(path)
+    set_up(SMALL)
 
 
 def assert_fails_once(exit_code, reason):
@@ -156,82 +123,11 @@ def test_a_late_mount_is_waited_for():
     assert (main["MainPID"], main["NRestarts"]) == (waiting, "0")
 
 
-def test_use_restart_switches(running):
-    before = SELECTED.read_text()
-    denied = glmlaunch("use", "main", LARGE, "--restart", code=2)
-    assert SELECTED.read_text() == before and main.ctx == 256
-    assert f"now runs {LARGE}" in follow_hint(denied).stdout
-    assert main.ctx == 512 and main.answers()
-    assert SELECTED.owner() == "op"
-
-
-def test_a_switch_that_fails_rolls_back(running):
-    before = SELECTED.read_text()
-    (ACCOUNT / "break-256").touch()
-    try:
-        failed = sudo_glmlaunch("use", "main", SMALL, "--restart", code=5)
-    finally:
-        (ACCOUNT / "break-256").unlink()
-    assert f"{LARGE} runs again" in failed.stderr and "exited with status 1" in failed.stderr
-    assert SELECTED.read_text() == before and main.ctx == 512 and main.answers()
-
-
-def test_use_refuses_when_the_unit_overrides_the_choice():
-    file = Path("/etc/glmlaunch.d/main.env")
-    file.write_text("TINY_CTX=512\n")
-    try:
-        assert f"TINY_CTX=512 in {file}" in glmlaunch("use", "main", SMALL, code=2).stderr
-    finally:
-        file.unlink()
-
-
-def test_probe_stop_unit_starts_it_again_after_ctrl_c(running):
-    words = ["env", "UBATCH=32", PROGRAM, "probe", "main", SMALL, "--tokens", "100", "--stop-unit", "--home", HOME]
-    with subprocess.Popen(words, stderr=subprocess.PIPE, text=True, start_new_session=True) as probe:
-        next(line for line in probe.stderr if "loading" in line)
-        assert main["ActiveState"] == "inactive"
-        os.killpg(probe.pid, signal.SIGINT)
-        assert probe.wait() == 130
-    assert json.loads(glmlaunch("wait", "main", "--json").stdout)["rung"] == LARGE
-
-
-def test_a_pinned_service_survives_a_changed_build_tree(running):
-    glmlaunch("pin", "main")
-    with changed(LIBRARY, b"half a library"):
-        assert [file["how"] for file in status("main")["changed_files"] if LIBRARY.name in file["path"]]
-        main.restart()
-        assert main.answers()
-    assert main.proc("exe").readlink().is_relative_to(HOME / "builds")
-    assert str(TREE) not in main.proc("maps").read_text()
-
-
-def test_pin_update_moves_the_service_to_a_new_build(running):
-    before = main.proc("exe").readlink()
-    with changed(LIBRARY, LIBRARY.read_bytes() + b"rebuilt"):
-        sudo_glmlaunch("pin", "main", "--update", "--stop-unit", *QUICK)
-    assert main.answers() and main.proc("exe").readlink() != before
-    assert {path.owner() for path in HOME.rglob("*")} == {"op"}
-
-
-def test_replace_moves_to_another_profile_and_back_when_that_fails(running):
-    other = Unit("other", 8080)
-    clone_profile("other")
-    sh("env", "UBATCH=32", PROGRAM, "unit", "other", "--install", "--home", HOME)
-    (ACCOUNT / "break-256").touch()
-    sudo_glmlaunch("use", "other", SMALL, "--replace", "main", code=5)
-    (ACCOUNT / "break-256").unlink()
-    assert main.answers() and not (HOME / "selected/other.toml").read_text().count("rung")
-    sudo_glmlaunch("use", "other", SMALL, "--replace", "main")
-    assert other.answers() and other["UnitFileState"] == "enabled"
-    assert (main["ActiveState"], main["UnitFileState"]) == ("inactive", "disabled")
-    other.systemctl("disable", "--now")
-
-
 def test_a_rollback_that_fails_too_exits_6_and_the_start_limit_ends_the_loop():
     main.override("[Service]\nRestartSec=0\n")
     (ACCOUNT / "break-llama-server").touch()
     try:
-        assert "did not come up either" in sudo_glmlaunch("use", "main", LARGE, "--restart", code=6).stderr
+        assert "did not come up either" in sudo_glmlaunch("use", "main", SMALL, "--restart", code=6).stderr
         until(lambda: "repeated too quickly" in sh("journalctl", "-u", main.name).stdout)
     finally:
         (ACCOUNT / "break-llama-server").unlink()
@@ -246,8 +142,8 @@ def test_the_user_unit_starts():
     sh("loginctl", "enable-linger", "op")
     until(lambda: sh(*as_operator("systemctl", "--user", "is-system-running"), code=None).stdout == "running\n")
     assert "systemctl --user enable --now" in glmlaunch("unit", "mine", "--user", "--install").stdout
-    glmlaunch("use", "mine", LARGE, "--restart")
-    assert mine.answers() and mine.ctx == 512
+    glmlaunch("use", "mine", SMALL, "--restart")
+    assert mine.answers() and mine.proc("exe").readlink() == TREE / "llama-server"
     assert status("mine")["unit"]["scope"] == "user"
     mine.systemctl("stop")
 
