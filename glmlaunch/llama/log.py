@@ -6,7 +6,7 @@ import signal
 from glmlaunch.measurement import Failure
 from glmlaunch.text import mib
 
-_BUFFER = re.compile(r"(\S+) +(model|KV|RS|compute|output|LoRA) buffer size = *([\d.]+) MiB")
+_BUFFER = re.compile(r"(\w+): +(\S+) +(\w+) buffer size = *([\d.]+) MiB")
 _NEW_CONTEXT = "constructing llama_context"
 _ASKED = (
     (re.compile(r"allocating ([\d.]+) MiB on device"), 1.0),
@@ -29,17 +29,16 @@ SLOW_ATTENTION = "no FlashAttention vector kernel compiled"
 
 
 def device_buffers(log: str) -> dict[str, float]:
-    """MiB by buffer type, such as CUDA0. A context can reserve its compute buffer again, and the last size holds."""
+    """MiB by buffer type, such as CUDA0."""
     totals: dict[str, float] = {}
     for context in log.split(_NEW_CONTEXT):
-        compute: dict[str, float] = {}
-        for device, kind, size in _BUFFER.findall(context):
-            if kind == "compute":
-                compute[device] = float(size)
-            else:
+        reserved = set()
+        for function, device, kind, size in _BUFFER.findall(context):
+            # Every context reserves its compute buffer again later, in lines that don't say whose it is.
+            if kind != "compute" or (function, device) not in reserved:
                 totals[device] = totals.get(device, 0) + float(size)
-        for device, size in compute.items():
-            totals[device] = totals.get(device, 0) + size
+            if kind == "compute":
+                reserved.add((function, device))
     return totals
 
 
@@ -50,15 +49,28 @@ def bad_argument(log: str) -> str | None:
 
 def allocation_failure(log: str) -> Failure | None:
     errors = _last_lines(log)
-    named = next(((cause, message) for cause, pattern, message in _ALLOCATIONS if re.search(pattern, errors)), None)
+    named = _named_allocation(errors)
     if not (_NO_MEMORY.search(errors) or (named and named[0] != "mtp-context")):
         return Failure(cause=named[0], message=f"{named[1]}: {error_line(errors)}") if named else None
-    cause, message = named or ("out-of-memory", "it ran out of memory")
+    cause, message = named or _named_allocation(_lost_words(log)) or ("out-of-memory", "it ran out of memory")
     asked = next((float(found[1]) * scale for rule, scale in _ASKED if (found := rule.search(errors))), None)
     on_host = bool(_ON_HOST.search(errors))
     if asked:
         message += f" ({mib(asked)} of {'RAM' if on_host else 'VRAM'} asked)"
     return Failure(cause=cause, message=message, asked_mib=asked and round(asked, 2), on_host=on_host)
+
+
+def _named_allocation(errors: str) -> tuple[str, str] | None:
+    return next(((cause, message) for cause, pattern, message in _ALLOCATIONS if re.search(pattern, errors)), None)
+
+
+def _lost_words(log: str) -> str:
+    """Older builds crash before their logger has named the buffer. It is the one after the last that they got."""
+    _, *contexts = log.split(_NEW_CONTEXT)
+    got = {kind for _, _, kind, _ in _BUFFER.findall(contexts[0])} if len(contexts) == 1 else set()
+    if got == {"output"}:
+        return "failed to allocate buffer for kv cache"
+    return "failed to allocate compute" if "KV" in got and "compute" not in got else ""
 
 
 def explain_exit(log: str, status: int, *, loaded: bool) -> Failure:
