@@ -75,8 +75,11 @@ class Bench:
     def check(self):
         box, card = self.box("calibrated"), nvml.cards()[0]
         self.record(card=asdict(card), driver=nvml.driver_version(), idle=asdict(nvml.read(card.uuid)))
+        self.record(listed=box.launcher().build.ask("--list-devices").stdout)
         (row,) = box.probe(REFERENCE_RUNG)
         print(json.dumps(row))
+        log = box.records("*/*/*.log")[0].read_text()
+        self.record(buffers_log="".join(re.findall(r".*(?:CUDA0 .* buffer size|constructing llama_context).*\n", log)))
         assert row["devices"][0]["source"] == "nvml"
         error = 100 * abs(row["vram_mib"] / REFERENCE_PEAK_MIB - 1)
         self.targets.at_most(f"peak of {row['vram_mib']} MiB, off the reference by", error, 2, "%")
@@ -126,7 +129,7 @@ class Bench:
 
     def tune(self):
         box = self.box("tuned")
-        words = ("--ctx", "16k,64k,128k", "--kv", "q5_1", "--tokens", "4", "--budget", "1h")
+        words = ("--ctx", "32k,128k", "--kv", "q5_1,f16", "--tokens", "4", "--runs", "1", "--budget", "1h")
         subprocess.run([*GLMLAUNCH, "tune", *words], env=box.env, check=True)
         rows = box.run("rungs", "--json").json
         passed, loads = [row for row in rows if row["status"] == "ok"], len(box.records())
@@ -145,9 +148,9 @@ class Bench:
             run = {"rung": row["rung"], "peak_mib": row["vram_mib"], "calibrating": row in calibrating}
             runs.append(run | {"fit_params_mib": self.fit_params(command), "log": projection_log(command)})
             print(*run.values(), "plan:", forecast["vram_mib"], "llama-fit-params:", runs[-1]["fit_params_mib"])
+            self.record(runs=runs)
             assert forecast["calibrated"]
             worst = max(worst, abs(forecast["vram_mib"] - row["vram_mib"]))
-        self.record(runs=runs)
         self.targets.at_most(f"worst error over {len(passed)} other rungs", worst, 64, "MiB")
 
     def fit_params(self, command):
@@ -163,7 +166,7 @@ class Bench:
         model = self.folder / "random-moe.gguf"
         if not model.exists():
             gpu_speed.write_random_moe(model)
-        gpu_speed.compare(self.box("speed", model, flags=()), self.targets)
+        gpu_speed.compare(self.box("speed", model, flags=("--threads", gpu_speed.THREADS)), self.targets)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from glmlaunch.probe.session import Session
 from glmlaunch.stats import speed_ratio
 
 FREE_MIB = 6000
-CTX, KV, TOKENS, LOADS = 32768, "q8_0", 128, 3
+CTX, KV, TOKENS, LOADS, THREADS = 32768, "q8_0", 128, 3, 8
 GEOMETRY = Geometry(
     layers=32, embd=2048, heads=16, kv_heads=4, head=128, ff=4096, ff_exp=1024, experts=32, used=4, vocab=32768
 )
@@ -47,13 +47,15 @@ def write_random_moe(path, geometry=GEOMETRY):
     write_model(path, "glm4moe", geometry, kind, content)
 
 
+def cpu_layers(rung):
+    return int(rung.split("/")[1])
+
+
 def compare(box, targets):
     words = ["tune", "--ctx", str(CTX), "--kv", KV, "--tokens", str(TOKENS)]
     subprocess.run([*GLMLAUNCH, *words], env=box.env, check=True)
     tuned = box.run(*words, "--json").json
-    plain = max((row for row in tuned["rungs"] if row["rung"].endswith("+none")), key=lambda row: row["decode_tps"])[
-        "rung"
-    ]
+    plain = min((row["rung"] for row in tuned["rungs"] if row["rung"].endswith("+none")), key=cpu_layers)
     launcher = box.launcher()
     arms = {rung: launcher.prepare(parse_target(launcher.profile, rung)) for rung in (tuned["fastest"]["rung"], plain)}
     command = arms[plain].command.without(["--n-cpu-moe", "--n-gpu-layers", "--fit"])

@@ -43,7 +43,10 @@ def tune(
     goal: Annotated[
         Goal,
         typer.Option(
-            "--for", case_sensitive=False, help="chat ranks decode; agent a 12,000-token prompt and 500 more."
+            "--for",
+            metavar="chat|agent",
+            case_sensitive=False,
+            help="chat ranks decode; agent a 12,000-token prompt and 500 more.",
         ),
     ] = Goal.CHAT,
     ubatch: Annotated[str | None, typer.Option(metavar="LIST", help="Also try these --ubatch-size values.")] = None,
@@ -53,6 +56,7 @@ def tune(
         bool, typer.Option("--quick/--full", help="With --full each probe also measures the depths.")
     ] = True,
     tokens: TokensOption = DEFAULT_TOKENS,
+    runs: Annotated[int, typer.Option(metavar="N", min=1, help="Runs of each prompt.")] = 2,
     timeout: TimeoutOption = DEFAULT_TIMEOUT_S,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the plan, and load nothing.")] = False,
     home: HomeOption = None,
@@ -64,16 +68,18 @@ def tune(
     """
     place, budget_s = Home(home), parse_duration(budget)
     wishes = Wishes(goal, *axes(contexts, kv_types), numbers(ubatch, "--ubatch"), headroom, numbers(vram, "--vram"))
-    options = Options(quick=quick, tokens=tokens, rounds=2, timeout_s=timeout)
+    options = Options(quick=quick, tokens=tokens, rounds=runs, timeout_s=timeout)
     with showing_progress() as progress:
         search = Search(place, place.profile_name(profile), wishes, progress)
         steps = list(search.pending())
+        for ctx in sorted(set(wishes.contexts) - {cell.ctx for cell in search.reachable(steps)}):
+            progress.warn(f"Leaving out a context of {ctx:,}: it exceeds the memory or the model's, or has failed.")
         _announce(steps, options, budget_s, progress)
         result = run.Tuning(left=steps) if dry_run else run.tune(search, options, budget_s, progress)
     by_cell = [found for cell in search.cells if (found := search.tuned(cell))]
     if not (by_cell or steps):
         raise Refused(
-            "Nothing that was asked for is predicted to fit, or all of it has failed before.",
+            "All that was asked for exceeds the memory or the model's context, or has failed before.",
             f"Try a smaller --ctx, --kv or --headroom. See: {place.command_line('plan', search.launcher.profile.name)}",
             kind="too-large",
         )

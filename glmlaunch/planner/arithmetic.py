@@ -208,6 +208,7 @@ def onto_devices(on_cpu: Projection, rung: Rung, model: Weights, shares: Sequenc
             on_gpu += size / MIB
     # A long prompt runs the CPU's experts on the GPU, on copies. Room for one was 265 MiB short on GLM-4.7.
     compute = on_cpu.host.compute + 2 * largest_offloaded
-    whole = Parts(on_gpu, on_cpu.host.kv, 0, on_cpu.host.mtp)
+    head_on_cpu = rung.speculation.has_mtp and rung.cpu_layers >= model.block_count
+    whole = Parts(on_gpu, on_cpu.host.kv, 0, on_cpu.host.mtp + largest_offloaded * head_on_cpu)
     devices = tuple(whole * (share / sum(shares)) + Parts(compute=compute) for share in shares)
     return replace(on_cpu, devices=devices, host=Parts(weights=on_host), derived=True)

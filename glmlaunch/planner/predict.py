@@ -26,6 +26,7 @@ DEFAULT_HEADROOM_MIB = 1024
 _DEFAULT_CACHE_RAM_MIB = 8192
 # A projection starts a driver context of about 550 MiB, which must not come out of a running server's reserve.
 _ROOM_FOR_A_CONTEXT_MIB = 1000
+_STRETCHING_FLAGS = ("--override-kv", "--rope-scale", "--rope-freq-scale")
 _HIDDEN_GPUS = {"CUDA_VISIBLE_DEVICES": "-1", "HIP_VISIBLE_DEVICES": "-1"}
 
 
@@ -56,7 +57,8 @@ class Planner:
         """`projection` may be interpolated, as the frontier's are."""
         prepared = self.launcher.prepare(target)
         overhead = arithmetic.learn_overhead(
-            self._lessons(prepared),
+            # What was learned is the gap to the build's own figures, which derived ones only approach.
+            [] if projection.derived else self._lessons(prepared),
             len(projection.devices),
             has_draft=target.rung.speculation.has_draft,
             ubatch=prepared.command.number("--ubatch-size", DEFAULT_UBATCH),
@@ -158,8 +160,6 @@ class Planner:
                 ran = Command((), "", tuple(record.setup.passed_flags), record.setup.env, table)
                 lesson = Lesson(record, rung.speculation.has_draft, ran.number("--ubatch-size", DEFAULT_UBATCH))
                 by_build.setdefault(all(d.part != "build" for d in differing), []).append(lesson)
-        if self.budget and not prepared.setup.gpus:
-            return []
         current = by_build.get(True, [])
         return current if any(lesson.record.passed for lesson in current) else [*by_build.get(False, []), *current]
 
@@ -172,12 +172,21 @@ class Planner:
                 f"{mib(forecast.room.ram_mib)} of RAM: expect paging, or the OOM killer."
             )
         if 0 < (trained := prepared.weights[0].training_ctx) < prepared.command.window:
-            found.append(f"The context exceeds the model's {trained:,} tokens: the server caps it, and a probe fails.")
+            outcome = (
+                "the server caps it, and a probe fails" if is_capped(prepared) else "only a probe shows if it runs"
+            )
+            found.append(f"The context exceeds the model's {trained:,} tokens: {outcome}.")
         if _lacks_fast_kernel(rung, forecast.projection):
             found.append(f"This build has no fast attention kernel for {rung.kv}: it runs, slowly.")
         if forecast.projection.derived:
             found.append("The GPU figures are worked out from a projection on the CPU, with every layer offloaded.")
         return found
+
+
+def is_capped(prepared: Prepared) -> bool:
+    """Whether the server will cut the window to the model's context, since no flag stretches that."""
+    stretched = any(prepared.command.value(name) is not None for name in _STRETCHING_FLAGS)
+    return 0 < prepared.weights[0].training_ctx < prepared.command.window and not stretched
 
 
 def _lacks_fast_kernel(rung: Rung, projection: Projection) -> bool:

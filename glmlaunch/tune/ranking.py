@@ -1,7 +1,7 @@
 """What makes one measured rung better than another. Pure."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 
 from glmlaunch.measurement import Speed, Summary
@@ -12,6 +12,8 @@ AGENT_PROMPT_TOKENS, AGENT_ANSWER_TOKENS = 12_000, 500
 DRAFT_LENGTHS = range(1, 7)
 # Less than this is not worth a load, or a more complicated rung.
 WORTHWHILE_GAIN = 1.03
+_CLEAR_LOSS = 0.9
+_MOST_DRAFT_LENGTHS = 3
 
 
 class Goal(StrEnum):
@@ -51,7 +53,20 @@ class Tuned:
             (one.rung.ctx, one.rung.kv_bits, one.score(goal), -(one.record.memory.vram_mib or 0))
             for one in (self, other)
         )
-        return mine != theirs and all(a >= b for a, b in zip(mine, theirs, strict=True))
+        return (
+            mine != theirs
+            and all(a >= b for a, b in zip(mine, theirs, strict=True))
+            and not other.outplaces(self, goal)
+        )
+
+    def outplaces(self, other: "Tuned", goal: Goal) -> bool:
+        """Whether this is `other` with more experts on the GPU, and not clearly slower.
+
+        One block gains less than two loads differ by, so a near tie says nothing against it.
+        """
+        alike = self.ubatch == other.ubatch and replace(self.rung, n_cpu_moe=other.rung.n_cpu_moe) == other.rung
+        fewer = self.rung.cpu_layers < other.rung.cpu_layers and bool(self.record.memory.devices)
+        return alike and fewer and self.score(goal) * WORTHWHILE_GAIN >= other.score(goal)
 
 
 def fastest(tuned: Sequence[Tuned], goal: Goal) -> Tuned:
@@ -61,7 +76,7 @@ def fastest(tuned: Sequence[Tuned], goal: Goal) -> Tuned:
         handicap = WORTHWHILE_GAIN if one.rung.speculation.types else 1
         return one.score(goal) / handicap, one.score(Goal.CHAT) / handicap
 
-    return max(tuned, key=rank)
+    return max((one for one in tuned if not any(other.outplaces(one, goal) for other in tuned)), key=rank)
 
 
 def longest(tuned: Sequence[Tuned], goal: Goal) -> Tuned:
@@ -69,10 +84,14 @@ def longest(tuned: Sequence[Tuned], goal: Goal) -> Tuned:
     return fastest([one for one in tuned if one.rung.ctx == ctx], goal)
 
 
-def promising_length(
-    length: int, acceptance: float, gain: float, best_gain: float, tried: Collection[int]
-) -> int | None:
-    """An untried draft length that should clearly beat `best_gain`, judged by one length's `gain` over plain decode.
+def lengths_worth_a_load(length: int, acceptance: float, gain: float, tried: Collection[int]) -> list[int]:
+    """`length` is the best so far, with its `gain` over plain decode. A clear loser is not worth placing better."""
+    better = _promising_length(length, acceptance, gain, tried) if len(tried) < _MOST_DRAFT_LENGTHS else None
+    return [length] * (gain > _CLEAR_LOSS) + ([better] if better else [])
+
+
+def _promising_length(length: int, acceptance: float, gain: float, tried: Collection[int]) -> int | None:
+    """An untried draft length that should clearly beat both this one and plain decode.
 
     Each draft token is taken to survive with one chance, and to add one cost to its cycle.
     """
@@ -84,7 +103,7 @@ def promising_length(
     cost = max(tokens(length) / gain - 1, 0) / length
     expected = {drafted: tokens(drafted) / (1 + drafted * cost) for drafted in DRAFT_LENGTHS if drafted not in tried}
     best = max(expected, key=expected.__getitem__, default=None)
-    return best if best and expected[best] > max(best_gain, 1) * WORTHWHILE_GAIN else None
+    return best if best and expected[best] > max(gain, 1) * WORTHWHILE_GAIN else None
 
 
 def _survival_chance(length: int, acceptance: float) -> float:

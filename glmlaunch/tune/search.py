@@ -12,14 +12,13 @@ from glmlaunch.launch.launcher import Launcher
 from glmlaunch.measurement import ALLOCATION_CAUSES, Summary
 from glmlaunch.planner.arithmetic import DEFAULT_UBATCH, Prediction
 from glmlaunch.planner.frontier import Frontier, Kv
-from glmlaunch.planner.predict import DEFAULT_HEADROOM_MIB, Planner
+from glmlaunch.planner.predict import DEFAULT_HEADROOM_MIB, Planner, is_capped
 from glmlaunch.probe.workload import DEFAULT_BATCH
 from glmlaunch.progress import SILENT, Progress
 from glmlaunch.rung import DEFAULT_DRAFT_LENGTH, MTP, PLAIN, Rung, Spec
 from glmlaunch.selection import Target
-from glmlaunch.tune.ranking import Goal, Tuned, promising_length
+from glmlaunch.tune.ranking import Goal, Tuned, lengths_worth_a_load
 
-_MOST_DRAFT_LENGTHS = 3
 # A measured rung that is this close to leaving the headroom is not worth measuring one step lower.
 _HEADROOM_SLACK_MIB = 64
 
@@ -86,6 +85,10 @@ class Search:
                 if step := self._step(cell, spec):
                     yield step
 
+    def reachable(self, steps: Sequence[Step]) -> list[Cell]:
+        """The cells that have an admitted rung, or one of `steps`."""
+        return [cell for cell in self.cells if any(step.cell == cell for step in steps) or self.tuned(cell)]
+
     def confirmed(self, step: Step) -> Step | None:
         """`step` checked against the build's projection for its very rung, and eased until that fits."""
         frontier, rung = self.frontiers[step.cell.ubatch], step.forecast.rung
@@ -136,7 +139,7 @@ class Search:
             if one.rung.spec == spec and roomy and (not room.devices or one.rung.cpu_layers <= wanted.rung.cpu_layers):
                 return None
         record = self._record(cell, wanted)
-        if not forecast.fits or (record and not _ran_out(record)):
+        if not forecast.fits or (record and not _ran_out(record)) or is_capped(frontier.launcher.prepare(wanted)):
             return None
         return Step(cell, frontier.launcher, replace(forecast, target=wanted))
 
@@ -149,9 +152,8 @@ class Search:
             return [PLAIN, _mtp(self._best_length_so_far())]
         length = max(drafts, key=lambda length: drafts[length].speed.decode_tps or 0)
         speed, lengths = drafts[length].speed, [length]
-        if plain and speed.decode_tps and speed.acceptance is not None and len(drafts) < _MOST_DRAFT_LENGTHS:
-            gain = speed.decode_tps / plain
-            lengths += filter(None, [promising_length(length, speed.acceptance, gain, gain, drafts)])
+        if plain and speed.decode_tps and speed.acceptance is not None:
+            lengths = lengths_worth_a_load(length, speed.acceptance, speed.decode_tps / plain, drafts)
         return [PLAIN, *map(_mtp, lengths)]
 
     def _speeds(self, cell: Cell) -> tuple[float, dict[int, Summary]]:

@@ -1,0 +1,62 @@
+"""`plan` on real builds."""
+
+import pytest
+
+from tests.support.box import QUICK
+
+TWIN_RUNG = "131072/92/q8_0+none"
+
+
+def test_a_prediction_is_cautious_until_a_probe_calibrates_it(box, any_server, tiny_qwen):
+    box.profile(any_server, tiny_qwen)
+    plain, mtp = box.run("plan", "16k/0/f16", "--json").json
+    assert not plain["calibrated"] and plain["fits"] and plain["parts"]["overhead"] in range(510, 515)
+    # Two of the four blocks have a cache: 2 x 16,384 x 2 x 64 x 2 bytes. Older builds leave MTP out.
+    assert plain["parts"]["kv"] == 8 and plain["parts"]["mtp"] == 0 and mtp["parts"]["mtp"] >= 4
+    box.run("serve", plain["rung"], code=2)
+    (row,) = box.probe("4096/0/f16+none")
+    plain, mtp = box.run("plan", "4096/0/f16", "--json").json
+    assert plain["calibrated"] and not mtp["calibrated"]
+    assert plain["ram_mib"] == pytest.approx(row["ram_mib"], abs=1)
+    assert plain["measured"][0]["measurement"] == row["measurement"] and not box.servers()
+
+
+def test_planning_the_twin_for_a_card_that_is_not_here(box, new_server, twin):
+    box.profile(new_server, twin, args="-ngl = 99")
+    large, long = box.run("plan", TWIN_RUNG, "131072/93/q5_1+mtp", "--vram", "32,100", "--json").json
+    assert large["parts"]["kv"] == pytest.approx(25024, abs=8) and not large["fits"] and not large["calibrated"]
+    # 30,304 MiB is this rung's peak on an H100 and on an H200.
+    assert 30304 <= long["vram_mib"] <= 30304 + 512 and long["fits"]
+    assert sum(long["parts"].values()) == long["vram_mib"]
+
+
+def test_the_frontier_has_the_smallest_n_cpu_moe_that_fits(box, new_server, twin):
+    box.profile(new_server, twin, args="-ngl = 99")
+    room = ("--vram", "32100", "--headroom", "500", "--json")
+    frontier = box.run("plan", "--ctx", "32k,64k,128k", "--kv", "q8_0", *room).json
+    assert [row["fits"] for row in frontier] == [False] * 2 + [True] * 4
+    ctx, n_cpu_moe, rest = frontier[2]["rung"].split("/")
+    found, one_less = box.run("plan", *(f"{ctx}/{int(n_cpu_moe) - less}/{rest}" for less in (0, 1)), *room).json
+    assert (
+        found["fits"] and not one_less["fits"] and found["vram_mib"] == pytest.approx(frontier[2]["vram_mib"], abs=64)
+    )
+
+
+def test_warnings_about_ram_and_the_models_context(box, new_server, tiny_glm):
+    box.profile(new_server, tiny_glm, args="--cache-ram = 0")
+    assert box.run("plan", "512/0/f16+none", "--json").json[0]["warnings"] == []
+    warned = box.run("plan", "64k/0/f16+none", "--", "--cache-ram", "99999999").err
+    assert "exceeds the model's 32,768" in warned and "--cache-ram 99999999" in warned
+
+
+def test_plan_works_beside_the_running_server(box, new_server, tiny_glm):
+    box.profile(new_server, tiny_glm)
+    box.probe("512/0/f16+none")
+    with box.serving("512/0/f16+none") as (_, client):
+        assert "32768/0/q8_0+mtp" in box.run("plan").out and client.is_healthy()
+
+
+def test_probe_declines_what_clearly_cannot_fit(box, new_server, twin):
+    box.profile(new_server, twin)
+    error = box.run("probe", "8192k/92/f32+none", "--json", *QUICK, code=2).json["error"]
+    assert error["kind"] == "too-large" and "--anyway" in error["hint"] and not box.records()
