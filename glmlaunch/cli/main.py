@@ -65,8 +65,6 @@ def build_app(names: Iterable[str] = COMMANDS, *, completion: bool = True) -> ty
     app.callback()(_root)
     for name in names:
         module_name, group = COMMANDS[name]
-        if not os.path.exists(f"{os.path.dirname(__file__)}/{module_name}.py"):  # TEMPORARY
-            continue
         module = import_module(f"glmlaunch.cli.{module_name}")
         app.command(name, rich_help_panel=group)(getattr(module, "import_" if name == "import" else name))
     return app

@@ -87,6 +87,7 @@ def write_model(
         writer.add_key_value(
             key, value, gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
         )
+    add_vocabulary(writer, geometry.vocab)
     tensors = []
     for name, shape in _tensors(architecture, geometry, mtp and not strip_mtp):
         elements, block_bytes = gguf.GGML_QUANT_SIZES[kind(name, shape)]
@@ -115,8 +116,17 @@ def _word(number: int) -> str:
     return "\u2581" + letters
 
 
+def add_vocabulary(writer: gguf.GGUFWriter, size: int) -> None:
+    words = ["\u2581", *map(_word, range(size - _FIRST_WORD - 1))]
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list(["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *words])
+    writer.add_token_scores([0.0] * size)
+    writer.add_token_types([2, 3, 3] + [6] * 256 + [1] * len(words))
+    writer.add_bos_token_id(1)
+    writer.add_eos_token_id(2)
+
+
 def _metadata(architecture: str, g: Geometry, mtp: bool) -> dict[str, Any]:
-    words = ["\u2581", *map(_word, range(g.vocab - _FIRST_WORD - 1))]
     own: dict[str, Any] = {
         "block_count": g.layers + mtp, "context_length": g.ctx, "embedding_length": g.embd,
         "feed_forward_length": g.ff, "attention.head_count": g.heads, "attention.head_count_kv": g.kv_heads,
@@ -135,16 +145,7 @@ def _metadata(architecture: str, g: Geometry, mtp: bool) -> dict[str, Any]:
             "full_attention_interval": 2, "ssm.conv_kernel": 4, "ssm.inner_size": 128, "ssm.state_size": 64,
             "ssm.time_step_rank": 2, "ssm.group_count": 2,
         }  # fmt: skip
-    return {
-        "general.name": "synthetic",
-        **{f"{architecture}.{key}": value for key, value in own.items()},
-        "tokenizer.ggml.model": "llama",
-        "tokenizer.ggml.tokens": ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *words],
-        "tokenizer.ggml.scores": [0.0] * g.vocab,
-        "tokenizer.ggml.token_type": [2, 3, 3] + [6] * 256 + [1] * len(words),
-        "tokenizer.ggml.bos_token_id": 1,
-        "tokenizer.ggml.eos_token_id": 2,
-    }
+    return {"general.name": "synthetic", **{f"{architecture}.{key}": value for key, value in own.items()}}
 
 
 def _tensors(architecture: str, g: Geometry, mtp: bool) -> Iterator[tuple[str, Shape]]:

@@ -86,7 +86,7 @@ class Build:
         """The back ends that ggml opens at run time, which no loader lists: path by file name."""
         core = next((path for name, path in self.linked.items() if name.startswith("libggml.")), self.executable)
         folders = [
-            *self.cache.about("folders", [core], lambda: _compiled_in_folders(core)),
+            *self.cache.about("folders", [core], lambda: compiled_in_folders(core)),
             os.path.dirname(self.executable),
             WORKING_FOLDER,
         ]
@@ -226,7 +226,7 @@ def search(path: str, pattern: re.Pattern[bytes]) -> list[bytes]:
             return pattern.findall(content)
 
 
-def _compiled_in_folders(path: str) -> list[str]:
+def compiled_in_folders(path: str) -> list[str]:
     """GGML_BACKEND_DIR is one of the absolute paths among the library's strings; listing the others is harmless."""
     strings = {found.decode() for found in search(path, re.compile(rb"\0(/[ -~]{3,300})(?=\0)"))}
     return sorted(text for text in strings if not text.startswith(("/proc", "/sys", "/dev")))[:200]

@@ -112,15 +112,18 @@ class Box:
     def records(self, pattern="*/*/*.toml"):
         return sorted((self.home / "measurements").glob(pattern))
 
-    def servers(self):
-        """The live llama-server processes that this box has started."""
+    def processes(self):
+        """The live processes that this box has started, and theirs."""
         found = []
         for process in psutil.process_iter(["name", "status"]):
             with contextlib.suppress(psutil.Error):
-                alive = process.info["name"] == "llama-server" and process.info["status"] != psutil.STATUS_ZOMBIE
+                alive = process.info["status"] != psutil.STATUS_ZOMBIE
                 if alive and process.environ().get("HOME") == str(self.path):
                     found.append(process)
         return found
+
+    def servers(self):
+        return [process for process in self.processes() if process.info["name"] == "llama-server"]
 
     def close(self):
         for process in self._started:

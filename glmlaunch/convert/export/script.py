@@ -12,7 +12,7 @@ from glmlaunch.launch.admission import settle
 from glmlaunch.launch.launcher import Launcher
 from glmlaunch.launch.targets import resolve, saved_target
 from glmlaunch.llama import config
-from glmlaunch.llama.build import Build, _compiled_in_folders
+from glmlaunch.llama.build import Build, compiled_in_folders
 from glmlaunch.llama.devices import list_devices
 from glmlaunch.selection import Target
 from glmlaunch.setup import WeightFile
@@ -144,7 +144,7 @@ def _gpus(entry: Entry) -> Iterator[tuple[str, str]]:
 
 def _backend_folders(build: Build) -> list[str]:
     core = next((path for name, path in build.linked.items() if name.startswith("libggml.")), build.executable)
-    return [folder for folder in _compiled_in_folders(core) if not folder.endswith((".c", ".cpp", ".h"))]
+    return [folder for folder in compiled_in_folders(core) if not folder.endswith((".c", ".cpp", ".h"))]
 
 
 def _rows(rows: Iterable[Sequence[str]], indent: str = "") -> str:

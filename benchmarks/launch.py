@@ -1,0 +1,103 @@
+"""The time of `serve`, a refusal and `verify` over the floor's: python -m benchmarks.launch"""
+
+import itertools
+import os
+import struct
+import subprocess
+import time
+
+from benchmarks.harness import FLOOR, GLMLAUNCH, Targets, medians, scratch_box, timed
+from glmlaunch.demo.model import write_tiny, write_twin
+from glmlaunch.rung import Rung
+from tests.support.builds import NEW_SERVER
+
+RUNG, UNMEASURED = "4096/2/q8_0+mtp", "4096/3/q8_0"
+RECORDS = 1000
+# A file younger than this is not cached.
+SETTLE_S = 2.1
+
+
+def until_exec(box):
+    started = time.perf_counter()
+    with subprocess.Popen([*GLMLAUNCH, "serve", RUNG], env=box.env, stderr=subprocess.PIPE) as process:
+        assert process.stderr.readline().startswith(b"Serving")
+        while os.path.realpath(f"/proc/{process.pid}/exe") != str(NEW_SERVER):
+            assert process.poll() is None
+        seconds = time.perf_counter() - started
+        process.kill()
+    return seconds
+
+
+def serve_and_refusal(box, what, targets):
+    time.sleep(SETTLE_S)
+    runs = {
+        "floor": lambda: timed(FLOOR, box.env)[0],
+        "serve up to the exec": lambda: until_exec(box),
+        "a refusal": lambda: timed([*GLMLAUNCH, "serve", UNMEASURED], box.env, code=2)[0],
+    }
+    seconds = medians(runs)
+    floor = seconds.pop("floor")
+    for name, taken in seconds.items():
+        targets.at_most(f"{name}, {what}, over a floor of {floor * 1000:.0f} ms", taken / floor, 1.3)
+
+
+def multiply_record(box, rungs):
+    records = box.launcher().records
+    real = records.read(rung := Rung.parse(RUNG), records.ids(rung)[0])
+    for copy_of in itertools.islice(itertools.cycle(rungs), RECORDS - 1):
+        records.add(real.model_copy(update={"rung": copy_of}), "")
+
+
+def launches(targets):
+    shapes = {
+        "1 record": [],
+        f"{RECORDS:,} records in 100 rungs": [RUNG, *(f"{256 * step}/4/q8_0+mtp" for step in range(1, 100))],
+        f"{RECORDS:,} records of this rung": [RUNG],
+    }
+    for what, rungs in shapes.items():
+        with scratch_box() as box:
+            write_tiny(box.path / "tiny.gguf", "glm4moe")
+            box.profile(NEW_SERVER, box.path / "tiny.gguf")
+            box.run("probe", RUNG, "--tokens", "8")
+            multiply_record(box, rungs)
+            serve_and_refusal(box, what, targets)
+
+
+def cold(box, argv, code, peaks):
+    seconds, peak_mib = timed(argv, box.env | {"XDG_CACHE_HOME": str(box.path / os.urandom(4).hex())}, code)
+    peaks.append(peak_mib * 2**20 / 1e6)
+    return seconds
+
+
+def cold_verify(targets):
+    """The twin can't be probed on a CPU, so this exits 2. `verify` makes every other check all the same."""
+    with scratch_box() as box:
+        write_twin(box.path / "twin.gguf")
+        box.profile(NEW_SERVER, box.path / "twin.gguf")
+        words, peaks = ["verify", "32768/92/q5_1+mtp"], []
+        assert box.run(*words, "--json", code=2).json["checks"]["mtp"]["status"] == "pass"
+        runs = {"floor": lambda: timed(FLOOR, box.env)[0], "verify": lambda: cold(box, [*GLMLAUNCH, *words], 2, peaks)}
+        seconds = medians(runs, rounds=11)
+        targets.at_most("verify of the twin, empty cache", seconds["verify"] / seconds["floor"], 3)
+        targets.at_most("its peak memory", max(peaks), 150, "MB")
+
+
+def absurd_header(targets):
+    """The dearest header to refuse: as many strings as the reader allows, and then one key too few."""
+    with scratch_box() as box:
+        (model := box.path / "absurd.gguf").write_bytes(
+            struct.pack("<4sIQQQ1sIIQ", b"GGUF", 3, 0, 2, 1, b"k", 9, 8, 2_500_000)
+        )
+        os.truncate(model, 2**37)
+        box.profile(NEW_SERVER, model)
+        peaks = []
+        seconds = medians({"refusal": lambda: cold(box, [*GLMLAUNCH, "verify", RUNG], 2, peaks)}, rounds=5)
+        targets.at_most("refusing an absurd header, empty cache", seconds["refusal"], 1, "s")
+        targets.at_most("its peak memory", max(peaks), 200, "MB")
+
+
+if __name__ == "__main__":
+    targets = Targets()
+    for stage in (launches, cold_verify, absurd_header):
+        stage(targets)
+    targets.finish()

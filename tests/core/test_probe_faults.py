@@ -1,0 +1,62 @@
+"""A probe that is stopped, crowded or out of disk."""
+
+import resource
+import signal
+
+import pytest
+
+from tests.support.box import until
+
+RUNG = "32768/0/f16+none"
+
+
+def probe_until(box, step):
+    """A long probe that has reached `step`."""
+    process = box.start("probe", RUNG, "--tokens", "4", "--runs", "1")
+    assert any(step in line for line in process.stderr)
+    return process
+
+
+@pytest.mark.parametrize("step", ["planner", "loading", "depth"])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
+def test_a_signal_leaves_no_server_and_no_record(box, new_server, tiny_glm, step, number):
+    # The wrapper forks, and holds the load open.
+    box.profile(new_server, tiny_glm, top="""wrapper = ["sh", "-c", 'sleep 0.3; "$@"; exit', "sh"]""")
+    process = probe_until(box, step)
+    process.send_signal(number)
+    assert "Traceback" not in process.communicate()[1]
+    assert process.returncode == (-number if number == signal.SIGKILL else 128 + number)
+    until(lambda: not box.processes(), 10)
+    assert not [path for path in box.records("**/*") if path.is_file()]
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGABRT], ids=lambda number: number.name)
+def test_a_server_that_dies_is_a_recorded_crash(box, new_server, tiny_glm, number):
+    box.profile(new_server, tiny_glm)
+    process = probe_until(box, "depth")
+    box.servers()[0].send_signal(number)
+    assert process.wait() == 4
+    shown = box.run("show", RUNG, "--json").json
+    assert shown["failure"]["cause"] == "crash" and number.name in shown["failure"]["message"]
+    # A quick pass covers less than the crash did.
+    assert box.probe(RUNG)[0]["status"] == "failed"
+    box.run("serve", RUNG, code=2)
+
+
+def test_one_probe_at_a_time(box, new_server, tiny_glm):
+    box.profile(new_server, tiny_glm)
+    first = probe_until(box, "warm-up")
+    assert f"PID {first.pid}" in box.run("probe", "512/0/f16+none", code=75).err
+    first.kill()
+    first.wait()
+    assert box.probe("512/0/f16+none")[0]["status"] == "ok"
+
+
+def test_a_full_disk_is_found_before_the_load(measured):
+    before = {path: path.read_bytes() for path in measured.records("*/*/*")}
+    result = measured.run(
+        "probe", "512/2/q8_0+none", code=75, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+    )
+    assert "Free some space" in result.err and "loading" not in result.err
+    assert {path: path.read_bytes() for path in measured.records("**/*") if path.is_file()} == before
+    measured.run("serve", "512/2/q8_0+none", "--dry-run")
