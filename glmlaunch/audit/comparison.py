@@ -200,6 +200,7 @@ def compare(a: Subject, b: Subject, table: FlagTable) -> dict[str, Any]:
         "acceptance": _pair([a.acceptance, b.acceptance], alike and shares_differ(a.kept, b.kept)),
         "divergence": _divergence(a.divergence, b.divergence),
         "same_prompts": same_prompts,
+        "comparable": alike,
     }
 
 

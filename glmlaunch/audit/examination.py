@@ -43,10 +43,10 @@ class Side:
 
 
 class Examination:
-    """`after` is work that follows both servers' turns."""
+    """`after` is work that follows both servers' turns. `idle_is_free` where only n-grams are known to draft."""
 
-    def __init__(self, plan: Plan, meter: Meter) -> None:
-        self.plan, self.meter = plan, meter
+    def __init__(self, plan: Plan, meter: Meter, *, idle_is_free: bool = False) -> None:
+        self.plan, self.meter, self.idle_is_free = plan, meter, idle_is_free
         self.texts, self.depths = Texts(plan), Depths(plan)
         self.replay, self.ignore_eos, self.stop = Replay(plan), IgnoreEos(plan), Stop(plan)
         self.concurrency, self.tool_call = Concurrency(plan), ToolCall(plan)
@@ -102,7 +102,7 @@ class Examination:
             "concurrency": (self.concurrency, self.concurrency.judge),
             "tool_call": (self.tool_call, self.tool_call.judge),
             "acceptance": (texts, lambda: speed.acceptance(texts, history)),
-            "payoff": (texts, lambda: speed.payoff(texts, self.depths)),
+            "payoff": (texts, lambda: speed.payoff(texts, self.depths, idle_is_free=self.idle_is_free)),
         }
         checks = {name: self._obstacle(name, judges[name][0], no_reference) or judges[name][1]() for name in CHECKS}
         for trial, error in self.speculative.errors.items():

@@ -78,7 +78,7 @@ class _RungAudit:
         require_known_need(launcher, self.prepared)
         self.plan = Plan(options, self.prepared.command.window, self.prepared.command.slots)
         self.meter = Meter(Pace.like(nearest_timing(launcher, target.rung), progress, 0, 0))
-        self.exam = Examination(self.plan, self.meter)
+        self.exam = Examination(self.plan, self.meter, idle_is_free=not target.rung.speculation.has_draft)
         self.sessions: list[Session] = []
 
     def _draft_rungs(self) -> list[Rung]:

@@ -1,5 +1,7 @@
 """`compare`."""
 
+import re
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any
 
@@ -14,7 +16,8 @@ from glmlaunch.home import Home
 
 Figures = Mapping[str, Any]
 NOT_SIGNIFICANT = "not significant"
-_SHOWN_DIFFERENCES = 16
+# Two builds differ in dozens of files, which must not crowd out a flag.
+_SHOWN_FILES = 4
 
 
 def compare(
@@ -42,7 +45,7 @@ def compare(
     render.show(*(line for side in "ab" for line in _heading(side.upper(), result[side])), "")
     _show_differences(result["differences"])
     render.show("", render.table((" ", "A", "B", "B against A"), _rows(result), numeric=("A", "B")))
-    if not result["same_prompts"]:
+    if not result["comparable"]:
         render.show("The two were asked different prompts, which moves speculation's figures.")
 
 
@@ -76,14 +79,29 @@ def _show_differences(differences: Sequence[Figures]) -> None:
     if not differences:
         render.show("The setups are the same.")
         return
-    rows = [(each["subject"], each["a"], each["b"]) for each in differences[:_SHOWN_DIFFERENCES]]
+    seen: Counter[str] = Counter()
+    rows = []
+    for each in differences:
+        part, subject = each["part"], each["subject"]
+        seen[part] += 1
+        if part in ("build", "model", "system"):
+            if seen[part] <= _SHOWN_FILES:
+                rows.append([_brief(text) for text in (subject, each["a"], each["b"])])
+        else:
+            rows.append([subject, each["a"], each["b"]])
     render.show(render.table(("what differs", "A", "B"), rows))
     if len(differences) > len(rows):
         render.show(f"and {len(differences) - len(rows)} more, which --json lists")
 
 
+def _brief(text: str) -> str:
+    """Without a file's folders, and with only the start of a hash."""
+    return re.sub(r"(?<!\S)/\S*/", "", re.sub(r"\b([0-9a-f]{12})[0-9a-f]+\b", r"\1", text))
+
+
 def _rows(result: Figures) -> Iterator[tuple[str, str, str, str]]:
     vram, kept, divergence = result["vram_mib"], result["acceptance"], result["divergence"]
+    why = "" if result["comparable"] else " (other prompts)"
     change = f"{(vram['b'] or 0) - (vram['a'] or 0):+,}"
     yield "VRAM, MiB", render.number(vram["a"]), render.number(vram["b"]), _judged(vram, change)
     yield "RAM, MiB", render.number(result["ram_mib"]["a"]), render.number(result["ram_mib"]["b"]), ""
@@ -92,8 +110,13 @@ def _rows(result: Figures) -> Iterator[tuple[str, str, str, str]]:
         ratio = f"{row['ratio'] or 0:.2f}x" + (
             " ({:.2f} to {:.2f})".format(*row["interval"]) if row["interval"] else ""
         )
-        yield f"tok/s, {where}", render.speed(row["a"]), render.speed(row["b"]), _judged(row, ratio)
-    yield "acceptance", render.percent(kept["a"]), render.percent(kept["b"]), _judged(kept, _points(kept, 0))
+        yield (
+            f"tok/s, {where}",
+            render.speed(row["a"]),
+            render.speed(row["b"]),
+            _judged(row, ratio, "" if row["depth"] else why),
+        )
+    yield "acceptance", render.percent(kept["a"]), render.percent(kept["b"]), _judged(kept, _points(kept, 0), why)
     rates = [_no_divergence(result[side]) if divergence[side] is None else f"{divergence[side]:.2%}" for side in "ab"]
     yield "divergence", rates[0], rates[1], _judged(divergence, _points(divergence, 2))
     if any(gaps := [divergence["worst_gap"][side] for side in "ab"]):
@@ -108,7 +131,7 @@ def _points(pair: Figures, digits: int) -> str:
     return f"{((pair['b'] or 0) - (pair['a'] or 0)) * 100:+.{digits}f} points"
 
 
-def _judged(pair: Figures, change: str) -> str:
+def _judged(pair: Figures, change: str, why: str = "") -> str:
     if pair["significant"] is None:
         return ""
-    return change if pair["significant"] else f"{change}, {NOT_SIGNIFICANT}"
+    return change if pair["significant"] else f"{change}, {NOT_SIGNIFICANT}{why}"

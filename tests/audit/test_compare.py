@@ -6,7 +6,7 @@ import pytest
 
 from glmlaunch.audit.shares import Share, chance_of_excess
 from glmlaunch.measurement import Audit, DeviceMemory, Failure, Measurement, Memory, Sample, Speed
-from glmlaunch.setup import Setup
+from glmlaunch.setup import BuildFile, Setup
 
 PLAIN, MTP = "4096/0/f16+none", "4096/0/f16+mtp"
 
@@ -30,7 +30,7 @@ def record(box):
             fields |= {"kind": "audit", "audit": Audit(verdict="warn", checks={"divergence": figures})}
         usual = {"kind": "probe", "outcome": "pass", "time": datetime.now(UTC), "samples": samples}
         memory = Memory(devices=[DeviceMemory(name="CUDA0", vram_mib=vram)])
-        measurement = Measurement(rung=rung, setup=Setup(flags=flags), memory=memory, **usual | fields)
+        measurement = Measurement(rung=rung, memory=memory, **usual | {"setup": Setup(flags=flags)} | fields)
         return box.launcher("p").records.add(measurement, "").id
 
     return add
@@ -84,6 +84,18 @@ def test_audits_pair_prompt_by_prompt_if_they_asked_the_same(box, record, same):
     assert (short["a"], short["ratio"]) == pytest.approx((20, 1.2), rel=0.01)
     assert (result["acceptance"]["a"], result["acceptance"]["b"]) == (0.3, 0.6)
     assert result["same_prompts"] is short["significant"] is result["acceptance"]["significant"] is same
+    assert ("not significant (other prompts)" in box.run("compare", first, second).out) is not same
+
+
+def test_many_changed_files_do_not_hide_a_changed_flag(box, record):
+    def setup(digit, size):
+        names = [f"libggml-cpu-{number}" for number in range(20)]
+        files = [BuildFile(role=name, path=f"/opt/llama/{name}.so", sha256=digit * 64) for name in names]
+        return Setup(build=files, flags=[("--ubatch-size", size)])
+
+    out = box.run("compare", record(PLAIN, setup=setup("a", "128")), record(PLAIN, setup=setup("b", "256"))).out
+    assert "--ubatch-size" in out and "libggml-cpu-0.so" in out and "and 16 more" in out
+    assert "/opt/llama" not in out and "a" * 13 not in out
 
 
 def test_one_sample_a_side_or_none_tells_nothing(box, record):

@@ -126,6 +126,7 @@ def test_payoff(check, proxy, mtp, plain, shallow_ms, deep_ms, status, words):
     assert found["status"] == status
     assert words in found["detail"]
     assert [row["ratio"] for row in found["depths"]] == pytest.approx([10 / shallow_ms, 10 / deep_ms], rel=0.02)
+    assert (found["speculative_tps"], found["plain_tps"]) == pytest.approx((1000 / shallow_ms, 100), rel=0.03)
     assert found["interval"][0] <= found["ratio"] <= found["interval"][1]
     assert found["cycle_cost"] == pytest.approx(found["tokens_per_pass"] * shallow_ms / 10)
     # With two drafts a cycle, acceptance a gives 1 + 2a tokens for it.

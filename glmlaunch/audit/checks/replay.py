@@ -98,7 +98,7 @@ class Replay(Trial):
         if blamed:
             return Check("fail", f"{fault}, where plain decode repeats itself", figures)
         if any(repeat.parts_at is not None for repeat in self.references):
-            return plain_does_too("a repeated request gets another answer", figures)
+            return plain_does_too(f"a request {split.way} can get another answer", figures)
         return Check("pass", f"{fault}, at a tie closer than plain decode's own noise", figures)
 
     def _is_noise(self, split: Repeat) -> bool:

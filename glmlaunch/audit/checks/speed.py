@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from statistics import geometric_mean
 from typing import Any
 
 from glmlaunch.audit.checks.depths import Depths
@@ -10,7 +11,7 @@ from glmlaunch.audit.plan import Text
 from glmlaunch.audit.reply import Reply, made_no_draft
 from glmlaunch.audit.result import Check, no_draft
 from glmlaunch.audit.shares import Share, chance_of_excess
-from glmlaunch.stats import Ratio, median, speed_ratio
+from glmlaunch.stats import Ratio, speed_ratio
 
 LOW_ACCEPTANCE = 0.10
 # One kind of prompt is judged by itself from this many drafted tokens.
@@ -20,6 +21,7 @@ _CLEAR_DROP = 0.8
 # Two loads of one rung differ by about this much, whatever the runs within each say.
 LOAD_NOISE = 0.02
 _LARGE_LOSS = 0.85
+_NOTABLE_DRIFT = 0.1
 
 Runs = Mapping[str, Sequence[Reply]]
 
@@ -80,14 +82,16 @@ def gain(speculative: Runs, plain: Runs) -> dict[str, Any] | None:
     sides = [speeds(runs) for runs in (speculative, plain)]
     if (ratio := speed_ratio(*sides)) is None:
         return None
+    # The mean that the ratio is built on, so that the two speeds divide to it.
+    plain_tps = geometric_mean(speed for key, runs in sides[1].items() if sides[0].get(key) for speed in runs)
     drafts = draft_figures(reply for runs in speculative.values() for reply in runs)
     cost = drafts["tokens_per_pass"] / ratio.value if drafts["drafted"] else None
     return {
         "ratio": ratio.value,
         "interval": None if ratio.low is None else [ratio.low, ratio.high],
         "significant": is_significant(ratio),
-        "speculative_tps": median([speed for runs in sides[0].values() for speed in runs]),
-        "plain_tps": median([speed for runs in sides[1].values() for speed in runs]),
+        "speculative_tps": plain_tps * ratio.value,
+        "plain_tps": plain_tps,
         "acceptance": drafts["rate"],
         "tokens_per_pass": drafts["tokens_per_pass"] if cost else None,
         "cycle_cost": cost,
@@ -107,7 +111,8 @@ def by_name(replies: Mapping[Text, Reply], texts: Iterable[Text] | None = None) 
     return {text.name: [replies[text]] for text in texts or replies}
 
 
-def payoff(texts: Texts, depths: Depths) -> Check:
+def payoff(texts: Texts, depths: Depths, *, idle_is_free: bool = False) -> Check:
+    """Where speculation costs nothing until it drafts, answers without a draft show how the machine's speed moved."""
     mine, theirs = texts.replies, texts.references
     if made_no_draft(mine.values()) and not any(run.drafted for level in depths.levels for run in level.runs):
         return no_draft()
@@ -119,12 +124,21 @@ def payoff(texts: Texts, depths: Depths) -> Check:
         if reference and (row := gain({"": level.runs}, {"": reference.runs})):
             rows.append({"depth": level.depth, **row})
     kinds = {kind: gain(by_name(mine, group), by_name(theirs, group)) for kind, group in _by_kind(mine).items()}
+    idle = gain(by_name({text: reply for text, reply in mine.items() if reply.drafted == 0}), by_name(theirs))
     figures = overall | {"depths": rows, "by_kind": {kind: row for kind, row in kinds.items() if row}}
+    figures["undrafted_ratio"] = idle["ratio"] if idle else None
     detail = f"{describe_gain(overall)} on short prompts"
-    losses = [row for row in rows[1:] if row["significant"] and row["ratio"] < 1]
+    if idle and abs(idle["ratio"] - 1) > _NOTABLE_DRIFT:
+        detail += f"; answers without a draft ran at {idle['ratio']:.2f}x, so the machine's load may have changed"
+    drift = idle["ratio"] if idle and idle_is_free else 1
     # Short prompts differ in what they gain, which widens the interval; that must not hide a large loss.
-    if overall["ratio"] < (1 if overall["significant"] else _LARGE_LOSS):
-        return Check("warn", f"a net loss: {detail}", figures)
+    loses = overall["ratio"] < (1 if overall["significant"] else _LARGE_LOSS)
+    if (loses or overall["significant"]) and loses != (overall["ratio"] < drift):
+        return Check("skipped", f"the two loads' timings can't be compared: {detail}", figures)
+    if loses:
+        return Check("warn", f"{'likely ' * (not overall['significant'])}a net loss: {detail}", figures)
+    deep = [row for row in rows[1:] if row["acceptance"] is not None or not idle_is_free]
+    losses = [row for row in deep if row["significant"] and row["ratio"] < min(drift, 1)]
     if losses:
         return Check(
             "warn", f"a net loss at {losses[0]['depth']:,} tokens: {describe_gain(losses[0])}; {detail}", figures
