@@ -60,13 +60,17 @@ def changed_files(launcher: Launcher | None, server: Server) -> list[Change]:
             watched |= {file.path for file in launcher.model.files}
         with contextlib.suppress(GlmlaunchError):
             build = launcher.build
-            watched |= {path for _, path in build.paths}
-            # Back ends are left out: ggml opens each of them, and keeps only the best.
-            needed = {build.executable, *(os.path.realpath(p) for p in build.linked.values() if is_own_library(p))}
-            unloaded = needed - names if mapped else set()
+            if build.executable == os.path.realpath(server.executable):
+                watched |= {path for _, path in build.paths}
+                # Back ends are left out: ggml opens each of them, and keeps only the best.
+                needed = {os.path.realpath(path) for path in build.linked.values() if is_own_library(path)}
+                unloaded = needed - names if mapped else set()
+            elif not (launcher.pinned or server.pinned_build(launcher.home.path / "builds")):
+                watched.add(build.executable)
+                unloaded = {build.executable}
     changes = []
     for path in sorted({os.path.realpath(path) for path in watched}):
-        how = _how_changed(path, path + _DELETED in mapped, started) or ("not loaded" if path in unloaded else None)
+        how = "not loaded" if path in unloaded else _how_changed(path, path + _DELETED in mapped, started)
         if how:
             changes.append(Change(path, how))
     return changes

@@ -29,6 +29,17 @@ def test_status_tells_the_running_rung_from_the_saved_one_and_sees_changed_files
         assert (found["rung"], found["restart"]["exit"]) == (SMALL, 3)
 
 
+def test_a_new_pin_is_no_changed_file_and_another_binary_is(measured, new_server, tiny_qwen):
+    box = measured
+    with box.serving(SMALL):
+        box.run("pin")
+        assert box.run("status", "--json").json["changed_files"] == []
+        box.run("pin", "--off")
+        profile = box.profile(new_server, tiny_qwen)
+        changes = {change["path"]: change["how"] for change in box.run("status", "--json").json["changed_files"]}
+        assert changes == {str(new_server.resolve()): "not loaded", str(profile): "modified"}
+
+
 def test_a_frozen_server_does_not_hang_it(measured):
     with measured.serving(SMALL) as (process, _):
         process.send_signal(signal.SIGSTOP)
