@@ -56,7 +56,7 @@ class Handler(BaseHTTPRequestHandler):
             if proxy.before:
                 proxy.before(call)
             with (
-                contextlib.suppress(ConnectionError),
+                contextlib.suppress(ConnectionError, httpx.ReadError),
                 proxy.http.stream(self.command, proxy.upstream + call.path, json=call.body or None) as response,
             ):
                 self._relay(call, response)

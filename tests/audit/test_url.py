@@ -9,7 +9,7 @@ import pytest
 from glmlaunch.audit.remote import Address
 from glmlaunch.errors import BadInput
 from glmlaunch.host.ports import free_port
-from tests.audit.proxy import Refuse, openai_only, without_timings
+from tests.audit.proxy import HangUp, Refuse, openai_only, without_timings
 
 SMALL = ("--window", "512")
 
@@ -108,6 +108,7 @@ def test_ctrl_c_does_not_wait_for_requests_that_share_slots(box, proxy, slotted)
         if call.completes and call.body["id_slot"] == 2:
             stalled.set()
             released.wait()
+            raise HangUp
 
     process = box.start("audit", "--url", proxy(slotted[0], before).url, "--only", "concurrency")
     try:
