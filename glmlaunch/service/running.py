@@ -4,6 +4,7 @@ import contextlib
 import os
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
 from glmlaunch.errors import GlmlaunchError
 from glmlaunch.host.processes import mapped_files
@@ -58,6 +59,10 @@ def changed_files(launcher: Launcher | None, server: Server) -> list[Change]:
         watched.add(str(launcher.profile.path))
         with contextlib.suppress(GlmlaunchError):
             watched |= {file.path for file in launcher.model.files}
+        if os.path.realpath(launcher.binary) != os.path.realpath(server.executable):
+            # The profile no longer tells its files, and its maps name a library that was moved away by its new name.
+            with contextlib.suppress(OSError):
+                watched |= set(filter(is_own_library, map(str, Path(server.executable).parent.iterdir())))
         with contextlib.suppress(GlmlaunchError):
             build = launcher.build
             if build.executable == os.path.realpath(server.executable):

@@ -40,6 +40,15 @@ def test_a_new_pin_is_no_changed_file_and_another_binary_is(measured, new_server
         assert changes == {str(new_server.resolve()): "not loaded", str(profile): "modified"}
 
 
+def test_the_old_tree_is_watched_until_the_pin_runs(measured, build_copy):
+    library = build_copy.with_name("libmtmd.so.1").resolve()
+    with measured.serving(SMALL):
+        measured.run("pin")
+        library.rename(f"{library}.kept")
+        library.write_bytes(b"half a library")
+        assert measured.run("status", "--json").json["changed_files"] == [{"path": str(library), "how": "modified"}]
+
+
 def test_a_frozen_server_does_not_hang_it(measured):
     with measured.serving(SMALL) as (process, _):
         process.send_signal(signal.SIGSTOP)
