@@ -22,7 +22,7 @@ _ALLOCATIONS = (
     ("weights", r"unable to allocate \S+ buffer", "the weights could not be allocated"),
     ("compute-buffer", "failed to allocate (compute|graph)", "the compute buffer could not be allocated"),
 )
-_ERROR = re.compile(r"^\S* ?E |GGML_ASSERT|^error|\berror:|what\(\):|\.(cpp|cu|c):\d+: ")
+_ERROR = re.compile(r"^\S* ?E |GGML_ASSERT|^error|\berror:|what\(\):|\.(cpp|cuh?|c|h|hpp):\d+: ")
 _GENERIC = re.compile(r"exiting due to|cleaning up|failed to (load model|create context)(?!:)|Function not implemented")
 PORT_TAKEN = "couldn't bind HTTP server socket"
 SLOW_ATTENTION = "no FlashAttention vector kernel compiled"

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
+from glmlaunch.errors import RunFailed
 from glmlaunch.launch.targets import targets_for
 from glmlaunch.planner.arithmetic import Prediction, movable_experts
 from glmlaunch.planner.predict import Planner
@@ -34,7 +35,7 @@ class Frontier:
         trained = launcher.model.training_ctx or _USUAL_CONTEXTS[-1]
         usual = sorted({min(ctx, trained) for ctx in _USUAL_CONTEXTS})[-_MOST_CONTEXTS:]
         self.contexts = sorted(set(contexts) or {*usual, *(rung.ctx for rung in known if rung.ctx <= trained)})
-        self.kv_types = list(dict.fromkeys(kv_types or self._usual_kv_types(known)))
+        self._wanted_kv_types = list(dict.fromkeys(kv_types or self._usual_kv_types(known)))
 
     def _usual_kv_types(self, known: Sequence[Rung]) -> list[Kv]:
         """A quantized cache needs flash attention, and heads whose size is a multiple of its block."""
@@ -46,9 +47,30 @@ class Frontier:
         return [*((name, name) for name in _USUAL_KV_TYPES), *((r.cache_type_k, r.cache_type_v) for r in known)]
 
     @cached_property
+    def kv_types(self) -> list[Kv]:
+        """A build can crash on one KV type of a model, and run the others."""
+        problems = {kv: self._problem(kv, PLAIN) for kv in self._wanted_kv_types}
+        failures = [problem for problem in problems.values() if problem]
+        if len(failures) == len(problems):
+            raise failures[0]
+        for failure in failures:
+            self.planner.progress.warn(f"{failure.message} That KV type is left out.")
+        return [kv for kv, problem in problems.items() if problem is None]
+
+    @cached_property
     def specs(self) -> list[Spec]:
-        with_mtp = self._anchor(self.contexts[0], self.kv_types[0], MTP)
-        return [PLAIN] if self.launcher.mtp_problem(with_mtp) else [PLAIN, MTP]
+        if self.launcher.mtp_problem(self._anchor(self.contexts[0], self.kv_types[0], MTP)):
+            return [PLAIN]
+        if problem := self._problem(self.kv_types[0], MTP):
+            self.planner.progress.warn(f"{problem.message} MTP is left out.")
+        return [PLAIN] if problem else [PLAIN, MTP]
+
+    def _problem(self, kv: Kv, spec: Spec) -> RunFailed | None:
+        try:
+            self.planner.project(self._anchor(self.contexts[0], kv, spec))
+        except RunFailed as error:
+            return error
+        return None
 
     def all(self) -> list[Prediction]:
         return [self.best(ctx, kv, spec) for ctx in self.contexts[::-1] for kv in self.kv_types for spec in self.specs]

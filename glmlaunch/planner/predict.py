@@ -137,7 +137,10 @@ class Planner:
             if not may_start:
                 raise RunFailed("The GPU is too full for a projection.")
             self.progress.update(f"projecting {prepared.target.rung}")
-            return projection_log(command)
+            try:
+                return projection_log(command)
+            except RunFailed as error:
+                raise RunFailed(f"No projection of {prepared.target.rung}: {error.message}", error.hint) from None
 
         shape = command.without(roles.HARMLESS_FLAGS)
         setup = prepared.setup

@@ -58,15 +58,18 @@ class Projection:
 def projection_log(command: Command) -> str:
     """The lines that matter, from a server that is stopped as soon as it has written them."""
     if not command.table.get("--fit"):
-        raise RunFailed("This build has no --fit, so it can't project its memory.", "Update llama.cpp, or just probe.")
-    deadline = time.monotonic() + _TIMEOUT_S
+        raise RunFailed("this build has no --fit.", "Update llama.cpp, or just probe.")
+    deadline, status = time.monotonic() + _TIMEOUT_S, None
     with ChildServer(private(command).with_values({"--fit": "on"}), patience_s=0) as server:
         while not _DONE.search(server.log) and "fitting params to free memory took" not in server.log:
-            if server.wait(0.01) is not None or time.monotonic() > deadline:
+            if (status := server.wait(0.01)) is not None or time.monotonic() > deadline:
                 break
     if not _DONE.search(log := server.log):
-        why = server_log.bad_argument(log) or server_log.error_line(log) or "it ended without one"
-        raise RunFailed(f"The build gave no projection: {why}.", "Check the rung and the profile's flags.")
+        ending = server_log.explain_exit(log, status, loaded=False).message if status else server_log.error_line(log)
+        why = server_log.bad_argument(log) or ending or "the server logged none"
+        raise RunFailed(
+            f"{why.rstrip('.')}.", "A load would most likely fail too. Check the rung and the profile's flags."
+        )
     head = log[: log.index("projected to use")]
     return "\n".join(line for line in head.splitlines() if re.search(r"system_info|breakdown", line))
 

@@ -49,6 +49,14 @@ def test_warnings_about_ram_and_the_models_context(box, new_server, tiny_glm):
     assert "exceeds the model's 32,768" in warned and "--cache-ram 99999999" in warned
 
 
+def test_a_kv_type_that_the_build_cannot_run_is_left_out(box, any_server, tiny_glm):
+    box.profile(any_server, tiny_glm, args='--flash-attn = "off"')
+    result = box.run("plan", "--ctx", "512", "--kv", "q8_0,f16", "--json")
+    assert {row["rung"].partition("+")[0] for row in result.json} == {"512/0/f16"}
+    assert "512/all/q8_0+none" in result.err and "flash_attn" in result.err
+    assert "flash_attn" in box.run("plan", "512/0/q8_0+none", code=4).err
+
+
 def test_plan_works_beside_the_running_server(box, new_server, tiny_glm):
     box.profile(new_server, tiny_glm)
     box.probe("512/0/f16+none")
