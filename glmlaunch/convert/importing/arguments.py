@@ -51,7 +51,7 @@ class Translator:
         placed = placed or bool(launch.n_cpu_moe) or any(row.rung.n_cpu_moe for row in launch.rungs or ())
         if names.get("--fit", ("on",))[0] not in ("off", "false", "0", "disabled") and not placed:
             self.notes.warn(
-                "It leaves placement to --fit, which every measured launch has off, so all layers go to the GPU. "
+                "It leaves placement to --fit, which every measured launch has off, so a GPU gets all layers. "
                 "If they don't fit, `glmlaunch plan` finds a rung that does."
             )
 

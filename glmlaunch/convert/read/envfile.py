@@ -1,4 +1,4 @@
-"""Files of NAME=VALUE lines. systemd, compose and `docker run` each have their own rules for them."""
+"""Files of NAME=VALUE lines. Compose and `docker run` each have their own rules for them."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -6,34 +6,12 @@ from collections.abc import Callable, Iterator
 from glmlaunch.convert.read.found import Place
 from glmlaunch.errors import BadInput
 
-_SYSTEMD_ENTRY = re.compile(
-    r"""^[ \t]*+(?:[#;].*|(?P<name>[^=\n]*+)=[ \t]*+
-    (?P<quoted>(?:'[^']*+'[ \t]*+|"(?:[^"\\]|\\[\s\S])*+"[ \t]*+)*+)
-    (?P<bare>(?:[^\\\n]|\\[\s\S])*+))""",
-    re.MULTILINE | re.VERBOSE,
-)
-_QUOTED = re.compile(r"""'([^']*)'|"((?:[^"\\]|\\.)*)\"""", re.DOTALL)
 _COMPOSE_ENTRY = re.compile(
     r"""^[ \t]*+(?:export[ \t]++)?(?P<name>[\w.-]++)[ \t]*+[=:][ \t]*+
     (?:'(?P<single>(?:\\'|[^'])*+)'|"(?P<double>(?:[^"\\]|\\[\s\S])*+)"|(?P<bare>.*))""",
     re.MULTILINE | re.VERBOSE,
 )
 _COMPOSE_ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\", '"': '"', "$": "$$"}
-
-
-def for_systemd(text: str) -> dict[str, str]:
-    """Nothing expands, `#` starts a comment only at the start of a line, and quotes count only at a value's start."""
-    env = {}
-    for entry in _SYSTEMD_ENTRY.finditer(text):
-        name = (entry["name"] or "").strip()
-        if name.isidentifier():
-            parts = (single or _unescape(double, r'["\\`$]') for single, double in _QUOTED.findall(entry["quoted"]))
-            env[name] = "".join(parts) + _unescape(entry["bare"].rstrip(" \t"), ".")
-    return env
-
-
-def _unescape(text: str, escapable: str) -> str:
-    return re.sub(rf"\\(?:\n|({escapable}))", lambda found: found[1] or "", text)
 
 
 def for_docker(text: str) -> dict[str, str]:

@@ -10,12 +10,12 @@ from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
-from glmlaunch.convert.read import envfile
 from glmlaunch.convert.read.context import Context
 from glmlaunch.convert.read.found import Place
 from glmlaunch.convert.read.invocation import Invocation
 from glmlaunch.convert.read.shell.patterns import unescape
 from glmlaunch.errors import BadInput
+from glmlaunch.host.unitsyntax import parse_environment_file
 
 _LISTS = ("ExecStart", "Environment", "EnvironmentFile", "UnsetEnvironment")
 _CARRIED = (*_LISTS, "WorkingDirectory", "CPUAffinity", "Nice", "NUMAPolicy", "NUMAMask")
@@ -154,7 +154,7 @@ class _Unit:
             name = os.path.join(self.path.parent, name) if self.path else name
             for file in (sorted(glob.glob(name)) if glob.has_magic(os.path.basename(name)) else []) or [name]:
                 text = self.context.read_side_file(Path(file), place, optional=value.startswith("-"))
-                env |= envfile.for_systemd(text or "")
+                env |= parse_environment_file(text or "")
         for word in (word for setting in self.settings.get("UnsetEnvironment", []) for word in _split(setting)):
             name, equals, value = word.partition("=")
             if not equals or env.get(name) == value:
