@@ -34,6 +34,7 @@ bench: .venv/.dev llama
 
 docs: .venv/.dev
 	$(BIN)/python scripts/cli_reference.py > docs/cli.md
+	$(BIN)/python scripts/unit_templates.py
 
 .venv/.demo .venv/.dev: .venv/.%: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
