@@ -18,7 +18,7 @@ from glmlaunch.tune.search import Search, Step
 # For guessing times before the first load: a SATA disk, and desktop RAM feeding the experts.
 _DISK_BYTES_PER_S = 8e8
 _RAM_BYTES_PER_S = 3e10
-_PREFILL_OVER_DECODE = 15
+_PREFILL_OVER_DECODE_ON_GPU, _PREFILL_OVER_DECODE_ON_CPU = 15, 3
 _START_S = 2
 
 
@@ -33,13 +33,14 @@ class Tuning:
 def expected_s(step: Step, options: Options) -> float:
     """From an earlier probe's times, or before any from the model's size."""
     target = step.forecast.target
-    command = step.launcher.prepare(target).command
-    plan = Plan.of(command, target.rung, quick=options.quick, tokens=options.tokens, rounds=options.rounds)
+    prepared = step.launcher.prepare(target)
+    plan = Plan.of(prepared.command, target.rung, quick=options.quick, tokens=options.tokens, rounds=options.rounds)
     pace = Pace.like(nearest_timing(step.launcher, target.rung), SILENT, plan.prefill_tokens, plan.decode_tokens)
     if pace.work_left_s is None:
         model = step.launcher.model
         pace.decode_tps = _RAM_BYTES_PER_S / max(_active_bytes(model), 1)
-        pace.prefill_tps = pace.decode_tps * _PREFILL_OVER_DECODE
+        faster = _PREFILL_OVER_DECODE_ON_GPU if prepared.setup.gpus else _PREFILL_OVER_DECODE_ON_CPU
+        pace.prefill_tps = pace.decode_tps * faster
         pace.load_s = sum(file.size for file in model.files) / _DISK_BYTES_PER_S
     return _START_S + (pace.load_s or 0) + (pace.work_left_s or 0)
 
