@@ -1,6 +1,7 @@
 """`tune`."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Any
 
 import typer
@@ -20,10 +21,11 @@ from glmlaunch.cli.plan import (
 )
 from glmlaunch.cli.probe import TimeoutOption, TokensOption
 from glmlaunch.cli.progress import showing_progress
-from glmlaunch.errors import Refused, RunFailed
+from glmlaunch.errors import GlmlaunchError, Refused, RunFailed
 from glmlaunch.home import Home
 from glmlaunch.home.template import as_args, named_rung
 from glmlaunch.launch.ladder import Row, is_same, settled_selection
+from glmlaunch.launch.targets import saved_target
 from glmlaunch.planner.predict import DEFAULT_HEADROOM_MIB
 from glmlaunch.probe.run import Options
 from glmlaunch.probe.session import DEFAULT_TIMEOUT_S
@@ -31,7 +33,7 @@ from glmlaunch.probe.workload import DEFAULT_TOKENS
 from glmlaunch.progress import Progress
 from glmlaunch.text import duration, parse_duration
 from glmlaunch.tune import run
-from glmlaunch.tune.ranking import Goal, Tuned, agent_turn_s, fastest, longest
+from glmlaunch.tune.ranking import AGENT_ANSWER_TOKENS, AGENT_PROMPT_TOKENS, Goal, Tuned, agent_turn_s, fastest, longest
 from glmlaunch.tune.search import Search, Step, Wishes
 
 
@@ -84,6 +86,8 @@ def tune(
             kind="too-large",
         )
     report = _Report(search, by_cell)
+    for line in report.cautions():
+        output.warn(line)
     if as_json:
         output.document(report.to_json() | {"loads": len(result.loads), "left": list(map(str, result.left))})
     else:
@@ -153,6 +157,21 @@ class _Report:
         return launcher.home.command_line(
             "use", launcher.profile.name, self.new_name(one) if one.ubatch else one.target.typed
         )
+
+    def cautions(self) -> Iterator[str]:
+        if self.goal is Goal.AGENT and self.all and not any(one.score(self.goal) for one in self.all):
+            turn = AGENT_PROMPT_TOKENS + AGENT_ANSWER_TOKENS
+            yield f"No window holds an agent's turn of {turn:,} tokens, so these are ranked by decode. Try --ctx 16k."
+        launcher, saved = self.search.launcher, None
+        with contextlib.suppress(GlmlaunchError):
+            saved = saved_target(launcher)
+        by_name = launcher.selection.name if launcher.selection.rung else "/" not in (launcher.profile.default or "")
+        for one in {self.new_name(one): one for one in self.winners.values() if self.needs_pasting(one)}.values():
+            if saved and saved.rung.includes(one.rung) and not by_name:
+                yield (
+                    f"`serve` starts {saved.rung} now, and the table to paste changes what that means. "
+                    f"Once it is pasted, choose by name: {self.use_command(one)}"
+                )
 
     def to_json(self) -> dict[str, Any]:
         selected = settled_selection(self.search.launcher)

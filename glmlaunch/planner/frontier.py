@@ -86,7 +86,19 @@ class Frontier:
             if not moved.fits:
                 break
             forecast, n_cpu_moe = moved, block if block > min(on_gpu) else 0
-        return self.planner.prediction(self.target(Rung(ctx, n_cpu_moe, *kv, spec)), forecast.projection)
+        return self._as_named(Rung(ctx, n_cpu_moe, *kv, spec), forecast.projection)
+
+    def _as_named(self, rung: Rung, projection: Projection) -> Prediction:
+        """A name's `args` are not in `projection`. Where they tip the rung over, the next one up takes its place."""
+        target = self.target(rung)
+        if not (target.name and self.launcher.profile.rungs[target.name].args):
+            return self.planner.prediction(target, projection)
+        forecast, block = self.planner.predict(target), rung.cpu_layers
+        later = [each for each in sorted(self._homes) if block <= each < self.layers(rung.speculation)]
+        if forecast.fits or not later:
+            return forecast
+        eased = _moved(projection, self._homes[later[0]], -self._experts[later[0]])
+        return self._as_named(replace(rung, n_cpu_moe=later[0] + 1), eased)
 
     def target(self, rung: Rung) -> Target:
         """With the name that `probe` would give it, unless names would make it ambiguous."""

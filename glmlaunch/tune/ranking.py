@@ -47,10 +47,14 @@ class Tuned:
         seconds = agent_turn_s(self.record.speed)
         return 1 / seconds if seconds and self.window >= AGENT_PROMPT_TOKENS + AGENT_ANSWER_TOKENS else 0
 
+    def merit(self, goal: Goal) -> float:
+        """Speculation must earn its place, so plain decode wins a near tie."""
+        return self.score(goal) / (WORTHWHILE_GAIN if self.rung.speculation.types else 1)
+
     def beats(self, other: "Tuned", goal: Goal) -> bool:
         """In every respect: context, KV precision, speed and VRAM."""
         mine, theirs = (
-            (one.rung.ctx, one.rung.kv_bits, one.score(goal), -(one.record.memory.vram_mib or 0))
+            (one.rung.ctx, one.rung.kv_bits, one.merit(goal), -(one.record.memory.vram_mib or 0))
             for one in (self, other)
         )
         return (
@@ -70,13 +74,8 @@ class Tuned:
 
 
 def fastest(tuned: Sequence[Tuned], goal: Goal) -> Tuned:
-    """Speculation must earn its place, so plain decode wins a near tie."""
-
-    def rank(one: Tuned) -> tuple[float, float]:
-        handicap = WORTHWHILE_GAIN if one.rung.speculation.types else 1
-        return one.score(goal) / handicap, one.score(Goal.CHAT) / handicap
-
-    return max((one for one in tuned if not any(other.outplaces(one, goal) for other in tuned)), key=rank)
+    placed = (one for one in tuned if not any(other.outplaces(one, goal) for other in tuned))
+    return max(placed, key=lambda one: (one.merit(goal), one.merit(Goal.CHAT)))
 
 
 def longest(tuned: Sequence[Tuned], goal: Goal) -> Tuned:

@@ -68,3 +68,14 @@ def test_probe_declines_what_clearly_cannot_fit(box, new_server, twin):
     box.profile(new_server, twin)
     error = box.run("probe", "8192k/92/f32+none", "--json", *QUICK, code=2).json["error"]
     assert error["kind"] == "too-large" and "--anyway" in error["hint"] and not box.records()
+
+
+def test_the_frontier_counts_the_args_of_a_named_rung(box, new_server, twin):
+    box.profile(new_server, twin, args="-ngl = 99")
+    words = ("plan", "--ctx", "32k", "--kv", "q8_0", "--vram", "32100", "--json")
+    usual = box.run(*words).json[0]["rung"]
+    named = f'[rungs.wide]\nrung = "{usual}"\nargs = {{ -ub = 8192, -b = 8192 }}'
+    box.profile(new_server, twin, args="-ngl = 99", tables=named)
+    assert not box.run("plan", "wide", "--vram", "32100", "--json").json[0]["fits"]
+    row = box.run(*words).json[0]
+    assert row["fits"] and int(row["rung"].split("/")[1]) == int(usual.split("/")[1]) + 1

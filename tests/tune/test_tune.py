@@ -60,6 +60,13 @@ def test_the_rung_to_paste_is_admitted_once_pasted(box, old_server, tiny_glm):
     assert box.run(*words).json["loads"] == 0
 
 
+def test_tune_warns_where_its_answer_could_mislead(box, old_server, tiny_glm):
+    box.profile(old_server, tiny_glm, top='default = "512/0/f16+none"')
+    warned = box.run("tune", "--ctx", "512", "--ubatch", "128", "--for", "agent", *SHORT).err
+    assert "No window holds an agent's turn" in warned
+    assert "choose by name: glmlaunch use p 512-f16-none-ub128" in warned
+
+
 @pytest.mark.parametrize("words", [("--budget", "soon"), ("--ctx", "big"), ("--ubatch", "0"), ("--kv", "q9")])
 def test_bad_options_exit_2(box, new_server, tiny_glm, words):
     box.profile(new_server, tiny_glm)
@@ -91,6 +98,11 @@ def test_a_rung_is_beaten_only_in_every_respect():
     assert good.beats(tuned("32k/1/q8_0+none", 8), Goal.CHAT)
     rivals = [good, tuned("32k/1/f16+none", 8), tuned("32k/1/q8_0+none", 10), tuned("32k/1/q8_0+none", 8, vram=900)]
     assert not any(good.beats(rival, Goal.CHAT) for rival in rivals)
+
+
+def test_the_fastest_is_not_beaten_by_speculation_in_a_near_tie():
+    plain, mtp = tuned("32k/1/f16+none", 100), tuned("32k/1/f16+mtp", 101)
+    assert fastest([plain, mtp], Goal.CHAT) is plain and not mtp.beats(plain, Goal.CHAT)
 
 
 def test_in_a_near_tie_the_rung_with_more_experts_on_the_gpu_wins():
