@@ -47,14 +47,22 @@ SECRET_FLAGS = {
     "-hft": "HF_TOKEN",
     "--hf-token": "HF_TOKEN",
     "--connect-code": "LLAMA_ARG_CONNECT_CODE",
+    # MCP servers get their keys in this text, under any name.
+    "--mcp-servers-json": "LLAMA_ARG_MCP_SERVERS_JSON",
 }
-_SECRET_VARIABLE = re.compile(r"(.*_)?((API)?KEYS?|TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|CONNECT_CODE)", re.I)
+_SECRET_VARIABLE = re.compile(
+    r"(.*_)?((API)?KEYS?|TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|CONNECT_CODE|MCP_SERVERS_JSON)|(HTTPS?|ALL)_PROXY",
+    re.IGNORECASE,
+)
+URL_PASSWORD = re.compile(r"(?<=://)[^/\s@]{1,256}(?=@)")
 
 ACCESS_FLAGS = frozenset("--host --port --reuse-port --api-key-file --ssl-key-file --ssl-cert-file".split())
 LOG_FLAGS = frozenset(
     """--log-disable --log-file --log-colors --verbose --log-verbosity --log-prefix --no-log-prefix
     --log-timestamps --no-log-timestamps --log-jsonl --no-log-jsonl --log-prompts-dir""".split()
 )
+# Sampling defaults that end an answer early, and that no request can switch off.
+CONSTRAINT_FLAGS = frozenset("--grammar --grammar-file --json-schema --json-schema-file --reverse-prompt".split())
 HARMLESS_FLAGS = frozenset(
     """--api-prefix --alias --tags --timeout --metrics --props --slots --no-slots --slot-save-path --offline
     --sse-ping-interval --cors-origins --cors-methods --cors-headers --cors-credentials --no-cors-credentials
@@ -66,8 +74,8 @@ HARMLESS_FLAGS = frozenset(
     --mirostat-lr --mirostat-ent --logit-bias --jinja --no-jinja --chat-template --chat-template-file
     --chat-template-kwargs --reasoning --reasoning-format --reasoning-effort --reasoning-budget
     --reasoning-budget-message --reasoning-preserve --no-reasoning-preserve --prefill-assistant
-    --no-prefill-assistant""".split()
-).union(ACCESS_FLAGS, LOG_FLAGS, SECRET_FLAGS)
+    --no-prefill-assistant --mcp-servers-config""".split()
+).union(ACCESS_FLAGS, LOG_FLAGS, CONSTRAINT_FLAGS, SECRET_FLAGS)
 
 # Weights bind by their content, under these roles.
 WEIGHT_FLAGS = {
@@ -80,10 +88,10 @@ WEIGHT_FLAGS = {
     "--control-vector-scaled": "control vector",
     "--shard": "extra shard",
 }
-INPUT_PATH_FLAGS = frozenset(
+FOLDER_FLAGS = frozenset({"--slot-save-path", "--media-path", "--path"})
+INPUT_PATH_FLAGS = FOLDER_FLAGS.union(
     """--chat-template-file --grammar-file --json-schema-file --mcp-servers-config --api-key-file --ssl-key-file
-    --ssl-cert-file --slot-save-path --media-path --path --webui-config-file --ui-config-file
-    --lookup-cache-static""".split()
+    --ssl-cert-file --webui-config-file --ui-config-file --lookup-cache-static""".split()
 )
 OUTPUT_PATH_FLAGS = frozenset({"--log-file", "--log-prompts-dir", "--lookup-cache-dynamic"})
 PATH_FLAGS = frozenset(WEIGHT_FLAGS).union(INPUT_PATH_FLAGS, OUTPUT_PATH_FLAGS)
@@ -121,7 +129,7 @@ def split_paths(names: Iterable[str], value: str) -> list[tuple[str, str]]:
     if spellings & {"--lora-scaled", "--control-vector-scaled"}:
         parts = (item.rpartition(":") for item in value.split(","))
         return [(path, colon + scale) if colon else (scale, "") for path, colon, scale in parts]
-    if spellings & {"--lora", "--control-vector"}:
+    if spellings & {"--lora", "--control-vector", "--shard"}:
         return [(item, "") for item in value.split(",")]
     return [(value, "")]
 

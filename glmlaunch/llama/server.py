@@ -14,21 +14,22 @@ from glmlaunch import roles
 from glmlaunch.command import Command
 from glmlaunch.errors import BadInput
 from glmlaunch.flags import MASK
-from glmlaunch.host import ports
+from glmlaunch.host import ports, processes
 
 _KEPT_HEAD_LINES, _KEPT_TAIL_LINES = 5000, 5000
 _SHORTEST_SECRET = 4
 # It leads the server's process group and kills that when its stdin closes, which even our SIGKILL brings about.
-# Unlike PR_SET_PDEATHSIG, that also reaches a server that a wrapper has forked.
-_WATCHDOG = ("/bin/sh", "-c", "trap '' INT TERM HUP; read _; kill -KILL 0")
+# Unlike PR_SET_PDEATHSIG, that also reaches a server that a wrapper has forked. A wrapper such as `timeout` makes
+# a group of its own, so the last line that it has read names those to kill too.
+_WATCHDOG = ("/bin/sh", "-c", "trap '' INT TERM HUP; g=; while read line; do g=$line; done; kill -s KILL -- $g 0")
 
 
 def private(command: Command) -> Command:
-    """`serve`'s command with only its address, keys and logging changed.
+    """`serve`'s command with its address, keys and logging changed, and no grammar to cut answers short.
 
     A key of its own proves that answers come from this server, and keeps the operator's out of the log.
     """
-    bare = command.without((roles.ACCESS_FLAGS | roles.LOG_FLAGS) - {"--host", "--port"})
+    bare = command.without((roles.ACCESS_FLAGS | roles.LOG_FLAGS | roles.CONSTRAINT_FLAGS) - {"--host", "--port"})
     bare = bare.with_values({"--host": "127.0.0.1", "--port": str(ports.free_port())})
     env = {**bare.env, "LLAMA_API_KEY": secrets.token_hex(16)}
     verbosity = command.table.get("--log-verbosity")
@@ -46,6 +47,7 @@ class ChildServer:
         self._head: list[str] = []
         self._tail: deque[str] = deque(maxlen=_KEPT_TAIL_LINES)
         self._line_count = 0
+        self._groups: set[int] = set()
         self._lock = threading.Lock()
 
     def __enter__(self) -> "ChildServer":
@@ -62,8 +64,9 @@ class ChildServer:
                 stderr=subprocess.STDOUT,
                 process_group=self._watchdog.pid,
             )
+            self._tell_watchdog({self.pid})
         except BaseException as error:
-            self._kill_group()
+            self._kill_groups()
             if isinstance(error, OSError):
                 raise BadInput(f"Can't start {self.command.argv[0]}: {error.strerror}.", "Check the profile.") from None
             raise
@@ -73,11 +76,12 @@ class ChildServer:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         try:
+            self._follow_wrapper()
             if self.process.poll() is None and error is None:
                 self.process.terminate()
                 self.wait(self.patience_s)
         finally:
-            self._kill_group()
+            self._kill_groups()
             self.process.wait()
             self._reader.join(5)
 
@@ -87,6 +91,7 @@ class ChildServer:
 
     def wait(self, seconds: float) -> int | None:
         """The exit status, negative for a signal, once the log is complete; None if it still runs after `seconds`."""
+        self._follow_wrapper()
         try:
             status = self.process.wait(seconds)
         except subprocess.TimeoutExpired:
@@ -114,7 +119,27 @@ class ChildServer:
                     lines.append(line[:4000].decode(errors="replace").rstrip("\n") + "\n")
                     self._line_count += 1
 
-    def _kill_group(self) -> None:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._watchdog.pid, signal.SIGKILL)
+    def _follow_wrapper(self) -> None:
+        """Groups that have ended are forgotten, since their numbers can be given out again."""
+        family = processes.family(self.pid) if self.command.wrapper and self.process.returncode is None else set()
+        found = set()
+        for pid in family:
+            with contextlib.suppress(OSError):
+                found |= {pid, os.getpgid(pid)} if pid == self.pid else {os.getpgid(pid)}
+        for group in self._groups:
+            with contextlib.suppress(OSError):
+                os.killpg(group, 0)
+                found.add(group)
+        self._tell_watchdog(found - {self._watchdog.pid})
+
+    def _tell_watchdog(self, groups: set[int]) -> None:
+        if groups != self._groups and self._watchdog.stdin and not self._watchdog.stdin.closed:
+            self._groups = groups
+            with contextlib.suppress(OSError):
+                os.write(self._watchdog.stdin.fileno(), " ".join(f"-{group}" for group in groups).encode() + b"\n")
+
+    def _kill_groups(self) -> None:
+        for group in (*self._groups, self._watchdog.pid):
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(group, signal.SIGKILL)
         self._watchdog.communicate()

@@ -60,3 +60,13 @@ def test_a_full_disk_is_found_before_the_load(measured):
     assert "Free some space" in result.err and "loading" not in result.err
     assert {path: path.read_bytes() for path in measured.records("**/*") if path.is_file()} == before
     measured.run("serve", "512/2/q8_0+none", "--dry-run")
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
+@pytest.mark.parametrize("wrapper", ['["timeout", "1h"]', """["sh", "-c", 'timeout 1h "$@"; exit', "sh"]"""])
+def test_a_wrapper_with_a_process_group_of_its_own_ends_too(box, new_server, tiny_glm, wrapper, number):
+    box.profile(new_server, tiny_glm, top=f"wrapper = {wrapper}")
+    process = probe_until(box, "warm-up")
+    process.send_signal(number)
+    process.wait(10)
+    until(lambda: not box.processes(), 10)
