@@ -45,7 +45,15 @@ class Command:
             if flag.name in names:
                 return " ".join(flag.values)
         spec = self.table.get(name)
-        return self.env.get(spec.env) if spec else None
+        if spec is None or any(self.table.canonical(flag.name) == spec.opposite for flag in self.flags):
+            return None
+        return self.env.get(spec.env)
+
+    @property
+    def all_flags(self) -> list[Flag]:
+        """The flags, then those that are set through their variables."""
+        from_env = (Flag(spec.name, (self.env[spec.env],)) for spec in self.table if spec.env in self.env)
+        return [*self.flags, *from_env]
 
     def number(self, name: str, default: int) -> int:
         value = self.value(name) or ""
@@ -88,7 +96,10 @@ class Command:
 
 
 def masked(env: Mapping[str, str]) -> dict[str, str]:
-    return {name: MASK if roles.is_secret_variable(name) else value for name, value in env.items()}
+    return {
+        name: MASK if roles.is_secret_variable(name) else roles.URL_PASSWORD.sub(MASK, value)
+        for name, value in env.items()
+    }
 
 
 def server_environment(profile_env: Mapping[str, str], environ: Mapping[str, str]) -> dict[str, str]:
@@ -147,8 +158,10 @@ def build_command(
     # The operator's flags go first, because an earlier -ot wins over --n-cpu-moe.
     ordered = (Flag("--model", (str(profile.model),)), *public, *_rung_flags(rung, table))
     command = Command(profile.wrapper, binary, ordered, env, table)
-    if command.slots < 1:
-        raise BadInput("--parallel must be 1 or more: left to itself the server picks its own slots.", "Set it to 1.")
+    if not re.fullmatch(r"0*[1-9][0-9]*", slots := command.value("--parallel") or "1"):
+        raise BadInput(f"--parallel {slots} is not a number of slots.", "Use a whole number from 1 up.")
+    if (prefix := command.value("--api-prefix")) and not re.fullmatch(r"(/[^/\s?#]+)+", prefix):
+        raise BadInput(f"No request would reach a server with --api-prefix {prefix}.", "Write it as in /api.")
     fixed = {"--parallel": str(command.slots)}
     if table.get("--fit"):
         fixed["--fit"] = "off"

@@ -113,7 +113,7 @@ def _binding_flags(setup: Setup, table: FlagTable) -> dict[str, str]:
         if not (roles.HARMLESS_FLAGS.isdisjoint(names) and _COMPARED_ELSEWHERE.isdisjoint(names)):
             continue
         value = " ".join(flag.values) or "set"
-        if roles.weight_role(names):
+        if not roles.PATH_FLAGS.isdisjoint(names):
             value = ",".join(f"a file{scale}" for _, scale in roles.split_paths(names, value))
         values.setdefault(table.canonical(flag.name), []).append(value)
     return {name: ", ".join(repeats) for name, repeats in values.items()}
@@ -121,16 +121,19 @@ def _binding_flags(setup: Setup, table: FlagTable) -> dict[str, str]:
 
 def _binding_variables(setup: Setup, table: FlagTable) -> dict[str, str]:
     harmless = {spec.env for spec in table if not roles.HARMLESS_FLAGS.isdisjoint(spec.names)}
-    weights = {spec.env for spec in table if roles.weight_role(spec.names)}
+    paths = {spec.env for spec in table if not roles.PATH_FLAGS.isdisjoint(spec.names)}
     return {
-        name: "a file" if name in weights else value or "empty"
+        name: "a file" if name in paths else value or "empty"
         for name, value in setup.env.items()
         if name not in harmless and not roles.is_harmless_variable(name)
     }
 
 
 def _wrapper(setup: Setup) -> dict[str, str]:
-    return {"wrapper": " ".join([os.path.basename(setup.wrapper[0]), *setup.wrapper[1:]])} if setup.wrapper else {}
+    if not setup.wrapper:
+        return {}
+    scripts = {f"the wrapper's script {name}": f"SHA-256 {digest}" for name, digest in setup.scripts.items()}
+    return {"wrapper": " ".join([os.path.basename(setup.wrapper[0]), *setup.wrapper[1:]]), **scripts}
 
 
 def _changed(part: Part, old: Mapping[str, str], new: Mapping[str, str], partial: bool) -> Iterator[Difference]:

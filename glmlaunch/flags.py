@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from glmlaunch.errors import BadInput, did_you_mean
+from glmlaunch.roles import SECRET_FLAGS
 
 MASK = "***"
 
@@ -90,6 +91,9 @@ def split_words(words: Sequence[str]) -> list[Flag]:
     flags: list[Flag] = []
     for word in words:
         if re.fullmatch(r"--?[A-Za-z][\w.-]*(=.*)?", word, re.DOTALL):
+            if flags and not flags[-1].values and spelled(last := flags[-1].name) in SECRET_FLAGS:
+                # This word may be the secret, and would be quoted as an unknown flag.
+                raise BadInput(f"{last} has no value.", f"If its value starts with a dash, write {last}=VALUE.")
             name, equals, value = word.partition("=")
             flags.append(Flag(name, (value,) if equals else ()))
         elif flags:

@@ -21,6 +21,7 @@ Args = dict[str, tuple[Flag, ...]]
 DEFAULT_HOST = "127.0.0.1"
 DEFAULT_PORT = 8080
 NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}")
+_HOST = re.compile(r"[\w.-]+|[0-9A-Fa-f]*:[0-9A-Fa-f]*:[0-9A-Fa-f:.]*(%[\w.-]+)?|.*\.sock")
 _VARIABLE_NAME = r"[A-Za-z_][A-Za-z0-9_]*"
 _REFERENCE = re.compile(rf"\$\$\{{|\$\{{({_VARIABLE_NAME})(?:(:?-)((?:[^{{}}]|\{{[^{{}}]*\}})*))?\}}")
 
@@ -100,6 +101,16 @@ def parse_port(value: object) -> int:
     return int(str(value))
 
 
+def parse_host(text: str, base: Path, environ: Mapping[str, str]) -> str:
+    """A Unix socket, or one or more names and addresses with commas between them."""
+    host = text.strip() or DEFAULT_HOST
+    if host.endswith(".sock"):
+        return absolute(host, base.absolute(), environ)
+    if not all(_HOST.fullmatch(part.strip()) for part in host.split(",")):
+        raise BadInput(f"host {host} is not an address.", "Write it without port or brackets, as in 0.0.0.0 or ::1.")
+    return host
+
+
 def absolute(text: str, base: Path, environ: Mapping[str, str]) -> str:
     """Expand `~` and anchor a relative path, keeping symlinks and a trailing slash."""
     if (text == "~" or text.startswith("~/")) and environ.get("HOME"):
@@ -129,7 +140,6 @@ class _Reader:
 
     def profile(self, data: dict[str, Any], path: Path) -> Profile:
         file = _validated(data)
-        host = self.text(file.host, "host").strip() or DEFAULT_HOST
         rungs = {name: self.named_rung(name, table) for name, table in file.rungs.items()}
         if file.env_prefix and not re.fullmatch(_VARIABLE_NAME, file.env_prefix):
             raise BadInput("env_prefix can't start a variable's name.", "Use letters, digits and _, as in GLM47.")
@@ -138,11 +148,11 @@ class _Reader:
             path=path,
             binary=self.path(file.binary, "binary"),
             model=self.path(file.model, "model"),
-            host=absolute(host, self.home, self.environ) if host.endswith(".sock") else host,
+            host=parse_host(self.text(file.host, "host"), self.home, self.environ),
             port=parse_port(self.text(file.port, "port")),
             default=_checked_default(self.text(file.default or "", "default"), rungs),
             env_prefix=file.env_prefix,
-            wrapper=tuple(self.text(word, "wrapper") for word in file.wrapper),
+            wrapper=tuple(map(self.wrapper_word, file.wrapper)),
             trust_reported=file.trust_reported,
             args=self.args(file.args),
             env=self.env(file.env),
@@ -184,6 +194,13 @@ class _Reader:
             raise BadInput(f"{place} is empty.", "Give the path of the file.")
         return Path(absolute(text, self.home, self.environ))
 
+    def wrapper_word(self, value: str) -> str:
+        word = self.text(value, "wrapper")
+        name, equals, _ = word.partition("=")
+        if equals and roles.is_secret_variable(name):
+            raise BadInput(f"wrapper sets {name}, which every user could read there.", "Set it under [env].")
+        return word
+
     def args(self, table: dict[str, Any]) -> Args:
         args: Args = {}
         for name, value in table.items():
@@ -212,6 +229,10 @@ class _Reader:
             read = self.secret if roles.is_secret_variable(name) else self.text
             # Empty means unset, since llama-server dies on a blank number. An empty device list hides every card.
             text = "1" if value is True else "" if value is False else read(value, name)
+            if text and name in ("LD_LIBRARY_PATH", "GGML_BACKEND_PATH"):
+                # $ORIGIN and $LIB are the loader's to expand.
+                parts = filter(None, text.split(":"))
+                text = ":".join(part if part[0] == "$" else absolute(part, self.home, self.environ) for part in parts)
             if text or (value == "" and name.endswith("_VISIBLE_DEVICES")):
                 env[name] = text
         return env

@@ -43,11 +43,15 @@ class Gpu(Model):
 
 
 class Setup(Model):
-    """Flags and variables are kept as passed, secrets masked; what binds is decided when two are compared."""
+    """Flags and variables are kept as passed, secrets masked; what binds is decided when two are compared.
+
+    `scripts` has the SHA-256 of each script in the wrapper.
+    """
 
     version: str = ""
     architecture: str = ""
     wrapper: tuple[str, ...] = ()
+    scripts: dict[str, str] = {}
     flags: tuple[tuple[str, ...], ...] = ()
     env: dict[str, str] = {}
     system: dict[str, str] = {}

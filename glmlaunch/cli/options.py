@@ -1,5 +1,6 @@
 """The arguments that commands share, their completion, and telling a profile from a rung."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
@@ -10,6 +11,9 @@ from glmlaunch.errors import BadInput, GlmlaunchError, did_you_mean
 from glmlaunch.flags import Flag
 from glmlaunch.home import Home
 from glmlaunch.profile import match_name
+
+# As seconds, about the most that poll(2) can wait.
+_LARGEST = 2e6
 
 
 def profile_and_rungs(home: Home, words: Sequence[str | None]) -> tuple[str, list[str]]:
@@ -67,6 +71,13 @@ def complete_rung(ctx: typer.Context, incomplete: str) -> list[str]:
     except GlmlaunchError:
         return []
     return [word for word in words if word.startswith(incomplete)]
+
+
+def bounded(value: float | None) -> float | None:
+    """For a float option. `inf` is a fair way to say no limit, and more than a system call takes."""
+    if value is not None and math.isnan(value):
+        raise typer.BadParameter("nan is not a number.")
+    return value and min(value, _LARGEST)
 
 
 HomeOption = Annotated[

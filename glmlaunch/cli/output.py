@@ -17,7 +17,13 @@ def printable(text: str) -> str:
     return _CONTROL.sub("?", text)
 
 
-def tolerate_any_text() -> None:
+def prepare_streams() -> None:
+    """Any text can be written, and a stream that the caller has closed leads nowhere."""
+    for name in ("stdin", "stdout", "stderr"):
+        if getattr(sys, name) is None:
+            # In this order each gets its own descriptor back, which the server inherits.
+            os.set_inheritable(descriptor := os.open(os.devnull, os.O_RDWR), True)
+            setattr(sys, name, os.fdopen(descriptor, "r" if name == "stdin" else "w"))
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")

@@ -1,7 +1,6 @@
 """`probe`."""
 
 import sys
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -12,6 +11,7 @@ from glmlaunch.cli.options import (
     JsonOption,
     ProfileArgument,
     RungsArgument,
+    bounded,
     profile_and_rungs,
     server_flags,
 )
@@ -20,6 +20,7 @@ from glmlaunch.cli.upgrade import show_pairs
 from glmlaunch.errors import BadInput, RunFailed
 from glmlaunch.home import Home
 from glmlaunch.launch.launcher import Launcher
+from glmlaunch.launch.starter import find_binary
 from glmlaunch.probe.batch import Outcome, jobs_for
 from glmlaunch.probe.run import Options
 from glmlaunch.probe.session import DEFAULT_TIMEOUT_S
@@ -30,7 +31,10 @@ from glmlaunch.service.upgrade import probe_beside_unit, side_by_side
 QuickOption = Annotated[bool, typer.Option("--quick", help="Skip the depths; still prefill one full batch.")]
 TokensOption = Annotated[int, typer.Option(metavar="N", min=4, help="Tokens in each speed run.")]
 TimeoutOption = Annotated[
-    float, typer.Option(metavar="S", min=0.001, help="Seconds allowed for the load, and for each silence after it.")
+    float,
+    typer.Option(
+        metavar="S", min=0.001, callback=bounded, help="Seconds allowed for the load, and for each silence after it."
+    ),
 ]
 StopUnitOption = Annotated[
     bool, typer.Option("--stop-unit", help="Stop the profile's service for the probe, and always start it again.")
@@ -50,7 +54,7 @@ def probe(
     deep: Annotated[bool, typer.Option("--deep", help="Also record hashes of the whole model.")] = False,
     anyway: Annotated[bool, typer.Option("--anyway", help="Load a rung that the planner says can't fit.")] = False,
     binary: Annotated[
-        Path | None, typer.Option(metavar="B", help="Measure on this build, and compare with the one in use.")
+        str | None, typer.Option(metavar="B", help="Measure on this build, and compare with the one in use.")
     ] = None,
     stop_unit: StopUnitOption = False,
     timeout: TimeoutOption = DEFAULT_TIMEOUT_S,
@@ -70,7 +74,7 @@ def probe(
             f"Name one, such as 32768/0/f16, or pass --stale. See what should fit: {place.command_line('plan', name)}",
             kind="usage",
         )
-    launcher = Launcher(place, name, flags=server_flags(context), binary=binary)
+    launcher = Launcher(place, name, flags=server_flags(context), binary=binary and find_binary(binary, place))
     options = Options(quick=quick, tokens=tokens, rounds=runs, deep=deep, anyway=anyway, timeout_s=timeout)
     with operator.operating(place, name, sys.argv[1:]), showing_progress() as progress:
         jobs = jobs_for(launcher, typed, options, stale=stale, progress=progress)

@@ -8,7 +8,15 @@ from typing import Annotated
 import typer
 
 from glmlaunch.cli import output
-from glmlaunch.cli.options import HomeOption, JsonOption, ProfileArgument, RungArgument, profile_and_rung, server_flags
+from glmlaunch.cli.options import (
+    HomeOption,
+    JsonOption,
+    ProfileArgument,
+    RungArgument,
+    bounded,
+    profile_and_rung,
+    server_flags,
+)
 from glmlaunch.errors import NotNow
 from glmlaunch.home import Home
 from glmlaunch.host.cache import Cache
@@ -25,7 +33,9 @@ def serve(
     rung: RungArgument = None,
     host: Annotated[str | None, typer.Option(metavar="H", help="Listen here instead of the profile's host.")] = None,
     port: Annotated[int | None, typer.Option(metavar="P", help="Listen here instead of the profile's port.")] = None,
-    wait: Annotated[float, typer.Option(metavar="S", min=0, help="Retry for S seconds what would exit 75.")] = 0,
+    wait: Annotated[
+        float, typer.Option(metavar="S", min=0, callback=bounded, help="Retry for S seconds what would exit 75.")
+    ] = 0,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the command instead of starting it.")] = False,
     home: HomeOption = None,
     as_json: JsonOption = False,

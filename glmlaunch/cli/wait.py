@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from glmlaunch.cli import output
-from glmlaunch.cli.options import HomeOption, JsonOption, ProfileArgument
+from glmlaunch.cli.options import HomeOption, JsonOption, ProfileArgument, bounded
 from glmlaunch.home import Home
 from glmlaunch.text import duration
 
@@ -22,7 +22,8 @@ def wait(
         ),
     ] = None,
     timeout: Annotated[
-        float | None, typer.Option(metavar="S", min=0.001, help="Default: from the measured load time.")
+        float | None,
+        typer.Option(metavar="S", min=0.001, callback=bounded, help="Default: from the measured load time."),
     ] = None,
     host: Annotated[str | None, typer.Option(metavar="H", help="As given to `serve`.")] = None,
     port: Annotated[int | None, typer.Option(metavar="P", help="As given to `serve`.")] = None,

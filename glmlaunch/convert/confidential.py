@@ -12,7 +12,6 @@ from glmlaunch.profile import Profile
 # Shorter values, such as `none` or `1234`, turn up in innocent text.
 _SHORTEST_SECRET = 8
 _ANY_USER = r"(?:/var|/usr|/export)?/(?:home|Users)/[^/\s:,'\"]+|/root"
-_IN_A_URL = re.compile(r"(?<=://)[^/\s@]{1,256}(?=@)")
 
 
 def secret_values(
@@ -44,7 +43,7 @@ class Redactor:
     def __call__(self, text: str) -> str:
         for secret in self._secrets:
             text = text.replace(secret, MASK)
-        text = self._folder.sub(lambda found: self._folders.get(found[0], "~"), _IN_A_URL.sub(MASK, text))
+        text = self._folder.sub(lambda found: self._folders.get(found[0], "~"), roles.URL_PASSWORD.sub(MASK, text))
         return "".join(char if char.isprintable() or char == "\n" else " " if char.isspace() else "?" for char in text)
 
 

@@ -116,7 +116,8 @@ def settle(launcher: Launcher, target: Target) -> Target:
     if not admitted:
         return min(measured, key=lambda option: len(option.rung.speculation.types), default=target)
     record, why = pick_variant([record for one in admitted.values() if (record := launcher.decide(one).record)])
-    return _because(admitted[record.rung], why)
+    blocked = [launcher.history(option).damaged for option in options if option not in measured]
+    return _because(admitted[record.rung], "; ".join([why, *(damaged[-1].problem for damaged in blocked if damaged)]))
 
 
 def _because(target: Target, why: str) -> Target:

@@ -13,6 +13,7 @@ from glmlaunch.host import ports
 from glmlaunch.host.cache import Cache
 from glmlaunch.host.hashes import file_hash
 from glmlaunch.launch import refusals
+from glmlaunch.launch.inputs import has_api_key
 from glmlaunch.launch.launcher import Launcher, Prepared
 from glmlaunch.launch.resources import require_address, require_vram
 from glmlaunch.llama.build import BROKEN_BUILD
@@ -101,7 +102,8 @@ class Inspection:
     def rung(self) -> Result:
         if not self.passes:
             raise refusals.unmeasured(self.launcher, self.target)
-        return "pass", f"{self.target} has passed a probe" + (f"; {self.target.why}" if self.target.why else "")
+        how = "has reported figures" if all(record.reported for record in self.passes) else "has passed a probe"
+        return "pass", f"{self.target} {how}" + (f"; {self.target.why}" if self.target.why else "")
 
     def binary(self) -> Result:
         build = self.launcher.build
@@ -190,8 +192,8 @@ class Inspection:
         return ("warn", warning) if warning else ("pass", "no stray variable")
 
     def api_key(self) -> Result:
-        command, profile = self.prepared.command, self.launcher.profile
-        has_key = bool(command.env.get("LLAMA_API_KEY") or command.value("--api-key-file"))
+        profile = self.launcher.profile
+        has_key = has_api_key(self.prepared.command)
         # A key from elsewhere, such as a unit's credential, stands in for the one that the profile refers to.
         unset = [name for name, place in profile.unset_secrets.items() if not (has_key and place in _KEY_PLACES)]
         if unset:

@@ -110,12 +110,22 @@ def row(launcher: Launcher, target: Target, selected: Target | None = None) -> R
             status: Status = "failed" if error else "reported" if decision.record.reported else "ok"
             reason = blame.failure.message if error and blame and blame.failure else None
             return Row(target, status, error is None, is_selected, decision.record, decision.audit, reason)
+    if all(record.name != target.name for record in passes) and _is_another_names(launcher, target):
+        return Row(target, "unmeasured", selected=is_selected, reason="never probed with this name's args")
     record = passes[-1]
     with contextlib.suppress(GlmlaunchError):
         record = (None if record.reported else launcher.decide(target).nearest) or record
     untrusted = record.reported and not launcher.profile.trust_reported
     reason = "reported figures count only with trust_reported = true" if untrusted else _short(error)
     return Row(target, "reported" if record.reported else "stale", False, is_selected, record, reason=reason)
+
+
+def _is_another_names(launcher: Launcher, target: Target) -> bool:
+    """Whether the rung's records are current for one of its other names."""
+    with contextlib.suppress(GlmlaunchError):
+        others = (other for other in targets_for(launcher.profile, target.rung) if other.name != target.name)
+        return target.needs_name and any(launcher.decide(other).record for other in others)
+    return False
 
 
 def is_same(target: Target, other: Target | None) -> bool:

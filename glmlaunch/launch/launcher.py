@@ -1,7 +1,6 @@
 """One profile on this machine: its build, weights, GPUs, commands and setups, each found out once."""
 
 import os
-import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,16 +10,17 @@ from glmlaunch import roles
 from glmlaunch.command import Command, build_command, chosen_flags, masked, server_environment
 from glmlaunch.compatibility import describe_gpu, device_choice
 from glmlaunch.errors import BadInput, Mismatch, NotNow
-from glmlaunch.flags import MASK, Flag
+from glmlaunch.flags import MASK, Flag, spelled
 from glmlaunch.gate import Decision, History, decide
 from glmlaunch.home import Home
 from glmlaunch.host import machine, nvml
+from glmlaunch.launch import inputs
 from glmlaunch.llama import config
 from glmlaunch.llama.build import Build
 from glmlaunch.llama.devices import find_gpus
 from glmlaunch.llama.mtp import mtp_problem
 from glmlaunch.llama.weights import Weights, open_weights
-from glmlaunch.profile import Profile, absolute, parse_port, refuse_owned
+from glmlaunch.profile import Profile, parse_host, parse_port, refuse_owned
 from glmlaunch.selection import Selection, Target
 from glmlaunch.setup import Gpu, Setup
 
@@ -62,8 +62,7 @@ class Launcher:
         self.home = home
         self.profile = profile if isinstance(profile, Profile) else home.profile(profile)
         if host:
-            host = absolute(host, Path.cwd(), home.environ) if host.endswith(".sock") else host
-            self.profile = replace(self.profile, host=host)
+            self.profile = replace(self.profile, host=parse_host(host, Path(), home.environ))
         if port is not None:
             self.profile = replace(self.profile, port=parse_port(port))
         for flag in flags:
@@ -180,7 +179,7 @@ class Launcher:
         flags = [
             word
             for flag in self.flags
-            for word in ((flag.name, MASK) if flag.name in roles.SECRET_FLAGS else flag.words)
+            for word in ((flag.name, MASK) if spelled(flag.name) in roles.SECRET_FLAGS else flag.words)
         ]
         extra = ["--", *flags] if flags else []
         return self.home.command_line(command, self.profile.name, target.typed, *options, *binary, *extra)
@@ -193,7 +192,7 @@ class Launcher:
     def _prepare(self, target: Target) -> Prepared:
         table = self.build.table
         flags = chosen_flags(self.profile, target, self.flags, table, self.home.environ)
-        profile = replace(self.profile, wrapper=self._wrapper())
+        profile = replace(self.profile, wrapper=inputs.find_wrapper(self.profile.wrapper, self.home, self.env))
         named = Command((), self.binary, tuple(flags), self.env, table).value("--device")
         if named not in self._gpus:
             self._gpus[named] = find_gpus(self.build, named)
@@ -208,12 +207,15 @@ class Launcher:
             env=self.env,
         )
         weights = self._weights_of(command, target)
+        inputs.require_paths(command)
+        inputs.require_values(self.build, command)
         # A --device that glmlaunch added is no choice of the operator's; the GPUs stand for it.
         recorded = command if named is not None else command.without(["--device"])
         setup = Setup(
             version=self.build.version,
             architecture=weights[0].architecture,
             wrapper=command.wrapper,
+            scripts=inputs.script_hashes(command, self.home),
             flags=tuple(flag.words for flag in recorded.flags),
             env=masked({name: value for name, value in command.env.items() if name in self.profile.env}),
             system=self._system(gpus),
@@ -224,35 +226,17 @@ class Launcher:
         return Prepared(target, command, setup, weights)
 
     def _weights_of(self, command: Command, target: Target) -> tuple[Weights, ...]:
-        """Open every GGUF that the command names, and see that its other inputs are there."""
-        table = command.table
-        from_env = [Flag(spec.name, (command.env[spec.env],)) for spec in table if spec.env in command.env]
+        """Open every GGUF that the command names."""
         weights = []
-        for flag in (*command.flags, *from_env):
-            names = table.names(flag.name)
+        for flag in command.all_flags:
+            names = command.table.names(flag.name)
             if role := roles.weight_role(names):
                 paths = roles.split_paths(names, flag.values[0])
                 weights += [self._open(os.path.join(command.cwd, path), role) for path, _ in paths]
-            elif not roles.INPUT_PATH_FLAGS.isdisjoint(names) and _is_absent(os.path.join(command.cwd, flag.values[0])):
-                raise NotNow(
-                    f"{flag.name} names {flag.values[0]}, which is absent.",
-                    "Create it, or correct the path in the profile.",
-                    kind="absent",
-                )
         needy = [name for name in target.rung.speculation.types if name.startswith("draft-")]
         if needy and command.value("--model-draft") is None:
             raise BadInput(f"+{needy[0]} needs a draft model.", "Name one with --model-draft in the profile's [args].")
         return tuple(weights)
-
-    def _wrapper(self) -> tuple[str, ...]:
-        if not self.profile.wrapper:
-            return ()
-        name, *arguments = self.profile.wrapper
-        path = absolute(name, self.home.path, self.home.environ) if "/" in name else name
-        found = shutil.which(path, path=self.env.get("PATH", os.defpath))
-        if found is None:
-            raise BadInput(f"The wrapper {name} is not a program here.", "Install it, or give its full path.")
-        return (os.path.abspath(found), *arguments)
 
     def _credential(self) -> list[Flag]:
         """The key file that a unit's LoadCredential provides."""
@@ -269,15 +253,6 @@ class Launcher:
             **({"driver": driver} if driver else {}),
             **{name: _library_version(path) for name, path in sorted(self.build.system_libraries.items())},
         }
-
-
-def _is_absent(path: str) -> bool:
-    """A path that this user may not look at is not absent: the service's user may."""
-    try:
-        os.stat(path)
-    except OSError as error:
-        return not isinstance(error, PermissionError)
-    return False
 
 
 def _library_version(path: str) -> str:

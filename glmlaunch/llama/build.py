@@ -1,5 +1,6 @@
 """A llama.cpp build: the files that it would load now, and what those files can do."""
 
+import hashlib
 import mmap
 import os
 import re
@@ -16,6 +17,7 @@ from glmlaunch.host.cache import Cache
 from glmlaunch.host.files import file_error
 from glmlaunch.host.hashes import file_hash
 from glmlaunch.llama.helptext import parse_help
+from glmlaunch.llama.log import bad_argument
 from glmlaunch.setup import EXECUTABLE, BuildFile
 
 BROKEN_BUILD = "broken-build"
@@ -38,6 +40,7 @@ class Build:
         self.executable = os.path.realpath(binary)
         self.env = env
         self.cache = cache
+        self._complaints: dict[tuple[str, ...], str | None] = {}
 
     @cached_property
     def loader(self) -> str | None:
@@ -178,6 +181,13 @@ class Build:
             raise NotNow(f"{self.binary} {arguments[0]} did not answer.", "Check the GPU driver.") from None
         except OSError as error:
             raise self._broken(error.strerror or str(error)) from None
+
+    def complaint_about(self, *words: str) -> str | None:
+        """What the build has against these flags. It parses them in order, and `--version` then ends it."""
+        if words not in self._complaints:
+            topic = f"values {hashlib.sha256(ascii(words).encode()).hexdigest()}"
+            self._complaints[words] = self.remember(topic, lambda: bad_argument(self.ask(*words, "--version").stderr))
+        return self._complaints[words]
 
     def remember(self, topic: str, find_out: Any, *, given: Any = None, fresh: bool = False) -> Any:
         """Cache something about this build for as long as its files stay the same."""

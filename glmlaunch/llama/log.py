@@ -3,6 +3,7 @@
 import re
 import signal
 
+from glmlaunch.errors import BadInput
 from glmlaunch.measurement import Failure
 from glmlaunch.text import mib
 
@@ -24,6 +25,13 @@ _ALLOCATIONS = (
 )
 _ERROR = re.compile(r"^\S* ?E |GGML_ASSERT|^error|\berror:|what\(\):|\.(cpp|cuh?|c|h|hpp):\d+: ")
 _GENERIC = re.compile(r"exiting due to|cleaning up|failed to (load model|create context)(?!:)|Function not implemented")
+# Harmless flags cause those after the first line, so a record of them would outweigh passes that had good values.
+_BAD_ARGUMENT = re.compile(
+    r"^error(?: while handling (?:argument|environment variable)|: invalid argument).*"
+    r"|the supplied chat template is not supported|chat template parsing error.*|static assets path not found.*"
+    r"|failed to parse (?:(?:web)?ui config|MCP config JSON)",
+    re.MULTILINE | re.IGNORECASE,
+)
 PORT_TAKEN = "couldn't bind HTTP server socket"
 SLOW_ATTENTION = "no FlashAttention vector kernel compiled"
 
@@ -43,8 +51,13 @@ def device_buffers(log: str) -> dict[str, float]:
 
 
 def bad_argument(log: str) -> str | None:
-    found = re.search(r"^error(?: while handling (?:argument|environment variable)|: invalid argument).*", log, re.M)
-    return found[0] if found else None
+    found = _BAD_ARGUMENT.search(log)
+    return found[0].strip()[:300] if found else None
+
+
+def rejected(problem: str) -> BadInput:
+    """`problem` comes from `bad_argument`."""
+    return BadInput(f"llama-server rejects its command: {problem}", "Correct that flag's value.", kind="bad-flag")
 
 
 def allocation_failure(log: str) -> Failure | None:

@@ -65,8 +65,10 @@ def projection_log(command: Command) -> str:
             if (status := server.wait(0.01)) is not None or time.monotonic() > deadline:
                 break
     if not _DONE.search(log := server.log):
+        if bad_argument := server_log.bad_argument(log):
+            raise server_log.rejected(bad_argument)
         ending = server_log.explain_exit(log, status, loaded=False).message if status else server_log.error_line(log)
-        why = server_log.bad_argument(log) or ending or "the server logged none"
+        why = ending or "the server logged none"
         raise RunFailed(
             f"{why.rstrip('.')}.", "A load would most likely fail too. Check the rung and the profile's flags."
         )

@@ -126,8 +126,8 @@ class Session:
         log = self.server.log
         if server_log.PORT_TAKEN in log:
             return NotNow("Another process took the probe's port first.", "Try again.", kind="port")
-        if bad_argument := server_log.bad_argument(log):
-            return BadInput(f"llama-server rejects its command: {bad_argument}", "Correct that in the profile.")
+        if self.load_s is None and (bad_argument := server_log.bad_argument(log)):
+            return server_log.rejected(bad_argument)
         if status in _STOP_SIGNALS or (status == 0 and self.load_s is not None):
             return ServerFailed(Failure(cause=INTERRUPTED, message="something else stopped the server"))
         return ServerFailed(server_log.explain_exit(log, status, loaded=self.load_s is not None))

@@ -60,9 +60,11 @@ def admitted_rows(launcher: Launcher) -> list[Row]:
         return admitted
     name, line = launcher.profile.name, launcher.home.command_line
     is_stale = any(row.status == "stale" for row in rows)
+    unmeasured = [row.target.typed for row in rows if row.status in ("unmeasured", "reported")]
+    words = ("probe", name, "--stale") if is_stale else ("probe", name, unmeasured[0]) if unmeasured else ("tune", name)
     raise Refused(
         "\n".join([f"{name} has no admitted rung.", *(f"  {row.target.typed}: {row.reason}" for row in rows)]),
-        f"Measure: {line('probe', name, '--stale' if is_stale else 'RUNG')}",
+        f"Measure: {line(*words)}",
         kind="no-rung",
     )
 

@@ -46,7 +46,7 @@ def test_a_profile_as_people_save_it_reads_the_same(box, new_server, tiny_glm, r
         ({"args": "--no-mmap = true"}, "--load-mode none"),
         ({"args": "-c = 4096"}, "Set it in the rung"),
         ({"args": "--ctx_size = 4096"}, "Set it in the rung"),
-        ({"args": "--parallel = -1"}, "--parallel must be 1 or more"),
+        ({"args": "--parallel = -1"}, "whole number from 1 up"),
         ({"args": 'default = "512/0/f16"'}, "Move it above"),
         ({"tables": "[env]\nLLAMA_ARG_N_CPU_MOE = 3"}, "Set it in the rung"),
         ({"tables": '[rungs.long]\nrung = "512/0/q80"'}, "Did you mean q8_0?"),

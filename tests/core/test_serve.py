@@ -146,3 +146,22 @@ def test_glm_47_is_judged_before_its_files(box):
 def test_reported_figures_do_not_admit_another_machine(box, new_server, twin):
     env = {"GLM47_BIN_DIR": str(new_server.parent), "GLM47_MODEL": str(twin)}
     assert "was measured on a card (CUDA0" in box.run("serve", "--home", ROOT, "--dry-run", env=env, code=75).err
+
+
+def test_an_open_rung_names_the_variant_that_damage_rules_out(measured):
+    (record,) = measured.records("*/*mtp/*.toml")
+    record.write_text(record.read_text()[:900])
+    result = measured.run("serve", "512/2/q8_0", "--dry-run", "--json")
+    assert result.json["rung"] == PLAIN and record.name in result.err
+
+
+def test_a_second_name_is_unmeasured_until_its_args_are_probed(measured, new_server, tiny_glm):
+    names = f'[rungs.old]\nrung = "{PLAIN}"\n[rungs.new]\nrung = "{PLAIN}"\nargs = {{ -ub = 64 }}'
+    measured.profile(new_server, tiny_glm, tables=names)
+    rows = {row["name"]: row["status"] for row in measured.run("rungs", "--json").json}
+    assert (rows["old"], rows["new"]) == ("ok", "unmeasured")
+
+
+def test_verify_does_not_call_reported_figures_a_probe(box):
+    checks = box.run("verify", "--home", ROOT, "--json", code=75).json["checks"]
+    assert "has reported figures" in checks["rung"]["detail"]
