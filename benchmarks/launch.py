@@ -8,6 +8,7 @@ import time
 
 from benchmarks.harness import FLOOR, GLMLAUNCH, Targets, medians, scratch_box, timed
 from glmlaunch.demo.model import write_tiny, write_twin
+from glmlaunch.llama.gguf import MAX_STRINGS
 from glmlaunch.rung import Rung
 from tests.support.builds import NEW_SERVER
 
@@ -86,7 +87,7 @@ def absurd_header(targets):
     """The dearest header to refuse: as many strings as the reader allows, and then one key too few."""
     with scratch_box() as box:
         (model := box.path / "absurd.gguf").write_bytes(
-            struct.pack("<4sIQQQ1sIIQ", b"GGUF", 3, 0, 2, 1, b"k", 9, 8, 2_500_000)
+            struct.pack("<4sIQQQ1sIIQ", b"GGUF", 3, 0, 2, 1, b"k", 9, 8, MAX_STRINGS)
         )
         os.truncate(model, 2**37)
         box.profile(NEW_SERVER, model)

@@ -71,7 +71,7 @@ class Launcher:
         self.other_binary = os.path.abspath(binary) if binary else None
         self.records = home.records(self.profile.name)
         self._selection = selection
-        self._weights: dict[tuple[str, str], Weights] = {}
+        self._weights: dict[tuple[str, str], Weights | BadInput] = {}
         self._gpus: dict[str | None, tuple[Gpu, ...]] = {}
         self._prepared: dict[Target, Prepared] = {}
 
@@ -185,9 +185,15 @@ class Launcher:
         return self.home.command_line(command, self.profile.name, target.typed, *options, *binary, *extra)
 
     def _open(self, path: str, role: str) -> Weights:
+        """A refusal is kept too: `verify` asks once for each check, and the ladder for each rung."""
         if (path, role) not in self._weights:
-            self._weights[path, role] = open_weights(path, role, self.home.cache)
-        return self._weights[path, role]
+            try:
+                self._weights[path, role] = open_weights(path, role, self.home.cache)
+            except BadInput as error:
+                self._weights[path, role] = error
+        if isinstance(opened := self._weights[path, role], BadInput):
+            raise opened
+        return opened
 
     def _prepare(self, target: Target) -> Prepared:
         table = self.build.table

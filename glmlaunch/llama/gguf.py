@@ -15,7 +15,8 @@ BAD_MODEL = "bad-model"
 MAX_HEADER_BYTES = 80 * 2**20
 MAX_KEYS = 20_000
 MAX_TENSORS = 100_000
-MAX_STRINGS = 2_500_000
+# Twice the tokens and merges of Gemma 4, the largest vocabulary among llama.cpp's own. Each takes time to skip.
+MAX_STRINGS = 1_600_000
 
 _SCALARS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9

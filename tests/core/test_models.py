@@ -11,6 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import glmlaunch
 from glmlaunch.demo.model import write_tiny
 from glmlaunch.errors import BadInput
 from glmlaunch.llama.gguf import BLOCK_SIZES, read_header
@@ -72,6 +73,14 @@ def test_a_huge_file_with_an_absurd_header_is_not_read(tmp_path):
         header_of(path)
     assert tracemalloc.get_traced_memory()[1] < 2**23
     tracemalloc.stop()
+
+
+def test_verify_reads_a_bad_header_once(box, new_server, monkeypatch):
+    (path := box.path / "bad.gguf").write_bytes(start(0, 1))
+    box.profile(new_server, path)
+    reads = []
+    monkeypatch.setattr("glmlaunch.llama.weights.read_header", lambda *args: reads.append(args) or read_header(*args))
+    assert glmlaunch.verify(box.launcher(), "512/0/f16+none").verdict == "fail" and len(reads) == 1
 
 
 @given(at=st.integers(0, 2000), junk=st.binary(min_size=1, max_size=8))
