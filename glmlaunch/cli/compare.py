@@ -45,6 +45,8 @@ def compare(
     render.show(*(line for side in "ab" for line in _heading(side.upper(), result[side])), "")
     _show_differences(result["differences"])
     render.show("", render.table((" ", "A", "B", "B against A"), _rows(result), numeric=("A", "B")))
+    if any(row["ratio"] and not row["depth"] for row in result["decode_tps"]):
+        render.show("A and B are medians. The ratio sets each prompt against itself, with its 95% interval.")
     if not result["comparable"]:
         render.show("The two were asked different prompts, which moves speculation's figures.")
 
