@@ -105,7 +105,8 @@ def test_a_home_of_each_format_opens_whole(box, folder):
     home = Home(folder, environ=box.env)
     assert home.profile("p").rungs["long"].args and home.selection("p").previous.rung
     paths = list(folder.glob("measurements/p/*/*.toml"))
-    assert len(paths) >= 4
+    records = home.records("p")
+    assert sum(len(records.history(rung).records) for rung in records.rungs()) == len(paths) >= 4
     for path in paths:
         stored = tomllib.loads(path.read_text())
         del stored["format"], stored["checksum"]
