@@ -8,7 +8,7 @@ import time
 
 from benchmarks.harness import FLOOR, GLMLAUNCH, Targets, medians, scratch_box, timed
 from glmlaunch.demo.model import write_tiny, write_twin
-from glmlaunch.llama.gguf import MAX_STRINGS
+from glmlaunch.llama.gguf import MAX_KEYS, MAX_STRINGS, MAX_TENSORS
 from glmlaunch.rung import Rung
 from tests.support.builds import NEW_SERVER
 
@@ -83,14 +83,20 @@ def cold_verify(targets):
         targets.at_most("its peak memory", max(peaks), 150, "MB")
 
 
+def dearest_header():
+    """As many strings, keys and tensors as the reader allows. The last tensor lies past the end of the file."""
+    strings = struct.pack("<Q1sIIQ", 1, b"s", 9, 8, MAX_STRINGS) + bytes(8 * MAX_STRINGS)
+    keys = (struct.pack("<Q6sII", 6, b"%06d" % number, 4, 0) for number in range(MAX_KEYS - 1))
+    tensors = (struct.pack("<Q6sIQIQ", 6, b"%06d" % number, 1, 1, 0, 2**40) for number in range(MAX_TENSORS))
+    return b"".join([struct.pack("<4sIQQ", b"GGUF", 3, MAX_TENSORS, MAX_KEYS), strings, *keys, *tensors])
+
+
 def absurd_header(targets):
-    """The dearest header to refuse: as many strings as the reader allows, and then one key too few."""
     with scratch_box() as box:
-        (model := box.path / "absurd.gguf").write_bytes(
-            struct.pack("<4sIQQQ1sIIQ", b"GGUF", 3, 0, 2, 1, b"k", 9, 8, MAX_STRINGS)
-        )
+        (model := box.path / "absurd.gguf").write_bytes(dearest_header())
         os.truncate(model, 2**37)
         box.profile(NEW_SERVER, model)
+        assert "is truncated: it has" in box.run("verify", RUNG, "--json", code=2).out
         peaks = []
         seconds = medians({"refusal": lambda: cold(box, [*GLMLAUNCH, "verify", RUNG], 2, peaks)}, rounds=5)
         targets.at_most("refusing an absurd header, empty cache", seconds["refusal"], 1, "s")

@@ -13,8 +13,9 @@ from glmlaunch.errors import BadInput
 
 BAD_MODEL = "bad-model"
 MAX_HEADER_BYTES = 80 * 2**20
-MAX_KEYS = 20_000
-MAX_TENSORS = 100_000
+# GLM-4.7 has fewer than 2,000 tensors.
+MAX_KEYS = 5_000
+MAX_TENSORS = 20_000
 # Twice the tokens and merges of Gemma 4, the largest vocabulary among llama.cpp's own. Each takes time to skip.
 MAX_STRINGS = 1_600_000
 
