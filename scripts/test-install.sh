@@ -8,7 +8,8 @@ cd "$work"
 
 "$checkout/.venv/bin/python" -m build --outdir dist "$checkout" >build.log 2>&1 || { cat build.log; exit 1; }
 wheel=$(echo dist/*.whl)
-for source in "${wheel}[demo]" "glmlaunch[demo] @ git+file://$checkout"; do
+# Older pips take no URL without a host.
+for source in "${wheel}[demo]" "glmlaunch[demo] @ git+file://localhost$checkout"; do
   "$checkout/.venv/bin/python" -m venv --clear venv
   venv/bin/pip install --quiet "$source"
   venv/bin/glmlaunch demo >demo.log 2>&1 || { cat demo.log; exit 1; }
