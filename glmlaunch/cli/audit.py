@@ -12,15 +12,7 @@ from glmlaunch.audit.prompts import read_questions
 from glmlaunch.audit.result import Report
 from glmlaunch.cli import output
 from glmlaunch.cli.audit_view import show_report
-from glmlaunch.cli.options import (
-    HomeOption,
-    JsonOption,
-    ProfileArgument,
-    RungArgument,
-    bounded,
-    profile_and_rung,
-    server_flags,
-)
+from glmlaunch.cli.options import HomeOption, JsonOption, ProfileArgument, RungArgument, profile_and_rung, server_flags
 from glmlaunch.cli.probe import TimeoutOption
 from glmlaunch.cli.progress import showing_progress
 from glmlaunch.errors import BadInput, RunFailed
@@ -46,8 +38,7 @@ def audit(
         str | None, typer.Option(metavar="R", help="Fail if more than this share diverges, as 0.01 or 1%.")
     ] = None,
     fail_gap: Annotated[
-        float,
-        typer.Option(metavar="G", min=0, callback=bounded, help="Fail if a token trails the argmax by more nats."),
+        float, typer.Option(metavar="G", min=0, help="Fail if a token trails the argmax by more nats.")
     ] = DEFAULT_FAIL_GAP,
     draft: Annotated[
         str | None, typer.Option(metavar="N,N", help="Compare these draft lengths, at one more load each.")

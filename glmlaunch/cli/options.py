@@ -74,7 +74,7 @@ def complete_rung(ctx: typer.Context, incomplete: str) -> list[str]:
 
 
 def bounded(value: float | None) -> float | None:
-    """For a float option. `inf` is a fair way to say no limit, and more than a system call takes."""
+    """For an option in seconds. `inf` is a fair way to say no limit, and more than a system call takes."""
     if value is not None and math.isnan(value):
         raise typer.BadParameter("nan is not a number.")
     return value and min(value, _LARGEST)
