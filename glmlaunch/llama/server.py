@@ -20,8 +20,24 @@ _KEPT_HEAD_LINES, _KEPT_TAIL_LINES = 5000, 5000
 _SHORTEST_SECRET = 4
 # It leads the server's process group and kills that when its stdin closes, which even our SIGKILL brings about.
 # Unlike PR_SET_PDEATHSIG, that also reaches a server that a wrapper has forked. A wrapper such as `timeout` makes
-# a group of its own, so the last line that it has read names those to kill too.
-_WATCHDOG = ("/bin/sh", "-c", "trap '' INT TERM HUP; g=; while read line; do g=$line; done; kill -s KILL -- $g 0")
+# a group of its own, so the last line that it has read names those to kill too. One made since that line is found
+# among their leaders' descendants.
+_WATCH = """
+trap '' INT TERM HUP
+kill_family() {
+  kill -s STOP $1
+  for child in $(command -p grep -lsx "PPid:.$1" /proc/[0-9]*/status); do
+    child=${child#/proc/}
+    kill_family ${child%/status}
+  done
+  kill -s KILL $1
+}
+groups=
+while read line; do groups=$line; done
+for group in $groups; do kill_family ${group#-}; done
+kill -s KILL -- $groups 0
+"""
+_WATCHDOG = ("/bin/sh", "-c", _WATCH)
 
 
 def private(command: Command) -> Command:

@@ -70,3 +70,14 @@ def test_a_wrapper_with_a_process_group_of_its_own_ends_too(box, new_server, tin
     process.send_signal(number)
     process.wait(10)
     until(lambda: not box.processes(), 10)
+
+
+@pytest.mark.parametrize("parting", ["timeout 1h", "setsid --fork --wait"])
+def test_a_process_group_that_a_killed_probe_never_saw_ends_too(box, new_server, tiny_glm, parting):
+    box.profile(new_server, tiny_glm, top=f"""wrapper = ["sh", "-c", 'sleep 1; {parting} "$@"; exit', "sh"]""")
+    process = probe_until(box, "loading")
+    process.send_signal(signal.SIGSTOP)
+    # Once it listens it has little left to log, so a closed pipe won't end it.
+    until(lambda: any(server.net_connections() for server in box.servers()))
+    process.kill()
+    until(lambda: not box.processes(), 10)
