@@ -6,6 +6,7 @@ import secrets
 import signal
 import subprocess
 import threading
+import time
 from collections import deque
 from dataclasses import replace
 from types import TracebackType
@@ -70,6 +71,7 @@ class ChildServer:
         self._watchdog = subprocess.Popen(
             _WATCHDOG, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, process_group=0
         )
+        self.started_at = time.monotonic()
         try:
             self.process = subprocess.Popen(
                 self.command.argv,

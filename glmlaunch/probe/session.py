@@ -47,7 +47,8 @@ class Session:
     def running(self, while_loading: Callable[[float], None] = lambda elapsed_s: None) -> Iterator[Client]:
         """A client of the loaded server. A request that fails, here or in the block, becomes ServerFailed."""
         url = f"http://127.0.0.1:{self.command.value('--port')}{self.command.value('--api-prefix') or ''}"
-        with self.server, Client(url, key=self.command.env["LLAMA_API_KEY"], timeout_s=self.timeout_s) as client:
+        # The client comes first: making one can take longer than a small model's load.
+        with Client(url, key=self.command.env["LLAMA_API_KEY"], timeout_s=self.timeout_s) as client, self.server:
             try:
                 self.monitor.start(self.server.pid, wrapped=bool(self.command.wrapper))
                 self._await_load(client, while_loading)
@@ -79,7 +80,7 @@ class Session:
         return Measurement.model_validate(known | fields)
 
     def _await_load(self, client: Client, while_loading: Callable[[float], None]) -> None:
-        started = time.monotonic()
+        started = self.server.started_at
         while not client.is_healthy():
             elapsed = time.monotonic() - started
             if (status := self.server.wait(min(0.02 + elapsed / 50, 0.5))) is not None:

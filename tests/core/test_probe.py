@@ -1,13 +1,17 @@
 """What a probe measures."""
 
+import time
 from dataclasses import replace
 
 import pytest
 
 from glmlaunch.demo.model import TINY, write_tiny
 from glmlaunch.measurement import Sample
+from glmlaunch.probe.monitor import MemoryMonitor
+from glmlaunch.probe.run import Options, probe
 from glmlaunch.probe.workload import depths_for
 from glmlaunch.rung import Rung
+from glmlaunch.selection import Target
 from tests.support.box import QUICK
 from tests.support.models import write_dense, write_projector
 
@@ -121,3 +125,12 @@ def test_other_vendors_gpus_go_by_the_log(box, old_server, tiny_glm, vulkan):
     assert "Vulkan0,Vulkan1" in box.run("serve", row["rung"], "--dry-run", "--json").json["argv"]
     box.profile(old_server, tiny_glm, args=args, tables=vulkan(1))
     assert "GPU 1" in box.run("serve", row["rung"], code=2).err
+
+
+def test_the_load_is_timed_from_the_start_of_the_process(box, new_server, tiny_glm, monkeypatch):
+    box.profile(new_server, tiny_glm, top="""wrapper = ["sh", "-c", 'sleep 0.5; exec "$@"', "sh"]""")
+    start = MemoryMonitor.start
+    # NVML can take a second to start, while the server is already loading.
+    monkeypatch.setattr(MemoryMonitor, "start", lambda *words, **named: (time.sleep(1), start(*words, **named)))
+    record = probe(box.launcher(), Target(Rung.parse("512/0/f16+none")), Options(quick=True, tokens=8))
+    assert record.load_s >= 0.5
