@@ -33,7 +33,7 @@ from glmlaunch.probe.workload import DEFAULT_TOKENS
 from glmlaunch.progress import Progress
 from glmlaunch.text import duration, parse_duration
 from glmlaunch.tune import run
-from glmlaunch.tune.ranking import AGENT_ANSWER_TOKENS, AGENT_PROMPT_TOKENS, Goal, Tuned, agent_turn_s, fastest, longest
+from glmlaunch.tune.ranking import AGENT_TURN_TOKENS, Goal, Tuned, agent_turn_s, fastest, longest
 from glmlaunch.tune.search import Search, Step, Wishes
 
 
@@ -144,6 +144,10 @@ class _Report:
     def needs_pasting(self, one: Tuned) -> bool:
         return bool(one.ubatch) and self.new_name(one) not in self.search.launcher.profile.rungs
 
+    def winners_to_paste(self) -> list[Tuned]:
+        """Once each, since the fastest can also be the longest."""
+        return list({self.new_name(one): one for one in self.winners.values() if self.needs_pasting(one)}.values())
+
     def table_to_paste(self, one: Tuned) -> str:
         launcher = self.search.frontiers[one.ubatch].launcher
         named = launcher.profile.rungs[one.target.name].args if one.target.name else {}
@@ -160,13 +164,15 @@ class _Report:
 
     def cautions(self) -> Iterator[str]:
         if self.goal is Goal.AGENT and self.all and not any(one.score(self.goal) for one in self.all):
-            turn = AGENT_PROMPT_TOKENS + AGENT_ANSWER_TOKENS
-            yield f"No window holds an agent's turn of {turn:,} tokens, so these are ranked by decode. Try --ctx 16k."
+            yield (
+                f"No window holds an agent's turn of {AGENT_TURN_TOKENS:,} tokens, so these are ranked by decode. "
+                "Try --ctx 16k."
+            )
         launcher, saved = self.search.launcher, None
         with contextlib.suppress(GlmlaunchError):
             saved = saved_target(launcher)
         by_name = launcher.selection.name if launcher.selection.rung else "/" not in (launcher.profile.default or "")
-        for one in {self.new_name(one): one for one in self.winners.values() if self.needs_pasting(one)}.values():
+        for one in self.winners_to_paste():
             if saved and saved.rung.includes(one.rung) and not by_name:
                 yield (
                     f"`serve` starts {saved.rung} now, and the table to paste changes what that means. "
@@ -211,7 +217,7 @@ class _Report:
         )
         render.show(render.table(headers, map(self._cells, self.all), numeric=headers[2:8]))
         output.say("> the best variant for its context and KV type")
-        tables = dict.fromkeys(self.table_to_paste(one) for one in self.winners.values() if self.needs_pasting(one))
+        tables = [self.table_to_paste(one) for one in self.winners_to_paste()]
         if tables:
             output.say(
                 f"\nPaste this at the end of {self.search.launcher.profile.path}:\n\n" + "\n\n".join(tables) + "\n"

@@ -9,6 +9,7 @@ from glmlaunch.rung import Rung
 from glmlaunch.selection import Target
 
 AGENT_PROMPT_TOKENS, AGENT_ANSWER_TOKENS = 12_000, 500
+AGENT_TURN_TOKENS = AGENT_PROMPT_TOKENS + AGENT_ANSWER_TOKENS
 DRAFT_LENGTHS = range(1, 7)
 # Less than this is not worth a load, or a more complicated rung.
 WORTHWHILE_GAIN = 1.03
@@ -45,7 +46,7 @@ class Tuned:
         if goal is Goal.CHAT:
             return self.record.speed.decode_tps or 0
         seconds = agent_turn_s(self.record.speed)
-        return 1 / seconds if seconds and self.window >= AGENT_PROMPT_TOKENS + AGENT_ANSWER_TOKENS else 0
+        return 1 / seconds if seconds and self.window >= AGENT_TURN_TOKENS else 0
 
     def merit(self, goal: Goal) -> float:
         """Speculation must earn its place, so plain decode wins a near tie."""
