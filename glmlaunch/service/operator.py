@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 
 from glmlaunch import roles
 from glmlaunch.errors import GlmlaunchError
+from glmlaunch.flags import spelled
 from glmlaunch.home import Home
 from glmlaunch.host.systemd import DENIED
 from glmlaunch.profile import Profile
@@ -44,7 +45,7 @@ def secret_variables(profile: Profile, environ: dict[str, str]) -> set[str]:
     """Those of the profile's variables that are named like a secret, or that end up in one."""
     layers = [profile.args, *(named.args for named in profile.rungs.values())]
     flags = [flag for args in layers for repeats in args.values() for flag in repeats]
-    secrets = [value for flag in flags if flag.name.replace("_", "-") in roles.SECRET_FLAGS for value in flag.values]
+    secrets = [value for flag in flags if spelled(flag.name) in roles.SECRET_FLAGS for value in flag.values]
     secrets += [value for name, value in profile.env.items() if roles.is_secret_variable(name)]
     return {
         name
