@@ -140,10 +140,11 @@ class ChildServer:
     def _follow_wrapper(self) -> None:
         """Groups that have ended are forgotten, since their numbers can be given out again."""
         family = processes.family(self.pid) if self.command.wrapper and self.process.returncode is None else set()
-        found = set()
+        # Its own PID counts before it leads a group, since it can make one at any moment.
+        found = family & {self.pid}
         for pid in family:
             with contextlib.suppress(OSError):
-                found |= {pid, os.getpgid(pid)} if pid == self.pid else {os.getpgid(pid)}
+                found.add(os.getpgid(pid))
         for group in self._groups:
             with contextlib.suppress(OSError):
                 os.killpg(group, 0)
