@@ -1,6 +1,7 @@
 """The build's own forecast: what `--fit on` logs before it reads a weight."""
 
 import re
+import signal
 import time
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
@@ -14,6 +15,8 @@ _DONE = re.compile(r"projected to use \d+ MiB of (host|device) memory")
 _TABLE = "memory breakdown [MiB]"
 _ROW = re.compile(r"\| +- (\S+)[^|]*\|.*?\d+ = +(\d+) \+ +(\d+) \+ +(\d+)\)?(?: \+ +-?\d+)? *\|")
 _TIMEOUT_S = 300
+# llama.cpp logs from a thread, so a segfault can overtake the line that gives its reason.
+_MOST_TRIES = 5
 # What a CUDA build has vector attention kernels for, unless it says otherwise.
 _DEFAULT_FAST_KV = ("f16-f16", "bf16-bf16", "q8_0-q8_0", "q4_0-q4_0")
 
@@ -59,12 +62,11 @@ def projection_log(command: Command) -> str:
     """The lines that matter, from a server that is stopped as soon as it has written them."""
     if not command.table.get("--fit"):
         raise RunFailed("this build has no --fit.", "Update llama.cpp, or just probe.")
-    deadline, status = time.monotonic() + _TIMEOUT_S, None
-    with ChildServer(private(command).with_values({"--fit": "on"}), patience_s=0) as server:
-        while not _DONE.search(server.log) and "fitting params to free memory took" not in server.log:
-            if (status := server.wait(0.01)) is not None or time.monotonic() > deadline:
-                break
-    if not _DONE.search(log := server.log):
+    for _ in range(_MOST_TRIES):
+        log, status = _run_until_projected(command)
+        if status != -signal.SIGSEGV or _DONE.search(log) or server_log.error_line(log):
+            break
+    if not _DONE.search(log):
         if bad_argument := server_log.bad_argument(log):
             raise server_log.rejected(bad_argument)
         ending = server_log.explain_exit(log, status, loaded=False).message if status else server_log.error_line(log)
@@ -74,6 +76,16 @@ def projection_log(command: Command) -> str:
         )
     head = log[: log.index("projected to use")]
     return "\n".join(line for line in head.splitlines() if re.search(r"system_info|breakdown", line))
+
+
+def _run_until_projected(command: Command) -> tuple[str, int | None]:
+    """The log, and the exit status if the server ended by itself."""
+    deadline, status = time.monotonic() + _TIMEOUT_S, None
+    with ChildServer(private(command).with_values({"--fit": "on"}), patience_s=0) as server:
+        while not _DONE.search(server.log) and "fitting params to free memory took" not in server.log:
+            if (status := server.wait(0.01)) is not None or time.monotonic() > deadline:
+                break
+    return server.log, status
 
 
 def parse_projection(log: str, devices: Sequence[str], *, shares_model: bool) -> Projection:

@@ -79,3 +79,11 @@ def test_the_frontier_counts_the_args_of_a_named_rung(box, new_server, twin):
     assert not box.run("plan", "wide", "--vram", "32100", "--json").json[0]["fits"]
     row = box.run(*words).json[0]
     assert row["fits"] and int(row["rung"].split("/")[1]) == int(usual.split("/")[1]) + 1
+
+
+@pytest.mark.parametrize(("silent", "reason", "runs"), [(0, "flash_attn", 1), (2, "flash_attn", 3), (9, "SIGSEGV", 5)])
+def test_a_crash_that_loses_its_reason_is_projected_again(box, new_server, tiny_glm, silent, reason, runs):
+    script = f'echo >>~/runs; [ $(wc -l <~/runs) -gt {silent} ] && exec "$@"; kill -s SEGV $$'
+    box.profile(new_server, tiny_glm, top=f"""wrapper = ["sh", "-c", '{script}', "sh"]""", args='--flash-attn = "off"')
+    assert reason in box.run("plan", "512/0/q8_0+none", code=4).err
+    assert len((box.path / "runs").read_text()) == runs
