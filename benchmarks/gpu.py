@@ -23,9 +23,9 @@ from pathlib import Path
 from benchmarks import gpu_speed
 from benchmarks.harness import GLMLAUNCH, Targets, medians, timed
 from glmlaunch.demo.model import write_twin
-from glmlaunch.host import nvml
+from glmlaunch.engine.llamacpp.projection import projection_log
+from glmlaunch.host.gpu import nvml
 from glmlaunch.launch.targets import parse_target
-from glmlaunch.planner.projection import projection_log
 from tests.support.box import Box
 
 FREE_MIB = 32100
@@ -34,7 +34,7 @@ TOO_LARGE = "131072/92/q8_0"
 # The holder tops up until NVML, which also counts the holder's own context, shows the wanted figure.
 BALLAST = """
 import sys, cupy
-from glmlaunch.host import nvml
+from glmlaunch.host.gpu import nvml
 held = [cupy.cuda.runtime.malloc(2**21)]
 while (spare := nvml.read(nvml.cards()[0].uuid).free_mib - int(sys.argv[1])) >= 2:
     held.append(cupy.cuda.runtime.malloc(spare // 2 * 2**21))

@@ -9,12 +9,12 @@ from gguf import GGMLQuantizationType as Type
 
 from benchmarks import sampling
 from benchmarks.harness import GLMLAUNCH
+from glmlaunch.core.flags import Flag
+from glmlaunch.core.stats import speed_ratio
 from glmlaunch.demo.model import Geometry, tensor_values, write_model
-from glmlaunch.flags import Flag
 from glmlaunch.launch.targets import parse_target
 from glmlaunch.probe import prompts
 from glmlaunch.probe.session import Session
-from glmlaunch.stats import speed_ratio
 
 FREE_MIB = 6000
 CTX, KV, TOKENS, LOADS, THREADS = 32768, "q8_0", 128, 3, 8

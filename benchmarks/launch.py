@@ -7,9 +7,9 @@ import subprocess
 import time
 
 from benchmarks.harness import FLOOR, GLMLAUNCH, Targets, medians, scratch_box, timed
+from glmlaunch.core.rung import Rung
 from glmlaunch.demo.model import write_tiny, write_twin
-from glmlaunch.llama.gguf import MAX_KEYS, MAX_STRINGS, MAX_TENSORS
-from glmlaunch.rung import Rung
+from glmlaunch.models.gguf import MAX_KEYS, MAX_STRINGS, MAX_TENSORS
 from tests.support.builds import NEW_SERVER
 
 RUNG, UNMEASURED = "4096/2/q8_0+mtp", "4096/3/q8_0"

@@ -4,8 +4,8 @@ import shutil
 import time
 
 from benchmarks.harness import GLMLAUNCH, Targets, medians, scratch_box, timed
+from glmlaunch.core.measurement import Failure, Measurement
 from glmlaunch.demo.model import write_tiny
-from glmlaunch.measurement import Failure, Measurement
 from tests.support import builds
 
 SIZES = (100, 1000)

@@ -4,11 +4,11 @@ import statistics
 import sys
 
 from benchmarks.harness import Targets, scratch_box
+from glmlaunch.core.stats import t95
 from glmlaunch.launch.targets import parse_target
 from glmlaunch.probe import prompts
 from glmlaunch.probe.monitor import MemoryMonitor
 from glmlaunch.probe.session import Session
-from glmlaunch.stats import t95
 
 
 def measure(launcher, rung, targets, pairs=30, tokens=48):

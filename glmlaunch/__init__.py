@@ -6,20 +6,20 @@ from typing import TYPE_CHECKING, Any
 from glmlaunch.version import __version__
 
 if TYPE_CHECKING:
+    from glmlaunch.core.flags import Flag
+    from glmlaunch.core.rung import Rung
     from glmlaunch.errors import BadInput, GlmlaunchError, Mismatch, NotNow, Refused
-    from glmlaunch.flags import Flag
     from glmlaunch.home import Home
     from glmlaunch.launch.admission import Launch, Verification, admit, verify
     from glmlaunch.launch.ladder import Row, ladder
     from glmlaunch.launch.launcher import Launcher
-    from glmlaunch.rung import Rung
 
 __all__ = [
     "BadInput", "Flag", "GlmlaunchError", "Home", "Launch", "Launcher", "Mismatch", "NotNow", "Refused", "Row",
     "Rung", "Verification", "__version__", "admit", "ladder", "verify",
 ]  # fmt: skip
 
-_MODULES = ("errors", "flags", "rung", "home", "launch.launcher", "launch.admission", "launch.ladder")
+_MODULES = ("errors", "core.flags", "core.rung", "home", "launch.launcher", "launch.admission", "launch.ladder")
 
 
 def __getattr__(name: str) -> Any:

@@ -8,10 +8,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-from glmlaunch.flags import FlagSpec
-from glmlaunch.llama.helptext import parse_help
+from glmlaunch.core.flags import FlagSpec
+from glmlaunch.engine.llamacpp.helptext import parse_help
 
-TARGET = Path(__file__).resolve().parent.parent / "glmlaunch/convert/read/known_flags.json"
+TARGET = Path(__file__).resolve().parent.parent / "glmlaunch/engine/llamacpp/known_flags.json"
 
 
 def merged(binaries: list[str]) -> list[FlagSpec]:

@@ -9,18 +9,18 @@ from typing import Any
 from glmlaunch.audit.checks.speed import is_significant
 from glmlaunch.audit.prompts import OWN
 from glmlaunch.audit.shares import Share, shares_differ
-from glmlaunch.compatibility import Difference, differences, system_differences
+from glmlaunch.core.flags import FlagTable
+from glmlaunch.core.measurement import PROMPT_KINDS, Measurement, Memory, Sample
+from glmlaunch.core.rung import Rung
+from glmlaunch.core.stats import median, speed_ratio
 from glmlaunch.errors import BadInput, GlmlaunchError, Refused
-from glmlaunch.flags import FlagTable
+from glmlaunch.gate.differences import Difference, differences, system_differences
 from glmlaunch.home import Home
 from glmlaunch.host.files import file_error
 from glmlaunch.launch.admission import settle
 from glmlaunch.launch.ladder import row
 from glmlaunch.launch.launcher import Launcher
 from glmlaunch.launch.targets import candidates, parse_target
-from glmlaunch.measurement import PROMPT_KINDS, Measurement, Memory, Sample
-from glmlaunch.rung import Rung
-from glmlaunch.stats import median, speed_ratio
 
 _SHORTEST_ID_PART = 6
 # A process's VRAM drifts by this much from one load to the next.

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
+from glmlaunch.audit.agenda import Text
 from glmlaunch.audit.checks.speed import by_name, gain, is_significant, speeds
-from glmlaunch.audit.plan import Text
 from glmlaunch.audit.reply import Reply, first_difference
-from glmlaunch.rung import Rung
-from glmlaunch.stats import speed_ratio
+from glmlaunch.core.rung import Rung
+from glmlaunch.core.stats import speed_ratio
 
 Replies = Mapping[Text, Reply]
 

@@ -10,7 +10,7 @@ from urllib.parse import quote
 from glmlaunch.audit.meter import Meter
 from glmlaunch.audit.prompts import Question
 from glmlaunch.audit.reply import Reply, timing_fields
-from glmlaunch.llama.client import GREEDY, Client, RequestFailed
+from glmlaunch.engine.client import GREEDY, Client, RequestFailed
 from glmlaunch.probe.prompts import filler
 
 Prompt = list[int] | str | Question

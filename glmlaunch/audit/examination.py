@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
+from glmlaunch.audit.agenda import Agenda
 from glmlaunch.audit.checks import divergence, speed
 from glmlaunch.audit.checks.concurrency import Concurrency
 from glmlaunch.audit.checks.depths import Depths
@@ -15,12 +16,11 @@ from glmlaunch.audit.checks.trial import Trial
 from glmlaunch.audit.endpoint import Endpoint
 from glmlaunch.audit.meter import Meter, Work
 from glmlaunch.audit.options import CHECKS
-from glmlaunch.audit.plan import Plan
 from glmlaunch.audit.prompts import OWN
 from glmlaunch.audit.reply import made_no_draft
 from glmlaunch.audit.result import Check, Report, plain_does_too
-from glmlaunch.llama.client import RequestFailed
-from glmlaunch.measurement import PROMPT_KINDS, Coverage, Sample
+from glmlaunch.core.measurement import PROMPT_KINDS, Coverage, Sample
+from glmlaunch.engine.client import RequestFailed
 
 Step = Callable[[Endpoint], None]
 _NEED_REFERENCE = ("identity", "divergence", "payoff")
@@ -45,14 +45,14 @@ class Side:
 class Examination:
     """`after` is work that follows both servers' turns. `idle_is_free` where only n-grams are known to draft."""
 
-    def __init__(self, plan: Plan, meter: Meter, *, idle_is_free: bool = False) -> None:
-        self.plan, self.meter, self.idle_is_free = plan, meter, idle_is_free
-        self.texts, self.depths = Texts(plan), Depths(plan)
-        self.replay, self.ignore_eos, self.stop = Replay(plan), IgnoreEos(plan), Stop(plan)
-        self.concurrency, self.tool_call = Concurrency(plan), ToolCall(plan)
+    def __init__(self, agenda: Agenda, meter: Meter, *, idle_is_free: bool = False) -> None:
+        self.agenda, self.meter, self.idle_is_free = agenda, meter, idle_is_free
+        self.texts, self.depths = Texts(agenda), Depths(agenda)
+        self.replay, self.ignore_eos, self.stop = Replay(agenda), IgnoreEos(agenda), Stop(agenda)
+        self.concurrency, self.tool_call = Concurrency(agenda), ToolCall(agenda)
         # The depths come last: they take longest, and are the likeliest to bring a server down.
         trials = (self.texts, self.replay, self.ignore_eos, self.stop, self.tool_call, self.concurrency, self.depths)
-        self.trials: list[Trial] = [trial for trial in trials if not plan.options.checks.isdisjoint(trial.serves)]
+        self.trials: list[Trial] = [trial for trial in trials if not agenda.options.checks.isdisjoint(trial.serves)]
         self.speculative, self.plain = Side(), Side()
         self.after = Work()
 
@@ -106,12 +106,12 @@ class Examination:
         }
         checks = {name: self._obstacle(name, judges[name][0], no_reference) or judges[name][1]() for name in CHECKS}
         for trial, error in self.speculative.errors.items():
-            name = next(name for name in trial.serves if name in self.plan.options.checks)
+            name = next(name for name in trial.serves if name in self.agenda.options.checks)
             checks[name] = self._failure(trial, error)
         return Report(subject, checks, self._doubts())
 
     def _obstacle(self, name: str, trial: Trial, no_reference: str) -> Check | None:
-        if name not in self.plan.options.checks:
+        if name not in self.agenda.options.checks:
             return Check("skipped", "not asked for")
         if trial not in self.speculative.done:
             error = self.speculative.errors.get(trial)

@@ -34,7 +34,7 @@ class Meter:
         self._prefix, self._loads_left = prefix, loads_left
 
     def step(self, label: str, work: Work, later: Work) -> None:
-        """Each step starts from the plan again, so that one step's wrong estimate does not last."""
+        """Each step starts from the agenda again, so that one step's wrong estimate does not last."""
         self._later = later
         self.pace.prefill_left, self.pace.decode_left = Work.total([work, later])
         self.say(label)
@@ -44,7 +44,7 @@ class Meter:
         self._show(max((self.pace.load_s or 0) - elapsed_s, 0))
 
     def expect(self, label: str, tokens: int) -> None:
-        """Work that the plan could not foresee."""
+        """Work that the agenda could not foresee."""
         self.pace.decode_left += tokens
         self.say(label)
 

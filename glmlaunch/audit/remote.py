@@ -7,19 +7,19 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+from glmlaunch.audit.agenda import Agenda
 from glmlaunch.audit.checks.depths import drill
 from glmlaunch.audit.endpoint import Endpoint, Native, Request
 from glmlaunch.audit.examination import Examination
 from glmlaunch.audit.meter import Meter
 from glmlaunch.audit.openai import OpenAI
 from glmlaunch.audit.options import Options
-from glmlaunch.audit.plan import Plan
 from glmlaunch.audit.prompts import PASSAGES
 from glmlaunch.audit.result import Report
+from glmlaunch.core.flags import MASK
+from glmlaunch.engine.client import Client, RequestFailed
 from glmlaunch.errors import BadInput, GlmlaunchError, NotNow
-from glmlaunch.flags import MASK
 from glmlaunch.host.files import file_error
-from glmlaunch.llama.client import Client, RequestFailed
 from glmlaunch.probe.pace import Pace
 from glmlaunch.progress import SILENT, Progress
 from glmlaunch.text import decode
@@ -117,8 +117,8 @@ def _examine(subject: str, server: Endpoint, plain: Endpoint | None, options: Op
     if plain and _drafts(plain):
         plain, no_reference = None, "the reference drafts too, so it is not plain decode"
         doubts.append("The reference server speculates, and was left out. Start it without --spec-type.")
-    plan = Plan(options, server.window, server.slots, plain.window if plain else None)
-    exam = Examination(plan, meter := Meter(Pace(progress, 0, 0)))
+    agenda = Agenda(options, server.window, server.slots, plain.window if plain else None)
+    exam = Examination(agenda, meter := Meter(Pace(progress, 0, 0)))
     try:
         meter.stage("speculative", 0)
         exam.ask_speculative(server, has_reference=plain is not None)
@@ -130,7 +130,7 @@ def _examine(subject: str, server: Endpoint, plain: Endpoint | None, options: Op
             exam.ask_plain(plain)
     except RequestFailed as error:
         exam.plain.lose(error.message)
-    for warning in plan.warnings:
+    for warning in agenda.warnings:
         progress.warn(warning)
     if isinstance(server, OpenAI) and not server.has_timings:
         progress.warn("The server does not count its drafts, so it is taken on trust that it speculates.")

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from glmlaunch.measurement import Verdict
+from glmlaunch.core.measurement import Verdict
 
 Status = Literal["pass", "warn", "fail", "skipped"]
 

@@ -15,12 +15,12 @@ from glmlaunch.cli.audit_view import show_report
 from glmlaunch.cli.options import HomeOption, JsonOption, ProfileArgument, RungArgument, profile_and_rung, server_flags
 from glmlaunch.cli.probe import TimeoutOption
 from glmlaunch.cli.progress import showing_progress
+from glmlaunch.core.selection import Target
 from glmlaunch.errors import BadInput, RunFailed
 from glmlaunch.home import Home
 from glmlaunch.launch.admission import refusal
 from glmlaunch.launch.launcher import Launcher
 from glmlaunch.probe.session import DEFAULT_TIMEOUT_S
-from glmlaunch.selection import Target
 
 _RUNNING = "Servers that are already up"
 
@@ -81,7 +81,7 @@ def audit(
     )
     place, flags = Home(home), server_flags(context)
     if url is None:
-        from glmlaunch.audit.rung import audit_rung, speculative_target
+        from glmlaunch.audit.run import audit_rung, speculative_target
 
         for_url = {"--reference-url": reference_url, "--api-key-file": key_file, "--model": model}
         for_url |= {"--reference-model": reference_model}

@@ -28,7 +28,7 @@ def export(
     `router` is a preset for llama-server's router, where the gate does not apply.
     `shell` is a script with its own guard and hash check, for a host without Python.
     """
-    from glmlaunch.convert.export import router_preset, shell_script, swap_config
+    from glmlaunch.export import router_preset, shell_script, swap_config
 
     kind = format_name.lower().replace("_", "-")
     if kind not in FORMATS:

@@ -18,8 +18,8 @@ from glmlaunch.home import Home
 from glmlaunch.text import decode
 
 if TYPE_CHECKING:
-    from glmlaunch.convert.importing import Plan, Proposal
-    from glmlaunch.convert.importing.plan import Read
+    from glmlaunch.importer import Proposal, Proposals
+    from glmlaunch.importer.proposals import Read
 
 _STANDARD_INPUT = "standard input"
 _NO_EFFECT = re.compile(r"the variable (\S+), which does not change the launch")
@@ -54,11 +54,11 @@ def import_(
 
     The file is read, never run. Each launch in it gives one profile, and none is ever overwritten.
     """
-    from glmlaunch.convert.importing import Choices, make_plan, write_profiles
+    from glmlaunch.importer import Choices, propose, write_profiles
 
     place = Home(home)
     read = _reader(file, pid, _settings(settings or ()), place)
-    plan = make_plan(place, read, Choices(name, binary, model, only or ()))
+    plan = propose(place, read, Choices(name, binary, model, only or ()))
     paths = [] if dry_run else write_profiles(place, plan)
     warnings, filled, left_out = _notes(plan)
     for warning in warnings:
@@ -86,7 +86,7 @@ def _settings(typed: Sequence[str]) -> dict[str, str]:
 
 
 def _reader(file: Path | None, pid: int | None, settings: dict[str, str], home: Home) -> Read:
-    from glmlaunch.convert.read import limits, read_file, read_process, read_text
+    from glmlaunch.importer.read import limits, read_file, read_process, read_text
 
     if (file is None) == (pid is None):
         raise BadInput("import takes either a file or --pid.", "Give FILE, - for stdin, or --pid N.", kind="usage")
@@ -104,7 +104,7 @@ def _reader(file: Path | None, pid: int | None, settings: dict[str, str], home: 
     return lambda table: read_text(text, settings=settings, environ=home.environ, table=table, name=_STANDARD_INPUT)
 
 
-def _notes(plan: Plan) -> tuple[list[str], list[str], list[str]]:
+def _notes(plan: Proposals) -> tuple[list[str], list[str], list[str]]:
     """The warnings, what was filled in, and what was left out."""
     warnings, filled, left_out = [str(note) for note in plan.reading.warnings], [], list(_left_out(plan))
     for proposal in plan.proposals:
@@ -115,7 +115,7 @@ def _notes(plan: Plan) -> tuple[list[str], list[str], list[str]]:
     return warnings, filled, left_out
 
 
-def _left_out(plan: Plan) -> Iterator[str]:
+def _left_out(plan: Proposals) -> Iterator[str]:
     """A running server has dozens of variables, so those without effect share a line."""
     idle: dict[str, list[str]] = {}
     for note in plan.reading.left_out:
@@ -138,7 +138,7 @@ def _written(proposal: Proposal, path: Path, home: Home) -> dict[str, object]:
     return {**found, "probe": _probe(proposal, home)}
 
 
-def _show(plan: Plan, home: Home, launches: object) -> None:
+def _show(plan: Proposals, home: Home, launches: object) -> None:
     for proposal in plan.proposals:
         if problem := proposal.problem:
             output.warn(f"{proposal.name} can't be written yet. {problem.message} {problem.hint}")

@@ -7,7 +7,7 @@ import typer
 from glmlaunch.cli import output
 from glmlaunch.cli.options import HomeOption, JsonOption, server_flags
 from glmlaunch.home import Home
-from glmlaunch.launch.starter import init_profile
+from glmlaunch.launch.new_profile import init_profile
 
 
 def init(

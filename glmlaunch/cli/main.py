@@ -10,8 +10,8 @@ from typing import Annotated
 import typer
 
 from glmlaunch.cli import output
+from glmlaunch.core.flags import split_words
 from glmlaunch.errors import BadInput, GlmlaunchError, did_you_mean
-from glmlaunch.flags import split_words
 from glmlaunch.version import __version__
 
 # Each group's commands, with the module of glmlaunch.cli that has the function of that name.

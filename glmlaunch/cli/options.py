@@ -7,10 +7,10 @@ from typing import Annotated
 
 import typer
 
+from glmlaunch.core.flags import Flag
+from glmlaunch.core.profile import match_name
 from glmlaunch.errors import BadInput, GlmlaunchError, did_you_mean
-from glmlaunch.flags import Flag
 from glmlaunch.home import Home
-from glmlaunch.profile import match_name
 
 # As seconds, about the most that poll(2) can wait.
 _LARGEST = 2e6

@@ -14,8 +14,8 @@ from rich.live import Live
 from rich.text import Text
 
 from glmlaunch.cli import render
+from glmlaunch.core.selection import Target
 from glmlaunch.launch.ladder import Row
-from glmlaunch.selection import Target
 
 _KEY = re.compile(rb"\x1b[\[O][0-9;]*[@-~]|.", re.DOTALL)
 _UNFINISHED = re.compile(rb"\x1b(?:[\[O][0-9;]*)?\Z")

@@ -35,7 +35,8 @@ def pin(
     --stop-unit, --quick, --tokens and --timeout are for the probe of --update.
     """
     from glmlaunch.cli.progress import showing_progress
-    from glmlaunch.service import builds, choices, operator, pinning
+    from glmlaunch.home import operator
+    from glmlaunch.service import builds, home_lock, pinning
     from glmlaunch.service.switch import Switch
 
     if update and off:
@@ -48,7 +49,7 @@ def pin(
     with (
         operator.operating(place, name, sys.argv[1:]),
         showing_progress() as progress,
-        choices.changing(place, progress),
+        home_lock.changing(place, progress),
     ):
         switch = Switch(place, name, restart, progress=progress)
         before = place.selection(name).build

@@ -17,6 +17,7 @@ from glmlaunch.cli.options import (
     server_flags,
 )
 from glmlaunch.cli.progress import showing_progress
+from glmlaunch.core.rung import parse_ctx, parse_kv
 from glmlaunch.errors import BadInput
 from glmlaunch.home import Home
 from glmlaunch.launch.ladder import Row, ladder
@@ -25,7 +26,6 @@ from glmlaunch.launch.targets import expand_open, parse_target
 from glmlaunch.planner.arithmetic import CAUTIOUS_DRAFT_MIB, CAUTIOUS_RAM_MIB, CAUTIOUS_VRAM_MIB, Prediction
 from glmlaunch.planner.frontier import Frontier, Kv
 from glmlaunch.planner.predict import DEFAULT_HEADROOM_MIB, Planner
-from glmlaunch.rung import parse_ctx, parse_kv
 from glmlaunch.text import mib
 
 HeadroomOption = Annotated[int, typer.Option(metavar="MIB", min=0, help="Memory to keep free on each GPU.")]

@@ -18,14 +18,13 @@ from glmlaunch.cli.options import (
 from glmlaunch.cli.progress import showing_progress
 from glmlaunch.cli.upgrade import show_pairs
 from glmlaunch.errors import BadInput, RunFailed
-from glmlaunch.home import Home
+from glmlaunch.home import Home, operator
 from glmlaunch.launch.launcher import Launcher
-from glmlaunch.launch.starter import find_binary
+from glmlaunch.launch.new_profile import find_binary
 from glmlaunch.probe.batch import Outcome, jobs_for
 from glmlaunch.probe.run import Options
 from glmlaunch.probe.session import DEFAULT_TIMEOUT_S
 from glmlaunch.probe.workload import DEFAULT_TOKENS
-from glmlaunch.service import operator
 from glmlaunch.service.upgrade import probe_beside_unit, side_by_side
 
 QuickOption = Annotated[bool, typer.Option("--quick", help="Skip the depths; still prefill one full batch.")]

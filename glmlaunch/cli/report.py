@@ -39,7 +39,7 @@ def report(
 
     Markdown is for a bug report, CSV for a spreadsheet, and HTML is one page with plots.
     """
-    from glmlaunch.convert.report import as_csv, as_html, as_markdown, gather
+    from glmlaunch.report import as_csv, as_html, as_markdown, gather
 
     path = None if path == Path("-") else path
     kind = _format(format_name, path)

@@ -10,6 +10,8 @@ from rich.text import Text
 
 from glmlaunch.cli import output, render
 from glmlaunch.cli.options import HomeOption, JsonOption, ProfileArgument, RungArgument, profile_and_rung, server_flags
+from glmlaunch.core.measurement import Summary
+from glmlaunch.core.stats import median
 from glmlaunch.errors import GlmlaunchError
 from glmlaunch.home import Home
 from glmlaunch.launch.admission import refusal, settle
@@ -17,8 +19,6 @@ from glmlaunch.launch.ladder import Row, ladder, row, settled_selection
 from glmlaunch.launch.launcher import Launcher
 from glmlaunch.launch.refusals import figures
 from glmlaunch.launch.targets import candidates, resolve
-from glmlaunch.measurement import Summary
-from glmlaunch.stats import median
 from glmlaunch.text import duration, mib
 
 _SHOWN_RECORDS = 10

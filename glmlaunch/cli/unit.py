@@ -23,8 +23,8 @@ def unit(
     as_json: JsonOption = False,
 ) -> None:
     """Print or install the systemd unit that serves a profile."""
+    from glmlaunch.home.operator import operating
     from glmlaunch.service.install import plan_unit
-    from glmlaunch.service.operator import operating
 
     place = Home(home)
     name = place.profile_name(profile)

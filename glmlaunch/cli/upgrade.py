@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from rich.text import Text
 
 from glmlaunch.cli import output, render
+from glmlaunch.core.stats import Ratio
 from glmlaunch.launch.ladder import Row
 from glmlaunch.launch.launcher import Launcher
 from glmlaunch.service.upgrade import Pair
-from glmlaunch.stats import Ratio
 
 _HEADERS = ("rung", "build", "status", "VRAM\nMiB", "RAM\nMiB", "decode\ntok/s", "prefill\ntok/s", "drafts\nkept")
 _FIGURES: tuple[Callable[[Row], str], ...] = (

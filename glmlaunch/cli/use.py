@@ -14,10 +14,10 @@ from glmlaunch.cli.options import (
     complete_rung,
     profile_and_rung,
 )
+from glmlaunch.core.rung import parse_ctx
+from glmlaunch.core.selection import Target
 from glmlaunch.errors import BadInput
 from glmlaunch.home import Home
-from glmlaunch.rung import parse_ctx
-from glmlaunch.selection import Target
 
 if TYPE_CHECKING:
     from glmlaunch.launch.admission import Launch
@@ -58,7 +58,8 @@ def use(
     --min-ctx and --headroom narrow the choice, and alone take the fastest that is left.
     """
     from glmlaunch.cli.progress import showing_progress
-    from glmlaunch.service import choices, operator
+    from glmlaunch.home import operator
+    from glmlaunch.service import home_lock
     from glmlaunch.service.choose import Wish, choose
     from glmlaunch.service.switch import Switch
 
@@ -80,7 +81,7 @@ def use(
     with (
         operator.operating(place, name, sys.argv[1:]),
         showing_progress() as progress,
-        choices.changing(place, progress),
+        home_lock.changing(place, progress),
     ):
         switch = Switch(place, name, restart, other, timeout, progress)
         switch.require_no_override()

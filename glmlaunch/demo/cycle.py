@@ -9,16 +9,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from glmlaunch.command import Command
+from glmlaunch.core.command import Command
+from glmlaunch.core.flags import FlagTable
 from glmlaunch.demo.conda import install_llama_cpp
 from glmlaunch.demo.model import write_tiny
+from glmlaunch.engine.client import Client
+from glmlaunch.engine.server import ChildServer
 from glmlaunch.errors import Refused, RunFailed
-from glmlaunch.flags import FlagTable
 from glmlaunch.home import Home
 from glmlaunch.host import ports
 from glmlaunch.host.cache import cache_folder
-from glmlaunch.llama.client import Client
-from glmlaunch.llama.server import ChildServer
 
 PROFILE, RUNG, UNMEASURED = "demo", "4096/2/q8_0", "8192/2/q8_0"
 _START_TIMEOUT_S = 120

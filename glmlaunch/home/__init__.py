@@ -4,12 +4,12 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
+from glmlaunch.core.profile import NAME, Profile, match_name
+from glmlaunch.core.selection import Selection
 from glmlaunch.errors import BadInput, did_you_mean
 from glmlaunch.home.records import Records
 from glmlaunch.host.cache import Cache, cache_folder, xdg_folder
 from glmlaunch.host.files import create_file, file_error, replace_file
-from glmlaunch.profile import NAME, Profile, match_name
-from glmlaunch.selection import Selection
 
 _LARGEST_PROFILE_BYTES = 2**20
 

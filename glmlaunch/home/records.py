@@ -7,13 +7,13 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
 
+from glmlaunch.core.measurement import Damaged, Measurement, Summary
+from glmlaunch.core.rung import Rung
+from glmlaunch.core.setup import Setup
 from glmlaunch.errors import BadInput, GlmlaunchError
-from glmlaunch.gate import History
+from glmlaunch.gate.decision import History
 from glmlaunch.host.cache import Cache, is_settled
 from glmlaunch.host.files import create_file, file_error, signature
-from glmlaunch.measurement import Damaged, Measurement, Summary
-from glmlaunch.rung import Rung
-from glmlaunch.setup import Setup
 
 RECORD_ID = re.compile(r"\d{8}T\d{6}\d*Z-[a-z]+-\w+")
 _STAMP = "%Y%m%dT%H%M%S"

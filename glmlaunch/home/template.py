@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 
 import tomli_w
 
-from glmlaunch import roles
-from glmlaunch.flags import Flag, FlagTable, spelled
-from glmlaunch.profile import DEFAULT_HOST, DEFAULT_PORT, escape
-from glmlaunch.schema import FORMAT
+from glmlaunch.core import roles
+from glmlaunch.core.flags import Flag, FlagTable, spelled
+from glmlaunch.core.profile import DEFAULT_HOST, DEFAULT_PORT, escape
+from glmlaunch.core.schema import FORMAT
 
 ArgValue = bool | int | str | list[bool | int | str]
 

@@ -8,16 +8,16 @@ from dataclasses import dataclass, replace
 from itertools import chain
 from typing import NoReturn
 
-from glmlaunch.command import Command
+from glmlaunch.core.command import Command
+from glmlaunch.core.measurement import Summary
+from glmlaunch.core.rung import Rung
+from glmlaunch.core.selection import Target
 from glmlaunch.errors import BadInput, GlmlaunchError
-from glmlaunch.gate import pick_variant
+from glmlaunch.gate.decision import pick_variant
 from glmlaunch.host import ports
 from glmlaunch.launch.checks import Check, Inspection
 from glmlaunch.launch.launcher import Launcher
 from glmlaunch.launch.targets import candidates, resolve
-from glmlaunch.measurement import Summary
-from glmlaunch.rung import Rung
-from glmlaunch.selection import Target
 
 
 @dataclass(frozen=True)

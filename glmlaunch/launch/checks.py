@@ -6,9 +6,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
-from glmlaunch.compatibility import Part, build_differences, describe_gpu, system_differences
+from glmlaunch.core.rung import MTP
+from glmlaunch.core.selection import Target
+from glmlaunch.engine.build import BROKEN_BUILD
 from glmlaunch.errors import BadInput, GlmlaunchError, Mismatch, NotNow
-from glmlaunch.gate import Decision
+from glmlaunch.gate.decision import Decision
+from glmlaunch.gate.differences import Part, build_differences, describe_gpu, system_differences
 from glmlaunch.host import ports
 from glmlaunch.host.cache import Cache
 from glmlaunch.host.hashes import file_hash
@@ -16,10 +19,7 @@ from glmlaunch.launch import refusals
 from glmlaunch.launch.inputs import has_api_key
 from glmlaunch.launch.launcher import Launcher, Prepared
 from glmlaunch.launch.resources import require_address, require_vram
-from glmlaunch.llama.build import BROKEN_BUILD
-from glmlaunch.llama.gguf import BAD_MODEL
-from glmlaunch.rung import MTP
-from glmlaunch.selection import Target
+from glmlaunch.models.gguf import BAD_MODEL
 
 Status = Literal["pass", "warn", "fail", "skipped"]
 Result = tuple[Status, str]

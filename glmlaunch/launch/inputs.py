@@ -6,14 +6,14 @@ import stat
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from glmlaunch import roles
-from glmlaunch.command import Command
+from glmlaunch.core import roles
+from glmlaunch.core.command import Command
+from glmlaunch.core.profile import absolute
+from glmlaunch.engine.build import Build
+from glmlaunch.engine.llamacpp.log import rejected
 from glmlaunch.errors import BadInput, NotNow
 from glmlaunch.home import Home
 from glmlaunch.host.hashes import file_hash
-from glmlaunch.llama.build import Build
-from glmlaunch.llama.log import rejected
-from glmlaunch.profile import absolute
 
 # A probe proves every flag that binds. Paths are left out, since what they name can change under a cached answer.
 _UNPROVED_FLAGS = roles.HARMLESS_FLAGS - roles.PATH_FLAGS - {"--host", "--port", *roles.SECRET_FLAGS}

@@ -4,13 +4,13 @@ import contextlib
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from glmlaunch.core.measurement import Memory, Speed, Summary
+from glmlaunch.core.rung import Rung
+from glmlaunch.core.selection import Target
 from glmlaunch.errors import GlmlaunchError
 from glmlaunch.launch.admission import refusal, settle
 from glmlaunch.launch.launcher import Launcher
 from glmlaunch.launch.targets import named_target, selected_target, targets_for
-from glmlaunch.measurement import Memory, Speed, Summary
-from glmlaunch.rung import Rung
-from glmlaunch.selection import Target
 
 Status = Literal["ok", "failed", "stale", "reported", "unmeasured"]
 

@@ -6,23 +6,24 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from glmlaunch import roles
-from glmlaunch.command import Command, build_command, chosen_flags, masked, server_environment
-from glmlaunch.compatibility import describe_gpu, device_choice
+from glmlaunch.core import roles
+from glmlaunch.core.command import Command, build_command, chosen_flags, masked, server_environment
+from glmlaunch.core.flags import MASK, Flag, spelled
+from glmlaunch.core.profile import Profile, parse_host, parse_port, refuse_owned
+from glmlaunch.core.selection import Selection, Target
+from glmlaunch.core.setup import Gpu, Setup
+from glmlaunch.engine.build import Build
+from glmlaunch.engine.llamacpp import config
+from glmlaunch.engine.llamacpp.devices import find_gpus
+from glmlaunch.engine.llamacpp.mtp import mtp_problem
 from glmlaunch.errors import BadInput, Mismatch, NotNow
-from glmlaunch.flags import MASK, Flag, spelled
-from glmlaunch.gate import Decision, History, decide
+from glmlaunch.gate.decision import Decision, History, decide
+from glmlaunch.gate.differences import describe_gpu, device_choice
 from glmlaunch.home import Home
-from glmlaunch.host import machine, nvml
+from glmlaunch.host import machine
+from glmlaunch.host.gpu import nvml
 from glmlaunch.launch import inputs
-from glmlaunch.llama import config
-from glmlaunch.llama.build import Build
-from glmlaunch.llama.devices import find_gpus
-from glmlaunch.llama.mtp import mtp_problem
-from glmlaunch.llama.weights import Weights, open_weights
-from glmlaunch.profile import Profile, parse_host, parse_port, refuse_owned
-from glmlaunch.selection import Selection, Target
-from glmlaunch.setup import Gpu, Setup
+from glmlaunch.models.weights import Weights, open_weights
 
 CREDENTIAL = "api-key"
 

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from itertools import islice
 
-from glmlaunch.compatibility import Difference
+from glmlaunch.core.measurement import ALLOCATION_CAUSES, Summary
+from glmlaunch.core.rung import PLAIN, Rung
+from glmlaunch.core.selection import Target
 from glmlaunch.errors import GlmlaunchError, Mismatch, Refused
-from glmlaunch.gate import rung_distance
+from glmlaunch.gate.decision import rung_distance
+from glmlaunch.gate.differences import Difference
 from glmlaunch.launch.launcher import Launcher
 from glmlaunch.launch.targets import targets_for
-from glmlaunch.measurement import ALLOCATION_CAUSES, Summary
-from glmlaunch.rung import PLAIN, Rung
-from glmlaunch.selection import Target
 from glmlaunch.text import mib
 
 _NEIGHBOURS = 6

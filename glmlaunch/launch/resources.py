@@ -2,13 +2,13 @@
 
 from collections.abc import Collection, Sequence
 
+from glmlaunch.core.setup import Gpu
+from glmlaunch.engine.build import Build
+from glmlaunch.engine.llamacpp.devices import free_vram
 from glmlaunch.errors import NotNow
 from glmlaunch.host import ports
-from glmlaunch.host.nvml import Reading
+from glmlaunch.host.gpu.nvml import Reading
 from glmlaunch.host.processes import describe
-from glmlaunch.llama.build import Build
-from glmlaunch.llama.devices import free_vram
-from glmlaunch.setup import Gpu
 from glmlaunch.text import mib
 
 

@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
+from glmlaunch.core.profile import Profile
+from glmlaunch.core.rung import MTP, PLAIN, Rung, parse_ctx, parse_kv, parse_n_cpu_moe
+from glmlaunch.core.selection import Target
 from glmlaunch.errors import BadInput, did_you_mean
 from glmlaunch.launch.launcher import Launcher
-from glmlaunch.profile import Profile
 from glmlaunch.progress import SILENT, Progress
-from glmlaunch.rung import MTP, PLAIN, Rung, parse_ctx, parse_kv, parse_n_cpu_moe
-from glmlaunch.selection import Target
 
 AXES = ("CTX", "NCMOE", "KV")
 

@@ -1,10 +1,10 @@
 """What a probe takes from the planner, and gives back to it."""
 
+from glmlaunch.core.measurement import Memory
 from glmlaunch.errors import NotNow, Refused
 from glmlaunch.host import machine
 from glmlaunch.launch.launcher import Launcher
 from glmlaunch.launch.resources import require_vram
-from glmlaunch.measurement import Memory
 from glmlaunch.planner.arithmetic import Prediction
 from glmlaunch.text import mib
 

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from glmlaunch.llama.weights import EXPERT_TENSOR, Weights
-from glmlaunch.measurement import ALLOCATION_CAUSES, Summary
-from glmlaunch.planner.projection import Parts, Projection
-from glmlaunch.rung import Rung
-from glmlaunch.selection import Target
+from glmlaunch.core.measurement import ALLOCATION_CAUSES, Summary
+from glmlaunch.core.rung import Rung
+from glmlaunch.core.selection import Target
+from glmlaunch.engine.llamacpp.projection import Parts, Projection
+from glmlaunch.models.weights import EXPERT_TENSOR, Weights
 
 MIB = 2**20
 DEFAULT_UBATCH = 512

@@ -9,13 +9,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
+from glmlaunch.core.rung import MTP, PLAIN, Rung, Spec
+from glmlaunch.core.selection import Target
+from glmlaunch.engine.llamacpp.projection import Parts, Projection
 from glmlaunch.errors import RunFailed
 from glmlaunch.launch.targets import targets_for
 from glmlaunch.planner.arithmetic import Prediction, movable_experts
 from glmlaunch.planner.predict import Planner
-from glmlaunch.planner.projection import Parts, Projection
-from glmlaunch.rung import MTP, PLAIN, Rung, Spec
-from glmlaunch.selection import Target
 
 Kv = tuple[str, str]
 

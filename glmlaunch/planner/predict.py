@@ -6,20 +6,21 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-from glmlaunch import roles
-from glmlaunch.command import Command
-from glmlaunch.compatibility import differences
+from glmlaunch.core import roles
+from glmlaunch.core.command import Command
+from glmlaunch.core.rung import Rung
+from glmlaunch.core.selection import Target
+from glmlaunch.core.setup import Gpu
+from glmlaunch.engine.llamacpp.devices import free_vram
+from glmlaunch.engine.llamacpp.projection import Parts, Projection, parse_projection, projection_log
 from glmlaunch.errors import BadInput, RunFailed
-from glmlaunch.host import machine, nvml
+from glmlaunch.gate.differences import differences
+from glmlaunch.host import machine
+from glmlaunch.host.gpu import nvml
 from glmlaunch.launch.launcher import Launcher, Prepared
-from glmlaunch.llama.devices import free_vram
 from glmlaunch.planner import arithmetic
 from glmlaunch.planner.arithmetic import DEFAULT_UBATCH, MIB, Lesson, Prediction, Room
-from glmlaunch.planner.projection import Parts, Projection, parse_projection, projection_log
 from glmlaunch.progress import SILENT, Progress
-from glmlaunch.rung import Rung
-from glmlaunch.selection import Target
-from glmlaunch.setup import Gpu
 from glmlaunch.text import mib
 
 DEFAULT_HEADROOM_MIB = 1024

@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from glmlaunch.core.measurement import Summary
+from glmlaunch.core.selection import Target
 from glmlaunch.errors import GlmlaunchError
 from glmlaunch.host.lock import measuring_lock
 from glmlaunch.launch.checks import dropped_warning
 from glmlaunch.launch.ladder import Row, ladder, row, settled_selection
 from glmlaunch.launch.launcher import Launcher
 from glmlaunch.launch.targets import expand_open, parse_target
-from glmlaunch.measurement import Summary
 from glmlaunch.probe.run import Options, probe
 from glmlaunch.progress import SILENT, Progress
-from glmlaunch.selection import Target
 
 Job = tuple[Target, Options]
 

@@ -3,12 +3,13 @@
 import threading
 from collections.abc import Sequence
 
-from glmlaunch.host import machine, nvml, processes
-from glmlaunch.llama.build import Build
-from glmlaunch.llama.devices import free_vram
-from glmlaunch.llama.log import device_buffers
-from glmlaunch.measurement import DeviceMemory, Memory
-from glmlaunch.setup import Gpu
+from glmlaunch.core.measurement import DeviceMemory, Memory
+from glmlaunch.core.setup import Gpu
+from glmlaunch.engine.build import Build
+from glmlaunch.engine.llamacpp.devices import free_vram
+from glmlaunch.engine.llamacpp.log import device_buffers
+from glmlaunch.host import machine, processes
+from glmlaunch.host.gpu import nvml
 
 INTERVAL_S = 0.1
 

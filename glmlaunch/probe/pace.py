@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
+from glmlaunch.core.measurement import Summary
+from glmlaunch.core.rung import Rung
 from glmlaunch.launch.launcher import Launcher
-from glmlaunch.measurement import Summary
 from glmlaunch.progress import Progress
-from glmlaunch.rung import Rung
 
 
 @dataclass

@@ -2,25 +2,25 @@
 
 from dataclasses import dataclass, replace
 
-from glmlaunch.compatibility import differences
+from glmlaunch.core.measurement import Failure, Memory, Speed, Summary
+from glmlaunch.core.selection import Target
+from glmlaunch.core.stats import median
+from glmlaunch.engine.llamacpp.log import SLOW_ATTENTION
 from glmlaunch.errors import RunFailed
-from glmlaunch.gate import highest_peaks
-from glmlaunch.host import nvml
+from glmlaunch.gate.decision import highest_peaks
+from glmlaunch.gate.differences import differences
+from glmlaunch.host.gpu import nvml
 from glmlaunch.host.hashes import file_hash
 from glmlaunch.host.lock import measuring_lock
 from glmlaunch.launch.launcher import Launcher, Prepared
 from glmlaunch.launch.resources import require_vram
-from glmlaunch.llama.log import SLOW_ATTENTION
-from glmlaunch.measurement import Failure, Memory, Speed, Summary
 from glmlaunch.planner.advice import decline_hopeless, with_projection
 from glmlaunch.planner.arithmetic import Prediction
 from glmlaunch.planner.predict import Planner
 from glmlaunch.probe.pace import Pace, nearest_timing
 from glmlaunch.probe.session import DEFAULT_TIMEOUT_S, ServerFailed, Session
-from glmlaunch.probe.workload import DEFAULT_TOKENS, Plan, Workload
+from glmlaunch.probe.workload import DEFAULT_TOKENS, Schedule, Workload
 from glmlaunch.progress import SILENT, Progress
-from glmlaunch.selection import Target
-from glmlaunch.stats import median
 
 UNSTABLE_SPREAD = 0.15
 
@@ -46,9 +46,13 @@ def probe(launcher: Launcher, target: Target, options: Options, progress: Progre
         forecast = _ask_planner(launcher, target, options, progress)
         if options.deep:
             prepared = _with_whole_hashes(launcher, prepared, progress)
-        plan = Plan.of(prepared.command, target.rung, quick=options.quick, tokens=options.tokens, rounds=options.rounds)
-        pace = Pace.like(nearest_timing(launcher, target.rung), progress, plan.prefill_tokens, plan.decode_tokens)
-        session, workload = Session(launcher, prepared, options.timeout_s), Workload(plan, pace)
+        schedule = Schedule.of(
+            prepared.command, target.rung, quick=options.quick, tokens=options.tokens, rounds=options.rounds
+        )
+        pace = Pace.like(
+            nearest_timing(launcher, target.rung), progress, schedule.prefill_tokens, schedule.decode_tokens
+        )
+        session, workload = Session(launcher, prepared, options.timeout_s), Workload(schedule, pace)
         try:
             with session.running(pace.loading) as client:
                 _require_gpu_use(prepared, session.monitor.memory(session.server.log))

@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from typing import Any
 
+from glmlaunch.core.measurement import Failure, Invocation, Kind, Measurement
+from glmlaunch.engine.build import Build, is_own_library
+from glmlaunch.engine.client import Client, RequestFailed
+from glmlaunch.engine.llamacpp import log as server_log
+from glmlaunch.engine.server import ChildServer, private
 from glmlaunch.errors import BadInput, NotNow, RunFailed
 from glmlaunch.host import processes
 from glmlaunch.launch.launcher import Launcher, Prepared
-from glmlaunch.llama import log as server_log
-from glmlaunch.llama.build import Build, is_own_library
-from glmlaunch.llama.client import Client, RequestFailed
-from glmlaunch.llama.server import ChildServer, private
-from glmlaunch.measurement import Failure, Invocation, Kind, Measurement
 from glmlaunch.probe.monitor import MemoryMonitor
 from glmlaunch.text import duration
 

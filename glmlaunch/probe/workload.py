@@ -5,12 +5,12 @@ import math
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from glmlaunch.command import Command
-from glmlaunch.llama.client import GREEDY, Client, Completion, RequestFailed
-from glmlaunch.measurement import Coverage, Sample
+from glmlaunch.core.command import Command
+from glmlaunch.core.measurement import Coverage, Sample
+from glmlaunch.core.rung import Rung
+from glmlaunch.engine.client import GREEDY, Client, Completion, RequestFailed
 from glmlaunch.probe import prompts
 from glmlaunch.probe.pace import Pace
-from glmlaunch.rung import Rung
 
 DEPTHS = (4096, 32768, 131072)
 FULL_WINDOW = 0.9
@@ -31,7 +31,7 @@ def depths_for(window: int, answer_tokens: int) -> list[int]:
 
 
 @dataclass(frozen=True)
-class Plan:
+class Schedule:
     """What a probe will ask, known before the load."""
 
     window: int
@@ -45,7 +45,7 @@ class Plan:
     image: bool
 
     @classmethod
-    def of(cls, command: Command, rung: Rung, *, quick: bool, tokens: int, rounds: int | None = None) -> "Plan":
+    def of(cls, command: Command, rung: Rung, *, quick: bool, tokens: int, rounds: int | None = None) -> "Schedule":
         window, slots = command.window, command.slots
         share = min(window, rung.ctx // slots)
         batch = max(command.number("--batch-size", DEFAULT_BATCH), 1)
@@ -82,32 +82,36 @@ def filler_tokens(client: Client, count: int, seed: int = 0) -> list[int]:
 class Workload:
     """`coverage` grows before each request, so that a failure is recorded with what brought it on."""
 
-    def __init__(self, plan: Plan, pace: Pace) -> None:
-        self.plan = plan
+    def __init__(self, schedule: Schedule, pace: Pace) -> None:
+        self.schedule = schedule
         self.pace = pace
         self.samples: list[Sample] = []
         self.coverage = Coverage()
 
     def run(self, client: Client) -> None:
-        plan = self.plan
+        schedule = self.schedule
         self._ask(
-            client, "warm-up", "warm-up", self._prompt(client, prompts.WARM_UP), min(plan.tokens, _WARM_UP_TOKENS)
+            client, "warm-up", "warm-up", self._prompt(client, prompts.WARM_UP), min(schedule.tokens, _WARM_UP_TOKENS)
         )
-        for run in range(plan.batch_runs):
-            self._ask(client, "prefill", "one full batch", filler_tokens(client, plan.batch, seed=run), 1)
-        for run in range(plan.rounds):
+        for run in range(schedule.batch_runs):
+            self._ask(client, "prefill", "one full batch", filler_tokens(client, schedule.batch, seed=run), 1)
+        for run in range(schedule.rounds):
             for kind, text in prompts.PROMPTS.items():
                 self._ask(
-                    client, kind, f"{kind}, run {run + 1} of {plan.rounds}", self._prompt(client, text), plan.tokens
+                    client,
+                    kind,
+                    f"{kind}, run {run + 1} of {schedule.rounds}",
+                    self._prompt(client, text),
+                    schedule.tokens,
                 )
         self._depths(client)
-        if plan.slot_depth:
+        if schedule.slot_depth:
             self._all_slots(client)
-        if plan.image:
+        if schedule.image:
             self._image(client)
 
     def _prompt(self, client: Client, text: str) -> list[int]:
-        room = max(self.plan.window - self.plan.tokens - _SPARE_TOKENS, 1)
+        room = max(self.schedule.window - self.schedule.tokens - _SPARE_TOKENS, 1)
         return client.chat_tokens(text)[-room:]
 
     def _reach(self, prompt_tokens: int, slots: int = 1, *, image: bool = False) -> None:
@@ -156,19 +160,21 @@ class Workload:
     def _depths(self, client: Client) -> None:
         """Each prompt extends the last with its answer, so no token is prefilled twice, on recurrent models either."""
         context: list[int] = []
-        question = client.chat_tokens(prompts.PROSE) if self.plan.depths else []
-        for depth in self.plan.depths:
+        question = client.chat_tokens(prompts.PROSE) if self.schedule.depths else []
+        for depth in self.schedule.depths:
             label, gap = f"depth {depth:,}", max(depth - len(context), 1)
             context += (filler_tokens(client, gap - len(question), seed=depth) + question)[-gap:]
             self._reach(depth)
             context += self._fill(client, label, context, 1, slot=0).tokens
-            room = (self.plan.window - len(context) - _SPARE_TOKENS) // _DEPTH_RUNS
+            room = (self.schedule.window - len(context) - _SPARE_TOKENS) // _DEPTH_RUNS
             for _ in range(_DEPTH_RUNS if room > 1 else 0):
-                context += self._ask(client, "depth", label, context, min(self.plan.tokens, _DEPTH_TOKENS, room), depth)
+                context += self._ask(
+                    client, "depth", label, context, min(self.schedule.tokens, _DEPTH_TOKENS, room), depth
+                )
 
     def _all_slots(self, client: Client) -> None:
-        slots, depth = self.plan.slots, self.plan.slot_depth
-        tokens = max(min(self.plan.tokens, _DEPTH_TOKENS, depth // 12), 1)
+        slots, depth = self.schedule.slots, self.schedule.slot_depth
+        tokens = max(min(self.schedule.tokens, _DEPTH_TOKENS, depth // 12), 1)
         fillers = [filler_tokens(client, depth, seed=-1 - slot) for slot in range(slots)]
         self._reach(depth, slots)
         pool = ThreadPoolExecutor(slots)

@@ -11,19 +11,19 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
-from glmlaunch.command import Command
+from glmlaunch.core.command import Command
+from glmlaunch.core.flags import Flag
+from glmlaunch.core.selection import Selection
+from glmlaunch.engine.build import Build, is_own_library, search
+from glmlaunch.engine.llamacpp.log import error_line
+from glmlaunch.engine.server import ChildServer
 from glmlaunch.errors import BadInput, GlmlaunchError, NotNow
-from glmlaunch.flags import Flag
 from glmlaunch.home import Home
 from glmlaunch.host import ports
 from glmlaunch.host.files import file_error, replace_file
 from glmlaunch.host.processes import mapped_files
 from glmlaunch.launch.launcher import Launcher
-from glmlaunch.llama.build import Build, is_own_library, search
-from glmlaunch.llama.log import error_line
-from glmlaunch.llama.server import ChildServer
 from glmlaunch.progress import SILENT, Progress
-from glmlaunch.selection import Selection
 
 _LIBRARY_NAME = re.compile(rb"lib[\w.+-]{1,80}\.so[.\d]*(?=\0)")
 # The driver and the C library live here, and must follow the system.

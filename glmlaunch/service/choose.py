@@ -3,13 +3,13 @@
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
+from glmlaunch.core.selection import Target
 from glmlaunch.errors import Refused
-from glmlaunch.gate import clearly_faster
+from glmlaunch.gate.decision import clearly_faster
 from glmlaunch.host import machine
 from glmlaunch.launch.ladder import Row, ladder
 from glmlaunch.launch.launcher import Launcher
 from glmlaunch.launch.resources import vram_available
-from glmlaunch.selection import Target
 from glmlaunch.text import mib
 
 

@@ -29,7 +29,7 @@ class Guardian:
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             start_new_session=True,
-            # It shares the lock of `choices.changing`, so the next `use` waits for it.
+            # It shares the lock of `home_lock.changing`, so the next `use` waits for it.
             close_fds=False,
         )
         return self

@@ -12,17 +12,16 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from glmlaunch import roles
+from glmlaunch.core import roles
+from glmlaunch.core.flags import Flag, spelled
+from glmlaunch.core.profile import Profile, absolute
 from glmlaunch.errors import BadInput, GlmlaunchError
-from glmlaunch.flags import Flag, spelled
-from glmlaunch.home import Home
+from glmlaunch.home import Home, operator
 from glmlaunch.host import ports, unitsyntax
 from glmlaunch.host.files import file_error, replace_file
 from glmlaunch.host.systemd import DENIED, Manager
 from glmlaunch.launch.admission import admit
 from glmlaunch.launch.launcher import Launcher
-from glmlaunch.profile import Profile, absolute
-from glmlaunch.service import operator
 from glmlaunch.service.managed import config_folder, settings_file, unit_name, with_environment
 from glmlaunch.service.timing import Timing
 from glmlaunch.service.unitfile import GPU_GROUPS, UnitSpec, render

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from glmlaunch.engine.process import Server
 from glmlaunch.errors import BadInput
 from glmlaunch.home import Home
 from glmlaunch.host.cache import xdg_folder
 from glmlaunch.host.processes import family
 from glmlaunch.host.systemd import Manager, UnitState
 from glmlaunch.host.unitsyntax import parse_environment_file
-from glmlaunch.service.process import Server
 
 # Below /etc or ~/.config. It holds secrets, so it is outside every home, which may be in git.
 SETTINGS_FOLDER = "glmlaunch.d"

@@ -1,14 +1,14 @@
-"""Pin a profile to a copy of its build, move the pin, or end it. Call these inside `choices.changing`."""
+"""Pin a profile to a copy of its build, move the pin, or end it. Call these inside `home_lock.changing`."""
 
 from dataclasses import replace
 
+from glmlaunch.core.selection import Selection, Target
 from glmlaunch.errors import BadInput, GlmlaunchError, RunFailed
 from glmlaunch.host.lock import measuring_lock
 from glmlaunch.launch.admission import Launch, admit, refusal, settle
 from glmlaunch.launch.launcher import Launcher
 from glmlaunch.launch.targets import selected_target
 from glmlaunch.probe.run import Options
-from glmlaunch.selection import Selection, Target
 from glmlaunch.service import control
 from glmlaunch.service.builds import build_id, make_copy
 from glmlaunch.service.choose import admitted_rows

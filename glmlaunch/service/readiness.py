@@ -6,10 +6,10 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
 
+from glmlaunch.engine.client import RequestFailed
+from glmlaunch.engine.process import Server, is_alive
 from glmlaunch.errors import BadInput, RunFailed
-from glmlaunch.llama.client import RequestFailed
 from glmlaunch.progress import SILENT, Progress
-from glmlaunch.service.process import Server, is_alive
 from glmlaunch.text import duration
 
 AT_THE_GATE = "waiting for the gate"

@@ -6,13 +6,13 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from glmlaunch.core.selection import Target
+from glmlaunch.engine.build import is_own_library
+from glmlaunch.engine.process import Server
 from glmlaunch.errors import GlmlaunchError
 from glmlaunch.host.processes import mapped_files
 from glmlaunch.launch.launcher import Launcher
 from glmlaunch.launch.targets import targets_for
-from glmlaunch.llama.build import is_own_library
-from glmlaunch.selection import Target
-from glmlaunch.service.process import Server
 
 _DELETED = " (deleted)"
 

@@ -4,17 +4,18 @@ import contextlib
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from glmlaunch.core.measurement import Summary
+from glmlaunch.core.selection import Target
+from glmlaunch.engine.client import RequestFailed
+from glmlaunch.engine.process import Server
 from glmlaunch.errors import GlmlaunchError
 from glmlaunch.home import Home
-from glmlaunch.host import machine, nvml
+from glmlaunch.host import machine
+from glmlaunch.host.gpu import nvml
 from glmlaunch.host.processes import family
 from glmlaunch.launch.admission import Launch, admit
 from glmlaunch.launch.launcher import Launcher
-from glmlaunch.llama.client import RequestFailed
-from glmlaunch.measurement import Summary
-from glmlaunch.selection import Target
 from glmlaunch.service.managed import Service
-from glmlaunch.service.process import Server
 from glmlaunch.service.running import Change, changed_files, running_target
 from glmlaunch.service.stops import Stop, last_stop
 

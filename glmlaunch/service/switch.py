@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from glmlaunch.core.selection import Choice, Selection, Target
 from glmlaunch.errors import BadInput, GlmlaunchError, RollbackFailed, RolledBack
 from glmlaunch.home import Home
 from glmlaunch.host.processes import family
@@ -11,7 +12,6 @@ from glmlaunch.launch.admission import Launch, admit, refusal
 from glmlaunch.launch.launcher import Launcher
 from glmlaunch.launch.targets import axis_overrides, resolve
 from glmlaunch.progress import SILENT, Progress
-from glmlaunch.selection import Choice, Selection, Target
 from glmlaunch.service import control
 from glmlaunch.service.guardian import Guardian, starting, stopping, writing
 from glmlaunch.service.managed import Service, running_server, with_environment
@@ -23,7 +23,7 @@ from glmlaunch.service.timing import Timing
 class Switch:
     """One change of a profile's choice. `replaced` names another profile, whose unit makes way.
 
-    Use it inside `choices.changing`.
+    Use it inside `home_lock.changing`.
     """
 
     home: Home

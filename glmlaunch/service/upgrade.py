@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from glmlaunch.core.stats import Ratio, speed_ratio
 from glmlaunch.errors import NotNow
 from glmlaunch.host.lock import measuring_lock
 from glmlaunch.launch.ladder import Row, ladder, row
@@ -13,7 +14,6 @@ from glmlaunch.progress import Progress
 from glmlaunch.service import control
 from glmlaunch.service.managed import Service
 from glmlaunch.service.timing import Timing
-from glmlaunch.stats import Ratio, speed_ratio
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import contextlib
 import time
 
+from glmlaunch.engine.process import Server
 from glmlaunch.errors import GlmlaunchError, RunFailed
 from glmlaunch.home import Home
 from glmlaunch.host import ports
@@ -11,7 +12,6 @@ from glmlaunch.launch.admission import admit
 from glmlaunch.launch.launcher import Launcher
 from glmlaunch.progress import SILENT, Progress
 from glmlaunch.service.managed import Service
-from glmlaunch.service.process import Server
 from glmlaunch.service.readiness import Ready, ServerEnded, await_token
 from glmlaunch.service.stops import last_stop
 from glmlaunch.service.timing import Timing

@@ -4,9 +4,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
-from glmlaunch.measurement import Speed, Summary
-from glmlaunch.rung import Rung
-from glmlaunch.selection import Target
+from glmlaunch.core.measurement import Speed, Summary
+from glmlaunch.core.rung import Rung
+from glmlaunch.core.selection import Target
 
 AGENT_PROMPT_TOKENS, AGENT_ANSWER_TOKENS = 12_000, 500
 AGENT_TURN_TOKENS = AGENT_PROMPT_TOKENS + AGENT_ANSWER_TOKENS

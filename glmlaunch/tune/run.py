@@ -4,13 +4,13 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from glmlaunch.core.measurement import Summary
 from glmlaunch.host.lock import measuring_lock
-from glmlaunch.llama.weights import EXPERT_TENSOR, Weights
-from glmlaunch.measurement import Summary
+from glmlaunch.models.weights import EXPERT_TENSOR, Weights
 from glmlaunch.probe.batch import Prefixed
 from glmlaunch.probe.pace import Pace, nearest_timing
 from glmlaunch.probe.run import Options, probe
-from glmlaunch.probe.workload import Plan
+from glmlaunch.probe.workload import Schedule
 from glmlaunch.progress import SILENT, Progress
 from glmlaunch.text import duration
 from glmlaunch.tune.search import Search, Step
@@ -34,8 +34,12 @@ def expected_s(step: Step, options: Options) -> float:
     """From an earlier probe's times, or before any from the model's size."""
     target = step.forecast.target
     prepared = step.launcher.prepare(target)
-    plan = Plan.of(prepared.command, target.rung, quick=options.quick, tokens=options.tokens, rounds=options.rounds)
-    pace = Pace.like(nearest_timing(step.launcher, target.rung), SILENT, plan.prefill_tokens, plan.decode_tokens)
+    schedule = Schedule.of(
+        prepared.command, target.rung, quick=options.quick, tokens=options.tokens, rounds=options.rounds
+    )
+    pace = Pace.like(
+        nearest_timing(step.launcher, target.rung), SILENT, schedule.prefill_tokens, schedule.decode_tokens
+    )
     if pace.work_left_s is None:
         model = step.launcher.model
         pace.decode_tps = _RAM_BYTES_PER_S / max(_active_bytes(model), 1)

@@ -4,19 +4,19 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from glmlaunch.command import Command
-from glmlaunch.flags import Flag
+from glmlaunch.core.command import Command
+from glmlaunch.core.flags import Flag
+from glmlaunch.core.measurement import ALLOCATION_CAUSES, Summary
+from glmlaunch.core.rung import DEFAULT_DRAFT_LENGTH, MTP, PLAIN, Rung, Spec
+from glmlaunch.core.selection import Target
 from glmlaunch.home import Home
 from glmlaunch.launch.admission import refusal
 from glmlaunch.launch.launcher import Launcher
-from glmlaunch.measurement import ALLOCATION_CAUSES, Summary
 from glmlaunch.planner.arithmetic import DEFAULT_UBATCH, Prediction
 from glmlaunch.planner.frontier import Frontier, Kv
 from glmlaunch.planner.predict import DEFAULT_HEADROOM_MIB, Planner, is_capped
 from glmlaunch.probe.workload import DEFAULT_BATCH
 from glmlaunch.progress import SILENT, Progress
-from glmlaunch.rung import DEFAULT_DRAFT_LENGTH, MTP, PLAIN, Rung, Spec
-from glmlaunch.selection import Target
 from glmlaunch.tune.ranking import Goal, Tuned, lengths_worth_a_load
 
 # A measured rung that is this close to leaving the headroom is not worth measuring one step lower.

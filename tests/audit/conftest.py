@@ -4,8 +4,8 @@ import pytest
 
 from glmlaunch.audit.options import Options, choose_checks
 from glmlaunch.audit.remote import Address, audit_url
+from glmlaunch.engine.client import Client
 from glmlaunch.host.ports import free_port
-from glmlaunch.llama.client import Client
 from tests.audit.proxy import Proxy
 from tests.audit.scripted import write_scripted
 from tests.support.box import until

@@ -2,11 +2,11 @@
 
 import pytest
 
+from glmlaunch.audit.agenda import Agenda
 from glmlaunch.audit.checks.depths import Depths, Level
 from glmlaunch.audit.checks.speed import payoff
 from glmlaunch.audit.checks.texts import Texts
 from glmlaunch.audit.options import Options
-from glmlaunch.audit.plan import Plan
 from glmlaunch.audit.reply import Reply
 
 
@@ -16,7 +16,7 @@ def reply(tps, drafted=0):
 
 def judge(undrafted, drafted, deep=None, *, idle_is_free=True):
     """Plain decode runs at 10 tok/s. Three texts get no draft, and two do."""
-    plan = Plan(Options(), 4096, 1)
+    plan = Agenda(Options(), 4096, 1)
     texts, depths = Texts(plan), Depths(plan)
     texts.replies = dict(zip(plan.texts, [reply(undrafted)] * 3 + [reply(drafted, 100)] * 2, strict=True))
     texts.references = dict.fromkeys(plan.texts, reply(10))

@@ -4,7 +4,7 @@ import pytest
 
 from glmlaunch.audit.checks.depths import depths_for, drill
 from glmlaunch.audit.endpoint import Native
-from glmlaunch.llama.client import Client
+from glmlaunch.engine.client import Client
 from tests.audit.proxy import Refuse
 
 

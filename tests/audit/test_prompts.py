@@ -4,8 +4,8 @@ import json
 
 import pytest
 
+from glmlaunch.audit.agenda import Agenda
 from glmlaunch.audit.options import Options
-from glmlaunch.audit.plan import Plan
 from glmlaunch.audit.prompts import Question, read_questions
 from glmlaunch.errors import BadInput
 
@@ -67,7 +67,7 @@ def test_a_kind_is_one_kind_however_it_is_typed(tmp_path):
 @pytest.mark.parametrize("window", [256, 700, 131072])
 @pytest.mark.parametrize("own", [0, 1, 7, 1000])
 def test_every_plan_has_1024_open_ended_positions_and_a_copy(window, own):
-    plan = Plan(Options(questions=tuple(Question.of("own", str(number)) for number in range(own))), window, 1)
+    plan = Agenda(Options(questions=tuple(Question.of("own", str(number)) for number in range(own))), window, 1)
     *open_ended, copy = plan.texts
     assert sum(text.tokens for text in open_ended) >= 1024
     assert len({text.question for text in open_ended}) == len(open_ended)

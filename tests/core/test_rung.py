@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from glmlaunch.core.rung import DRAFT_TYPES, KV_TYPES, NGRAM_TYPES, Rung, Spec
 from glmlaunch.errors import BadInput
-from glmlaunch.rung import DRAFT_TYPES, KV_TYPES, NGRAM_TYPES, Rung, Spec
 
 
 @pytest.mark.parametrize(

@@ -2,12 +2,12 @@
 
 import pytest
 
-from glmlaunch.measurement import DeviceMemory, Failure, Memory, Summary
+from glmlaunch.core.measurement import DeviceMemory, Failure, Memory, Summary
+from glmlaunch.core.rung import Rung
+from glmlaunch.core.selection import Target
+from glmlaunch.core.setup import Setup
+from glmlaunch.engine.llamacpp.projection import parse_projection
 from glmlaunch.planner.arithmetic import Lesson, Prediction, Room, learn_overhead
-from glmlaunch.planner.projection import parse_projection
-from glmlaunch.rung import Rung
-from glmlaunch.selection import Target
-from glmlaunch.setup import Setup
 from tests.support.recorded import RECORDED
 
 CALIBRATING = [run for run in RECORDED["runs"] if run["calibrating"]]

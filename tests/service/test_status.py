@@ -2,9 +2,9 @@ import signal
 
 import pytest
 
+from glmlaunch.engine.process import Server
 from glmlaunch.host.systemd import Manager, UnitState
 from glmlaunch.service.managed import Service
-from glmlaunch.service.process import Server
 from glmlaunch.service.stops import explain
 
 SMALL, LARGE = "256/0/f16+none", "512/0/f16+none"

@@ -1,7 +1,7 @@
 import pytest
 
 from glmlaunch.errors import Refused
-from glmlaunch.host import nvml
+from glmlaunch.host.gpu import nvml
 from glmlaunch.service.choose import Wish, choose
 from glmlaunch.service.status import status_of
 

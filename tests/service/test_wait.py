@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from glmlaunch.llama.client import Client
+from glmlaunch.engine.client import Client
 from tests.support.box import until
 
 SMALL = "256/0/f16+none"

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 
 import psutil
 
+from glmlaunch.engine.client import Client
 from glmlaunch.home import Home
 from glmlaunch.host.ports import free_port
 from glmlaunch.launch.launcher import Launcher
-from glmlaunch.llama.client import Client
 
 QUICK = ("--quick", "--tokens", "8")
 

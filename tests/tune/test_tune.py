@@ -2,10 +2,10 @@ import signal
 
 import pytest
 
-from glmlaunch.measurement import DeviceMemory, Memory, Speed, Summary
-from glmlaunch.rung import Rung
-from glmlaunch.selection import Target
-from glmlaunch.setup import Setup
+from glmlaunch.core.measurement import DeviceMemory, Memory, Speed, Summary
+from glmlaunch.core.rung import Rung
+from glmlaunch.core.selection import Target
+from glmlaunch.core.setup import Setup
 from glmlaunch.tune.ranking import Goal, Tuned, fastest, lengths_worth_a_load, longest
 
 SHORT = ("--kv", "f16", "--tokens", "8", "--runs", "1")

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 
+from glmlaunch.audit.agenda import Agenda
 from glmlaunch.audit.checks.texts import teacher_force
 from glmlaunch.audit.checks.trial import Trial
 from glmlaunch.audit.endpoint import Endpoint, Native, Request
 from glmlaunch.audit.meter import Work
-from glmlaunch.audit.plan import Plan
 from glmlaunch.audit.prompts import PASSAGES
 from glmlaunch.audit.reply import Reply, made_no_draft, shared_length
 from glmlaunch.audit.result import Check, no_draft, plain_does_too
@@ -42,9 +42,9 @@ class Concurrency(Trial):
     label = "concurrency"
     serves = ("concurrency",)
 
-    def __init__(self, plan: Plan) -> None:
-        super().__init__(plan)
-        self.slots = plan.slots and min(plan.slots, _MOST_SLOTS)
+    def __init__(self, agenda: Agenda) -> None:
+        super().__init__(agenda)
+        self.slots = agenda.slots and min(agenda.slots, _MOST_SLOTS)
         self.requests: list[Request] = []
         self.answers: list[Answer] = []
         self.references: list[Answer] = []
@@ -59,8 +59,8 @@ class Concurrency(Trial):
         for index, passage in enumerate(PASSAGES[: self.slots + 2]):
             # Text to copy gives every kind of speculation a draft, and leaves no near ties for batching to flip.
             start = " ".join(passage.split()[:4])
-            tokens = self.plan.capped(_LONG_TOKENS if index <= _LEAVER else _SHORT_TOKENS + 7 * index)
-            prompt = self.plan.fitted(server.raw(f"{passage}\n{passage}\n{start}"), tokens)
+            tokens = self.agenda.capped(_LONG_TOKENS if index <= _LEAVER else _SHORT_TOKENS + 7 * index)
+            prompt = self.agenda.fitted(server.raw(f"{passage}\n{passage}\n{start}"), tokens)
             # The first keeps its slot throughout; the others take turns in the rest.
             self.requests.append(Request(prompt, tokens, slot=index and 1 + (index - 1) % (self.slots - 1)))
         self.answers = self._run(server)
@@ -126,7 +126,7 @@ class Concurrency(Trial):
                     return f"request {number} got the text of request {other_number}"
             if shared == len(text) and not answer.leaves:
                 return f"request {number} is cut short in company"
-            if answer.gap is not None and answer.gap > self.plan.options.fail_gap:
+            if answer.gap is not None and answer.gap > self.agenda.options.fail_gap:
                 return f"in company, request {number} strays from its own text by a gap of {answer.gap:.2f}"
         return None
 

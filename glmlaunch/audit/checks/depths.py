@@ -3,14 +3,14 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from glmlaunch.audit.agenda import SPARE_TOKENS, Agenda
 from glmlaunch.audit.checks.trial import Trial
 from glmlaunch.audit.endpoint import CERTAIN, Endpoint, Native, Prompt, Request
 from glmlaunch.audit.meter import Work
-from glmlaunch.audit.plan import SPARE_TOKENS, Plan
 from glmlaunch.audit.prompts import PASSAGES, Question
 from glmlaunch.audit.reply import Reply
 from glmlaunch.audit.result import Check, no_draft, plain_does_too
-from glmlaunch.llama.client import RequestFailed
+from glmlaunch.engine.client import RequestFailed
 from glmlaunch.probe.prompts import PROSE
 
 _DEPTHS = (2304, 12544, 32768)
@@ -56,9 +56,9 @@ class Depths(Trial):
     label = "long prompts"
     serves = ("long_prompt", "payoff")
 
-    def __init__(self, plan: Plan) -> None:
-        super().__init__(plan)
-        self.window = plan.own_window
+    def __init__(self, agenda: Agenda) -> None:
+        super().__init__(agenda)
+        self.window = agenda.own_window
         self.depths = depths_for(self.window)
         self.shallow = Level(_SHALLOW)
         self.levels: list[Level] = []
@@ -75,7 +75,7 @@ class Depths(Trial):
             self.levels = self._descend(server, self.depths, drills=True)
 
     def plain(self, server: Endpoint) -> None:
-        if "payoff" not in self.plan.options.checks and not any(level.error for level in self.levels):
+        if "payoff" not in self.agenda.options.checks and not any(level.error for level in self.levels):
             return
         depths = [depth for depth in self.depths if server.window is None or depth + _ROOM <= server.window]
         self.references = {level.depth: level for level in self._descend(server, depths, drills=False)}

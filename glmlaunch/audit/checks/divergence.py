@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
+from glmlaunch.audit.agenda import Text
 from glmlaunch.audit.checks.texts import Miss, Texts
-from glmlaunch.audit.plan import Text
 from glmlaunch.audit.prompts import COPY
 from glmlaunch.audit.reply import Reply, made_no_draft
 from glmlaunch.audit.result import Check, no_draft
@@ -40,7 +40,7 @@ def identity(texts: Texts) -> Check:
 def divergence(texts: Texts) -> Check:
     if texts.misses is None:
         return Check("skipped", "teacher forcing needs llama-server's own routes on both servers")
-    misses, options = texts.misses, texts.plan.options
+    misses, options = texts.misses, texts.agenda.options
     figures = _tally([text for text in misses if text.kind != COPY], texts.replies, misses)
     figures["copy"] = _tally([text for text in misses if text.kind == COPY], texts.replies, misses)
     figures |= {"fail_gap": options.fail_gap, "fail_rate": options.fail_rate, "noise": None, "worst": None}

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
+from glmlaunch.audit.agenda import SPARE_TOKENS, Agenda
 from glmlaunch.audit.checks.trial import Trial
 from glmlaunch.audit.endpoint import CERTAIN, Endpoint, Native, Request
 from glmlaunch.audit.meter import Work
 from glmlaunch.audit.openai import OpenAI
-from glmlaunch.audit.plan import SPARE_TOKENS, Plan
 from glmlaunch.audit.prompts import SHORT_QUESTION
 from glmlaunch.audit.reply import Reply
 from glmlaunch.audit.result import Check, no_draft, plain_does_too
@@ -14,16 +14,16 @@ from glmlaunch.audit.result import Check, no_draft, plain_does_too
 _LONGEST_ANSWER, _TOKENS_PAST_THE_END = 192, 48
 
 
-def natural_ending(server: Endpoint, plan: Plan) -> tuple[Request, Reply]:
+def natural_ending(server: Endpoint, agenda: Agenda) -> tuple[Request, Reply]:
     """A request that a chat model answers briefly, and its reply, which may have run to the limit all the same."""
-    tokens = plan.capped(_LONGEST_ANSWER)
-    prompt = plan.fitted(server.chat(SHORT_QUESTION, thinking=False), tokens + _TOKENS_PAST_THE_END)
+    tokens = agenda.capped(_LONGEST_ANSWER)
+    prompt = agenda.fitted(server.chat(SHORT_QUESTION, thinking=False), tokens + _TOKENS_PAST_THE_END)
     request = Request(prompt, tokens, may_end=True)
     reply = server.ask(request)
     if reply.ended and isinstance(prompt, list) and reply.tokens:
         # With the same exchange before it, n-gram speculation too has an end token to draft.
         echo = replace(request, prompt=prompt + reply.tokens + prompt)
-        fits = 2 * len(prompt) + reply.count + tokens + _TOKENS_PAST_THE_END + SPARE_TOKENS <= plan.window
+        fits = 2 * len(prompt) + reply.count + tokens + _TOKENS_PAST_THE_END + SPARE_TOKENS <= agenda.window
         if fits and (again := server.ask(echo)).ended:
             return echo, again
     return request, reply
@@ -39,8 +39,8 @@ class IgnoreEos(Trial):
     label = "ignore_eos"
     serves = ("ignore_eos",)
 
-    def __init__(self, plan: Plan) -> None:
-        super().__init__(plan)
+    def __init__(self, agenda: Agenda) -> None:
+        super().__init__(agenda)
         self.ends_at: int | None = None
         self.runs: list[tuple[Request, Reply]] = []
         self.references: list[Reply] = []
@@ -52,7 +52,7 @@ class IgnoreEos(Trial):
     def speculative(self, server: Endpoint) -> None:
         if isinstance(server, OpenAI) and not server.takes_ignore_eos:
             return
-        request, reply = natural_ending(server, self.plan)
+        request, reply = natural_ending(server, self.agenda)
         self.ends_at = reply.count if reply.ended else None
         requests = [replace(request, may_end=False, tokens=(self.ends_at or 0) + _TOKENS_PAST_THE_END)]
         if bias := end_bias(server):

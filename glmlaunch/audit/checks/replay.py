@@ -3,10 +3,10 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from glmlaunch.audit.agenda import Agenda, Text
 from glmlaunch.audit.checks.trial import Trial
 from glmlaunch.audit.endpoint import Endpoint, Native, Request
 from glmlaunch.audit.meter import Work
-from glmlaunch.audit.plan import Plan, Text
 from glmlaunch.audit.reply import Reply, first_difference, made_no_draft, shared_length
 from glmlaunch.audit.result import Check, no_draft, plain_does_too
 
@@ -39,9 +39,9 @@ class Replay(Trial):
     label = "replay"
     serves = ("replay",)
 
-    def __init__(self, plan: Plan) -> None:
-        super().__init__(plan)
-        self.texts = list(dict.fromkeys([*plan.texts[:2], plan.texts[-1]]))
+    def __init__(self, agenda: Agenda) -> None:
+        super().__init__(agenda)
+        self.texts = list(dict.fromkeys([*agenda.texts[:2], agenda.texts[-1]]))
         self.repeats: list[Repeat] = []
         self.references: list[Repeat] | None = None
         self.gaps: dict[tuple[Text, str], float] = {}
@@ -63,7 +63,7 @@ class Replay(Trial):
             if all(repeat.parts_at is None for repeat in references):
                 references += self._round(server, top=2)
         for split in self._splits:
-            prompt, at = self.plan.request(server, split.text).prompt, split.parts_at or 0
+            prompt, at = self.agenda.request(server, split.text).prompt, split.parts_at or 0
             one, other = split.first.tokens or [], split.again.tokens or []
             if isinstance(server, Native) and isinstance(prompt, list) and at < min(len(one), len(other)):
                 gaps = [server.choice(prompt + one[:at], tokens[at], cached=False)[1] for tokens in (one, other)]
@@ -73,7 +73,7 @@ class Replay(Trial):
     def _round(self, server: Endpoint, top: int) -> list[Repeat]:
         repeats = []
         for text in self.texts:
-            request: Request = replace(self.plan.request(server, text, _TOKENS), top=top)
+            request: Request = replace(self.agenda.request(server, text, _TOKENS), top=top)
             first = server.ask(request)
             repeats.append(Repeat(text, TWICE, first, server.ask(request)))
             repeats.append(Repeat(text, CACHED, first, server.ask(replace(request, cached=True))))

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from statistics import geometric_mean
 from typing import Any
 
+from glmlaunch.audit.agenda import Text
 from glmlaunch.audit.checks.depths import Depths
 from glmlaunch.audit.checks.texts import Texts
-from glmlaunch.audit.plan import Text
 from glmlaunch.audit.reply import Reply, made_no_draft
 from glmlaunch.audit.result import Check, no_draft
 from glmlaunch.audit.shares import Share, chance_of_excess
-from glmlaunch.stats import Ratio, speed_ratio
+from glmlaunch.core.stats import Ratio, speed_ratio
 
 LOW_ACCEPTANCE = 0.10
 # One kind of prompt is judged by itself from this many drafted tokens.
@@ -56,7 +56,7 @@ def acceptance(texts: Texts, history: Iterable[Earlier]) -> Check:
         return Check("skipped", "the server does not count its drafts")
     kinds = {kind: draft_figures(replies[text] for text in group) for kind, group in _by_kind(replies).items()}
     figures = draft_figures(replies.values())
-    figures.update(by_kind=kinds, prompts=texts.plan.digest)
+    figures.update(by_kind=kinds, prompts=texts.agenda.digest)
     if not figures["drafted"]:
         return no_draft(figures)
     each = ", ".join(f"{kind} {one['rate']:.0%}" for kind, one in kinds.items() if one["drafted"])

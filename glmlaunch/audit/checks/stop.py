@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
+from glmlaunch.audit.agenda import Agenda
 from glmlaunch.audit.checks.ending import end_bias, natural_ending
 from glmlaunch.audit.checks.trial import Trial
 from glmlaunch.audit.endpoint import Endpoint, Native, Request
 from glmlaunch.audit.meter import Work
-from glmlaunch.audit.plan import Plan
 from glmlaunch.audit.reply import Reply, shared_length
 from glmlaunch.audit.result import Check, no_draft, plain_does_too
 
@@ -70,8 +70,8 @@ class Stop(Trial):
     label = "stop"
     serves = ("stop",)
 
-    def __init__(self, plan: Plan) -> None:
-        super().__init__(plan)
+    def __init__(self, agenda: Agenda) -> None:
+        super().__init__(agenda)
         self.cases: list[Case] = []
         self.traces: list[Trace] = []
         self.end_tokens: set[int] = set()
@@ -82,8 +82,8 @@ class Stop(Trial):
         return Work(3000, 300)
 
     def speculative(self, server: Endpoint) -> None:
-        for text in (self.plan.texts[-1], self.plan.texts[0]):
-            request = self.plan.request(server, text, 256)
+        for text in (self.agenda.texts[-1], self.agenda.texts[0]):
+            request = self.agenda.request(server, text, 256)
             self.traces.append(trace(server, request))
             self.cases += _cuts(request, self.traces[-1])
         for case in self.cases:
@@ -91,7 +91,7 @@ class Stop(Trial):
         self._end_token(server)
 
     def _end_token(self, server: Endpoint) -> None:
-        request, reply = natural_ending(server, self.plan)
+        request, reply = natural_ending(server, self.agenda)
         self.end_tokens = set(bias := end_bias(server))
         if bias:
             pushed = Case(END_TOKEN, Request(request.prompt, _TRAIL, may_end=True, bias=bias), "", 1, "", inside=False)
@@ -134,7 +134,7 @@ class Stop(Trial):
         if shared == len(theirs) - 1 and isinstance(server, Native) and isinstance(case.request.prompt, list):
             top = server.ask(Request(case.request.prompt + theirs[:-1], 1, may_end=True, top=20)).top or [{}]
             lead = top[0].get(theirs[-1], 0) - top[0].get(mine[shared], min(top[0].values(), default=0))
-            shared += lead > self.plan.options.fail_gap
+            shared += lead > self.agenda.options.fail_gap
         if shared == len(theirs):
             case.outcome, case.count = OVERRUN, len(theirs)
 

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from glmlaunch.audit.agenda import Agenda, Text
 from glmlaunch.audit.checks.trial import Trial
 from glmlaunch.audit.endpoint import Endpoint, Native, Request
 from glmlaunch.audit.meter import Work
-from glmlaunch.audit.plan import Plan, Text
 from glmlaunch.audit.prompts import Question
 from glmlaunch.audit.reply import Reply, first_difference
 from glmlaunch.probe.prompts import WARM_UP
@@ -36,12 +36,12 @@ class Excerpt:
     after: str
 
 
-def answer_texts(server: Endpoint, plan: Plan) -> dict[Text, Reply]:
-    server.ask(Request(plan.fitted(server.chat(Question.of("", WARM_UP)), _WARM_UP_TOKENS), _WARM_UP_TOKENS))
+def answer_texts(server: Endpoint, agenda: Agenda) -> dict[Text, Reply]:
+    server.ask(Request(agenda.fitted(server.chat(Question.of("", WARM_UP)), _WARM_UP_TOKENS), _WARM_UP_TOKENS))
     replies = {}
-    for number, text in enumerate(plan.texts, start=1):
-        server.meter.say(f"text {number} of {len(plan.texts)}")
-        replies[text] = server.timed(plan.request(server, text))
+    for number, text in enumerate(agenda.texts, start=1):
+        server.meter.say(f"text {number} of {len(agenda.texts)}")
+        replies[text] = server.timed(agenda.request(server, text))
     return replies
 
 
@@ -61,8 +61,8 @@ class Texts(Trial):
     label = "texts"
     serves = ("identity", "divergence", "acceptance", "payoff")
 
-    def __init__(self, plan: Plan) -> None:
-        super().__init__(plan)
+    def __init__(self, agenda: Agenda) -> None:
+        super().__init__(agenda)
         self.replies: dict[Text, Reply] = {}
         self.references: dict[Text, Reply] = {}
         self.partings: dict[Text, tuple[int, Excerpt]] = {}
@@ -73,14 +73,14 @@ class Texts(Trial):
 
     @property
     def work(self) -> Work:
-        return Work.total(Work(len(text.question.text) // 3, text.tokens) for text in self.plan.texts)
+        return Work.total(Work(len(text.question.text) // 3, text.tokens) for text in self.agenda.texts)
 
     def speculative(self, server: Endpoint) -> None:
-        self.replies = answer_texts(server, self.plan)
+        self.replies = answer_texts(server, self.agenda)
 
     def plain(self, server: Endpoint) -> None:
-        self.references = answer_texts(server, self.plan)
-        checks = self.plan.options.checks
+        self.references = answer_texts(server, self.agenda)
+        checks = self.agenda.options.checks
         if checks.isdisjoint({"identity", "divergence"}):
             return
         for text, reply in self.replies.items():
@@ -89,7 +89,7 @@ class Texts(Trial):
         for text in self.partings:
             if not self.wavers:
                 server.meter.expect(f"{text.name} again", text.tokens)
-                again = server.timed(self.plan.request(server, text))
+                again = server.timed(self.agenda.request(server, text))
                 self.wavers = first_difference(again, self.references[text]) is not None
         if isinstance(server, Native) and "divergence" in checks:
             self._force(server)
@@ -113,7 +113,7 @@ class Texts(Trial):
         self.misses = misses
 
     def _forced(self, server: Native, text: Text, reply: Reply) -> list[Miss]:
-        prompt = self.plan.request(server, text).prompt
+        prompt = self.agenda.request(server, text).prompt
         assert isinstance(prompt, list)
         return teacher_force(server, prompt, reply.tokens or [])
 

@@ -4,14 +4,14 @@ import json
 from dataclasses import dataclass, field
 from typing import Any
 
+from glmlaunch.audit.agenda import Agenda
 from glmlaunch.audit.checks.trial import Trial
 from glmlaunch.audit.endpoint import Endpoint, well_formed
 from glmlaunch.audit.meter import Work
 from glmlaunch.audit.openai import CHAT, OpenAI
-from glmlaunch.audit.plan import Plan
 from glmlaunch.audit.reply import timing_fields
 from glmlaunch.audit.result import Check, Status, no_draft
-from glmlaunch.llama.client import GREEDY, RequestFailed
+from glmlaunch.engine.client import GREEDY, RequestFailed
 
 TOOL, ARGUMENT = "send_message", "text"
 _TOOLS = [
@@ -69,8 +69,8 @@ class ToolCall(Trial):
     label = "tool call"
     serves = ("tool_call",)
 
-    def __init__(self, plan: Plan) -> None:
-        super().__init__(plan)
+    def __init__(self, agenda: Agenda) -> None:
+        super().__init__(agenda)
         self.attempts: dict[str, Attempt] = {}
         self.references: dict[str, Attempt] = {}
 
@@ -92,7 +92,7 @@ class ToolCall(Trial):
             "messages": [{"role": "user", "content": _ASK}],
             "tools": _TOOLS,
             "tool_choice": choice,
-            "max_tokens": self.plan.capped(_TOKENS),
+            "max_tokens": self.agenda.capped(_TOKENS),
             "temperature": 0,
         }
         if not isinstance(server, OpenAI) or server.has_timings:

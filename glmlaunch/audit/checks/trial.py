@@ -2,9 +2,9 @@
 
 from abc import ABC, abstractmethod
 
+from glmlaunch.audit.agenda import Agenda
 from glmlaunch.audit.endpoint import Endpoint
 from glmlaunch.audit.meter import Work
-from glmlaunch.audit.plan import Plan
 
 
 class Trial(ABC):
@@ -13,12 +13,12 @@ class Trial(ABC):
     label: str
     serves: tuple[str, ...]
 
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
+    def __init__(self, agenda: Agenda) -> None:
+        self.agenda = agenda
 
     def fresh(self) -> "Trial":
         """The same trial with nothing observed."""
-        return type(self)(self.plan)
+        return type(self)(self.agenda)
 
     @property
     @abstractmethod

@@ -1,1 +1,0 @@
-"""Come from other launchers, and go back to them."""

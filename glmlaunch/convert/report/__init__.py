@@ -1,8 +1,0 @@
-"""The ladder with its setup and method, for other people to read."""
-
-from glmlaunch.convert.report.facts import Facts, gather
-from glmlaunch.convert.report.markdown import as_markdown
-from glmlaunch.convert.report.page import as_html
-from glmlaunch.convert.report.sheet import as_csv
-
-__all__ = ["Facts", "as_csv", "as_html", "as_markdown", "gather"]

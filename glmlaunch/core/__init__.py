@@ -1,0 +1,1 @@
+"""The nouns: rung, target, profile, setup, measurement, selection, flags, command, secrets."""

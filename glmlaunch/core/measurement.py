@@ -1,0 +1,219 @@
+"""A measurement: one probe or audit, as it is stored, and the figures that follow from it."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from datetime import datetime
+from typing import Any, Literal
+
+from pydantic import ValidationError
+
+from glmlaunch.core.schema import FORMAT, Model, first_problem, parse_toml, without_nulls
+from glmlaunch.core.setup import Setup
+from glmlaunch.core.stats import median
+from glmlaunch.errors import BadInput
+from glmlaunch.version import __version__
+
+Kind = Literal["probe", "audit"]
+Outcome = Literal["pass", "fail", "interrupted"]
+Verdict = Literal["pass", "warn", "fail"]
+
+PROMPT_KINDS = ("code", "prose", "copy")
+ALLOCATION_CAUSES = frozenset({"kv-cache", "weights", "compute-buffer", "mtp-context", "out-of-memory"})
+
+
+class Failure(Model):
+    """`cause` is one of ALLOCATION_CAUSES, or crash, timeout, load, request, window, no-gpu, no-draft or audit."""
+
+    cause: str
+    message: str
+    asked_mib: float | None = None
+    on_host: bool = False
+
+
+class Coverage(Model):
+    """How hard the server was pushed; for a failure, what it was being asked when it failed."""
+
+    prompt_tokens: int = 0
+    slots: int = 0
+    image: bool = False
+
+    def covers(self, other: "Coverage") -> bool:
+        return self.prompt_tokens >= other.prompt_tokens and self.slots >= other.slots and self.image >= other.image
+
+
+class DeviceMemory(Model):
+    """`vram_mib` is the server's peak, `free_mib` what was there for it, `projected_mib` the build's forecast."""
+
+    name: str
+    vram_mib: int | None = None
+    source: Literal["nvml", "log", "reported"] = "nvml"
+    free_mib: int | None = None
+    projected_mib: int | None = None
+
+
+class Memory(Model):
+    devices: tuple[DeviceMemory, ...] = ()
+    ram_mib: int | None = None
+    ram_free_mib: int | None = None
+    ram_projected_mib: int | None = None
+
+    @property
+    def vram_mib(self) -> int | None:
+        peaks = [device.vram_mib for device in self.devices if device.vram_mib is not None]
+        return sum(peaks) if len(peaks) == len(self.devices) else None
+
+
+class Sample(Model):
+    """One request. `workload` is a prompt kind, or prefill, depth or slots; `depth` the tokens in the window."""
+
+    workload: str
+    depth: int
+    prompt_tokens: int
+    prompt_ms: float
+    tokens: int
+    decode_ms: float
+    drafted: int = 0
+    accepted: int = 0
+
+    @property
+    def decode_tps(self) -> float | None:
+        # The first token comes out of the prompt's pass, before the decode clock starts.
+        return (self.tokens - 1) * 1000 / self.decode_ms if self.tokens > 1 and self.decode_ms > 0 else None
+
+    @property
+    def prefill_tps(self) -> float | None:
+        return self.prompt_tokens * 1000 / self.prompt_ms if self.prompt_ms > 0 else None
+
+
+class Speed(Model):
+    """Medians, with the decode samples behind them by prompt kind and by depth."""
+
+    decode_tps: float | None = None
+    prefill_tps: float | None = None
+    acceptance: float | None = None
+    by_prompt: dict[str, list[float]] = {}
+    by_depth: dict[int, list[float]] = {}
+
+    @classmethod
+    def of(cls, samples: Iterable[Sample]) -> "Speed":
+        by_prompt: dict[str, list[float]] = {}
+        by_depth: dict[int, list[float]] = {}
+        prefills, drafted, accepted = [], 0, 0
+        for sample in samples:
+            if sample.workload == "prefill" and sample.prefill_tps:
+                prefills.append(sample.prefill_tps)
+            elif sample.workload == "depth" and sample.decode_tps:
+                by_depth.setdefault(sample.depth, []).append(sample.decode_tps)
+            elif sample.workload in PROMPT_KINDS and sample.decode_tps:
+                by_prompt.setdefault(sample.workload, []).append(sample.decode_tps)
+                drafted, accepted = drafted + sample.drafted, accepted + sample.accepted
+        return cls(
+            decode_tps=median([speed for speeds in by_prompt.values() for speed in speeds]),
+            prefill_tps=median(prefills),
+            acceptance=accepted / drafted if drafted else None,
+            by_prompt=by_prompt,
+            by_depth=by_depth,
+        )
+
+    @property
+    def depth_medians(self) -> dict[int, float]:
+        return {depth: median(speeds) or 0 for depth, speeds in sorted(self.by_depth.items())}
+
+    @property
+    def decode_range(self) -> tuple[float, float] | None:
+        speeds = [speed for speeds in self.by_prompt.values() for speed in speeds]
+        return (min(speeds), max(speeds)) if speeds else None
+
+
+class Invocation(Model):
+    """The command as it ran, secrets masked."""
+
+    argv: tuple[str, ...]
+    env: dict[str, str]
+
+
+class Audit(Model):
+    verdict: Verdict
+    checks: dict[str, dict[str, Any]]
+
+
+class _Run(Model):
+    kind: Kind
+    rung: str
+    name: str | None = None
+    outcome: Outcome
+    reported: bool = False
+    quick: bool = False
+    note: str | None = None
+    load_s: float | None = None
+    failure: Failure | None = None
+    coverage: Coverage = Coverage.model_construct()
+    memory: Memory = Memory.model_construct()
+    setup: Setup
+
+
+class Summary(_Run):
+    """What the gate and the ladder need of a stored measurement; small enough to cache by the thousand."""
+
+    id: str
+    speed: Speed
+    verdict: Verdict | None = None
+
+    @property
+    def passed(self) -> bool:
+        """Whether this is a probe that passed; an audit can veto a rung but never admits one."""
+        return self.kind == "probe" and self.outcome == "pass"
+
+
+class Measurement(_Run):
+    time: datetime
+    glmlaunch: str = __version__
+    warnings: tuple[str, ...] = ()
+    command: Invocation | None = None
+    reported_speed: Speed | None = None
+    audit: Audit | None = None
+    samples: tuple[Sample, ...] = ()
+
+    @property
+    def speed(self) -> Speed:
+        return self.reported_speed if self.reported and self.reported_speed else Speed.of(self.samples)
+
+    def summary(self, record_id: str) -> Summary:
+        shared = {field: getattr(self, field) for field in _Run.model_fields}
+        return Summary(**shared, id=record_id, speed=self.speed, verdict=self.audit.verdict if self.audit else None)
+
+    def to_toml(self) -> str:
+        import tomli_w
+
+        body = without_nulls(self.model_dump(mode="json"))
+        return tomli_w.dumps({"format": FORMAT, "checksum": _checksum(body), **body})
+
+    @classmethod
+    def from_toml(cls, raw: bytes, source: object) -> "Measurement":
+        hint = "Restore it, or probe the rung again."
+        body = parse_toml(raw, source, hint)
+        version, checksum = body.pop("format", None), body.pop("checksum", None)
+        try:
+            measurement = cls.model_validate(body)
+        except ValidationError as error:
+            raise BadInput(f"{source} is damaged: {first_problem(error)}.", hint) from None
+        # A file cut at the end of a line is still TOML. Reported records are written by hand and have no checksum.
+        sealed = checksum is not None or not measurement.reported
+        if version is None or (sealed and checksum != _checksum(body)):
+            raise BadInput(f"{source} is damaged: it was cut short or edited.", hint)
+        if measurement.outcome == "fail" and measurement.failure is None:
+            raise BadInput(f"{source} is damaged: it is a failure without a [failure] table.", hint)
+        return measurement
+
+
+class Damaged(Model):
+    """A record that can't be read. It still has its place in the order."""
+
+    id: str
+    problem: str
+
+
+def _checksum(body: dict[str, Any]) -> str:
+    """Over the values rather than the bytes, so that line endings and comments don't count."""
+    return hashlib.sha256(json.dumps(body, sort_keys=True, default=str).encode()).hexdigest()[:32]

@@ -1,0 +1,250 @@
+"""A llama.cpp build: the files that it would load now, and what those files can do."""
+
+import hashlib
+import mmap
+import os
+import re
+import subprocess
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+from glmlaunch.core.command import WORKING_FOLDER
+from glmlaunch.core.flags import FlagSpec, FlagTable
+from glmlaunch.core.setup import EXECUTABLE, BuildFile
+from glmlaunch.engine.llamacpp.helptext import parse_help
+from glmlaunch.engine.llamacpp.log import bad_argument
+from glmlaunch.errors import BadInput, NotNow
+from glmlaunch.host import elf
+from glmlaunch.host.cache import Cache
+from glmlaunch.host.files import file_error
+from glmlaunch.host.hashes import file_hash
+
+BROKEN_BUILD = "broken-build"
+_OWN_LIBRARY = re.compile(r"lib(llama|ggml|mtmd|llava|cpp-httplib)[^/]*\.so[^/]*")
+# A class's RTTI name survives stripping. It has no final E where the class is a template.
+_MTP_GRAPH = re.compile(rb"llama_model_(\w{1,40}?)9graph_mtp[EI]")
+_IK_FLAGS = ("--run-time-repack", "--mla-use", "--attention-max-batch", "--smart-expert-reduction")
+_ANSWER_TIMEOUT_S = 120
+
+
+def is_own_library(path: str) -> bool:
+    return bool(_OWN_LIBRARY.fullmatch(os.path.basename(path)))
+
+
+class Build:
+    """The build behind `binary`, as it resolves in the server's environment `env`."""
+
+    def __init__(self, binary: str, env: Mapping[str, str], cache: Cache) -> None:
+        self.binary = binary
+        self.executable = os.path.realpath(binary)
+        self.env = env
+        self.cache = cache
+        self._complaints: dict[tuple[str, ...], str | None] = {}
+
+    @cached_property
+    def loader(self) -> str | None:
+        if not os.path.exists(self.executable):
+            raise NotNow(
+                f"The binary {self.binary} is absent.",
+                "Mount its disk, or correct `binary` in the profile.",
+                kind="absent",
+            )
+        try:
+            loader = elf.interpreter(self.executable)
+        except OSError as error:
+            raise file_error("read the binary", self.binary, error) from None
+        except ValueError as error:
+            with open(self.executable, "rb") as file:
+                if file.read(2) == b"#!":
+                    raise BadInput(
+                        f"{self.binary} is a wrapper script, so the program that it starts can't be verified.",
+                        "Name the real llama-server as `binary`; put the rest in `wrapper`, [args] and [env].",
+                        kind=BROKEN_BUILD,
+                    ) from None
+            raise self._broken(f"it is {error}") from None
+        if not os.access(self.executable, os.X_OK):
+            raise BadInput(f"{self.binary} is not executable.", "Allow it with chmod +x, on a disk without noexec.")
+        if loader and not os.access(loader, os.X_OK):
+            raise self._broken(f"its loader {loader} is absent")
+        return loader
+
+    @cached_property
+    def linked(self) -> dict[str, str]:
+        """Every library that the executable needs, by the name that it asks for. Resolved afresh at each launch."""
+        if self.loader is None:
+            return {}
+        traced = elf.libraries(self.loader, self.executable, self.env, WORKING_FOLDER)
+        hint = "If the library lies elsewhere, set LD_LIBRARY_PATH in the profile's [env]."
+        if traced.missing and not any(map(is_own_library, traced.missing)):
+            raise NotNow(f"{self.binary} needs {', '.join(traced.missing)}, which is absent.", hint, kind="absent")
+        if traced.missing:
+            raise BadInput(f"{self.binary} needs {', '.join(traced.missing)}: not found.", hint, kind=BROKEN_BUILD)
+        if traced.complaint:
+            raise self._broken(traced.complaint)
+        return traced.found
+
+    @cached_property
+    def backends(self) -> dict[str, str]:
+        """The back ends that ggml opens at run time, which no loader lists: path by file name."""
+        core = next((path for name, path in self.linked.items() if name.startswith("libggml.")), self.executable)
+        folders = [
+            *self.cache.about("folders", [core], lambda: compiled_in_folders(core)),
+            os.path.dirname(self.executable),
+            WORKING_FOLDER,
+        ]
+        paths = [path for folder in folders for path in _backends_in(folder)]
+        if extra := self.env.get("GGML_BACKEND_PATH"):
+            paths.append(os.path.join(WORKING_FOLDER, extra))
+        seen = {os.path.realpath(path) for path in self.linked.values()}
+        found = {}
+        for path in paths:
+            if os.path.isfile(path) and os.path.realpath(path) not in seen:
+                seen.add(os.path.realpath(path))
+                name = os.path.basename(path)
+                found[path if name in found else name] = path
+        return found
+
+    @cached_property
+    def paths(self) -> list[tuple[str, str]]:
+        """The role and real path of each file of the build."""
+        own = [(name, path) for name, path in self.linked.items() if is_own_library(name)]
+        named = sorted((os.path.basename(n).partition(".so")[0], p) for n, p in (*own, *self.backends.items()))
+        return [(EXECUTABLE, self.executable), *((role, os.path.realpath(path)) for role, path in named)]
+
+    def files(self, *, md5: bool = False) -> tuple[BuildFile, ...]:
+        try:
+            if md5:
+                return tuple(f.model_copy(update={"md5": file_hash(f.path, self.cache, "md5")}) for f in self._hashed)
+            return self._hashed
+        except OSError as error:
+            raise file_error("read", error.filename, error) from None
+
+    @cached_property
+    def _hashed(self) -> tuple[BuildFile, ...]:
+        return tuple(
+            BuildFile(role=role, path=path, size=os.path.getsize(path), sha256=file_hash(path, self.cache))
+            for role, path in self.paths
+        )
+
+    @cached_property
+    def system_libraries(self) -> dict[str, str]:
+        """The real path of every other library in use, the back ends' too, by the name that is asked for."""
+        libraries = {**self._facts["backend_libraries"], **self.linked}
+        return {name: os.path.realpath(path) for name, path in libraries.items() if not is_own_library(name)}
+
+    @cached_property
+    def table(self) -> FlagTable:
+        if self._facts["ik_llama"]:
+            raise BadInput(
+                f"{self.binary} is ik_llama.cpp, whose flags differ from llama.cpp's.",
+                "Use a build of ggml-org/llama.cpp.",
+                kind="ik-llama",
+            )
+        table = FlagTable(
+            FlagSpec(tuple(names), count, hint, env, opposite, tuple(choices))
+            for names, count, hint, env, opposite, choices in self._facts["flags"]
+        )
+        if not (table.get("--ctx-size") and table.get("--port")):
+            raise self._broken("its --help is not llama-server's")
+        return table
+
+    @property
+    def version(self) -> str:
+        return str(self._facts["version"])
+
+    @property
+    def reads_config(self) -> bool:
+        return bool(self._facts["reads_config"])
+
+    @property
+    def mtp_architectures(self) -> list[str]:
+        """As the class names spell them: glm4_moe for glm4moe."""
+        return list(self._facts["mtp"])
+
+    def ask(self, *arguments: str, env: Mapping[str, str] | None = None) -> subprocess.CompletedProcess[str]:
+        """Run the binary with flags that make it print and exit."""
+        # llama-server parses its variables first, so a bad one would hide the answer.
+        clean = {k: v for k, v in (self.env if env is None else env).items() if not k.startswith("LLAMA_")}
+        try:
+            return subprocess.run(
+                [self.executable, *arguments],
+                env=clean,
+                cwd=WORKING_FOLDER,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                text=True,
+                errors="replace",
+                timeout=_ANSWER_TIMEOUT_S,
+            )
+        except subprocess.TimeoutExpired:
+            raise NotNow(f"{self.binary} {arguments[0]} did not answer.", "Check the GPU driver.") from None
+        except OSError as error:
+            raise self._broken(error.strerror or str(error)) from None
+
+    def complaint_about(self, *words: str) -> str | None:
+        """What the build has against these flags. It parses them in order, and `--version` then ends it."""
+        if words not in self._complaints:
+            topic = f"values {hashlib.sha256(ascii(words).encode()).hexdigest()}"
+            self._complaints[words] = self.remember(topic, lambda: bad_argument(self.ask(*words, "--version").stderr))
+        return self._complaints[words]
+
+    def remember(self, topic: str, find_out: Any, *, given: Any = None, fresh: bool = False) -> Any:
+        """Cache something about this build for as long as its files stay the same."""
+        paths = [path for _, path in self.paths]
+        return self.cache.about(topic, paths, find_out, given=given, fresh=fresh)
+
+    @cached_property
+    def _facts(self) -> dict[str, Any]:
+        self.files()
+        return dict(self.remember("build", self._find_facts, given=self.env.get("LD_LIBRARY_PATH")))
+
+    def _find_facts(self) -> dict[str, Any]:
+        answer = self.ask("--help")
+        ik_llama = sum(flag in answer.stdout + answer.stderr for flag in _IK_FLAGS) >= 2
+        if answer.returncode and not ik_llama:
+            last_line = (answer.stderr.strip().splitlines() or [f"status {answer.returncode}"])[-1]
+            raise self._broken(f"--help fails: {last_line}")
+        version = re.search(r"^version: (.*)", self.ask("--version").stderr, re.MULTILINE)
+        code = [path for role, path in self.paths if not role.startswith("libggml")]
+        backend_libraries: dict[str, str] = {}
+        for path in self.backends.values() if self.loader else ():
+            backend_libraries |= elf.libraries(str(self.loader), path, self.env, WORKING_FOLDER).found
+        return {
+            "flags": list(parse_help(answer.stdout)),
+            "ik_llama": ik_llama,
+            "version": version[1] if version else "",
+            "mtp": sorted({name.decode() for path in code for name in search(path, _MTP_GRAPH)}),
+            "reads_config": any(search(path, re.compile(rb"using config file")) for path in code),
+            "backend_libraries": backend_libraries,
+        }
+
+    def _broken(self, why: str) -> BadInput:
+        return BadInput(
+            f"{self.binary} is not a working llama-server: {why}.",
+            "Rebuild it, or correct `binary` in the profile.",
+            kind=BROKEN_BUILD,
+        )
+
+
+def search(path: str, pattern: re.Pattern[bytes]) -> list[bytes]:
+    """Every match in a file, without reading all of it into memory."""
+    with open(path, "rb") as file:
+        if not os.fstat(file.fileno()).st_size:
+            return []
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            return pattern.findall(content)
+
+
+def compiled_in_folders(path: str) -> list[str]:
+    """GGML_BACKEND_DIR is one of the absolute paths among the library's strings; listing the others is harmless."""
+    strings = {found.decode() for found in search(path, re.compile(rb"\0(/[ -~]{3,300})(?=\0)"))}
+    return sorted(text for text in strings if not text.startswith(("/proc", "/sys", "/dev")))[:200]
+
+
+def _backends_in(folder: str) -> list[str]:
+    try:
+        names = sorted(os.listdir(folder))
+    except OSError:
+        return []
+    return [os.path.join(folder, name) for name in names if re.fullmatch(r"libggml-(?!base\.).+\.so", name)]

@@ -1,0 +1,116 @@
+"""A preset file for llama-server's own router, which starts the models itself and so knows no gate."""
+
+import re
+import shlex
+
+from glmlaunch.core import roles
+from glmlaunch.core.command import Command
+from glmlaunch.core.flags import Flag
+from glmlaunch.errors import BadInput
+from glmlaunch.export.admitted import Entry, Export, admitted, comment, needed_secrets, own_variables
+from glmlaunch.launch.launcher import Launcher
+
+NO_GATE = "The gate does not apply here: the router starts these models whatever the build, model or GPU has become."
+_ROUTERS_OWN = frozenset({*roles.ACCESS_FLAGS, "--api-prefix"})
+# A section has each key once, and these take their repeats as one list.
+_COMMA_LISTS = frozenset(
+    """--override-tensor --override-tensor-draft --override-kv --lora --lora-scaled --control-vector
+    --control-vector-scaled --shard --tags""".split()
+)
+# A comment mark or a line's end ends a value, and blanks around it are dropped.
+_VALUE = re.compile(r"(?![ \t])[^;#\r\n]*(?<![ \t])")
+_OFF = ("0", "false", "off", "disabled")
+
+
+def router_preset(launcher: Launcher) -> Export:
+    found, warnings = admitted(launcher)
+    entries, sections, problems = [], [], []
+    for entry in found:
+        try:
+            settings, notes = _settings(entry.command)
+        except BadInput as error:
+            problems.append(error)
+            warnings.append(f"{entry.target} is left out: {error.message}")
+            continue
+        lines = [f"{key} = {value}" for key, value in settings.items()]
+        sections.append("\n".join([comment("\n".join([entry.description, *notes])), f"[{entry.model_id}]", *lines]))
+        entries.append(entry)
+        warnings += notes
+    if not entries:
+        raise problems[0]
+    return Export("\n\n".join([_header(entries[0]), *sections]) + "\n", entries, [NO_GATE, *dict.fromkeys(warnings)])
+
+
+def _header(entry: Entry) -> str:
+    command = entry.command
+    in_sections = {spec.env for spec in command.table}
+    variables = [f"{name}={value}" for name, value in own_variables(entry).items() if name not in in_sections]
+    own = [flag for flag in _flags(command) if not _ROUTERS_OWN.isdisjoint(command.table.names(flag.name))]
+    words = [
+        *("env", "-C", command.cwd, *variables, *command.wrapper, command.binary),
+        *("--models-preset", "/path/of/this/file", "--models-max", "1"),
+        *(word for flag in own for word in flag.words),
+    ]
+    lines = [
+        f"The admitted rungs of {entry.launcher.profile.name}, written by `glmlaunch export router`.",
+        NO_GATE,
+        "Each rung was measured alone, hence --models-max 1. Start the router with:",
+        f"  {shlex.join(words)}",
+        *(f"Set {name} in its environment." for name in needed_secrets(entry)),
+    ]
+    return comment("\n".join(lines))
+
+
+def _flags(command: Command) -> list[Flag]:
+    """With the LLAMA_ARG_* variables as flags, since the router's environment is one for all its models."""
+    flags = []
+    for spec in command.table:
+        value = command.env.get(spec.env)
+        if value is None or roles.is_secret_variable(spec.env):
+            continue
+        if spec.value_count:
+            flags.append(Flag(spec.name, (value,)))
+        elif value not in _OFF or (spec.opposite and spec.env.startswith("LLAMA_ARG_NO_")):
+            flags.append(Flag(spec.name))
+        elif spec.opposite:
+            flags.append(Flag(spec.opposite))
+    given = {command.table.canonical(flag.name) for flag in command.flags}
+    replaced = {spec.name for spec in command.table if given & {spec.name, spec.opposite}}
+    adding_up = {spec.name for spec in command.table if not _COMMA_LISTS.isdisjoint(spec.names)}
+    return [*(flag for flag in flags if flag.name not in replaced - adding_up), *command.flags]
+
+
+def _settings(command: Command) -> tuple[dict[str, str], list[str]]:
+    """A section's keys, and how it falls short of the command. Raises where that would change the launch."""
+    table = command.table
+    repeats: dict[str, list[Flag]] = {}
+    for flag in _flags(command):
+        repeats.setdefault(table.canonical(flag.name), []).append(flag)
+    settings, notes = {}, []
+    for name, flags in repeats.items():
+        names = table.names(name)
+        if not _ROUTERS_OWN.isdisjoint(names):
+            continue
+        value = ",".join(value for flag in flags for value in flag.values) if flags[0].values else "true"
+        if problem := _problem(names, flags, value):
+            if roles.HARMLESS_FLAGS.isdisjoint(names):
+                raise BadInput(f"A preset can't hold {name}: {problem}.", "Export llama-swap or shell instead.")
+            notes.append(f"{name} is left out: {problem}.")
+        else:
+            settings[name.lstrip("-")] = value
+    if "override-tensor" in settings and ("cpu-moe" in settings or settings.get("n-cpu-moe") != "0"):
+        notes.append(
+            "The router passes --override-tensor after the rung's CPU experts, not before them as measured: "
+            "a tensor that both match stays on the CPU."
+        )
+    return settings, notes
+
+
+def _problem(names: tuple[str, ...], flags: list[Flag], value: str) -> str | None:
+    if "--alias" in names:
+        return "the router names each model after its section"
+    if len(flags[0].values) > 1:
+        return "it takes two values"
+    if len(set(flags)) > 1 and _COMMA_LISTS.isdisjoint(names):
+        return "it is given more than once"
+    return None if _VALUE.fullmatch(value) else "its value has ';', '#', a line break or an outer blank"

@@ -1,0 +1,170 @@
+"""A bash script that keeps the gate's promises on a host without Python."""
+
+import hashlib
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from importlib.resources import files
+
+from glmlaunch.core.selection import Target
+from glmlaunch.core.setup import WeightFile
+from glmlaunch.engine.build import Build, compiled_in_folders
+from glmlaunch.engine.llamacpp import config
+from glmlaunch.engine.llamacpp.devices import list_devices
+from glmlaunch.errors import GlmlaunchError
+from glmlaunch.export.admitted import Entry, Export, admitted, comment, needed_secrets, own_variables
+from glmlaunch.launch.admission import settle
+from glmlaunch.launch.launcher import Launcher
+from glmlaunch.launch.targets import resolve, saved_target
+
+# A script can't parse a GGUF header, so it hashes a stretch that is longer than any.
+_HEAD_BYTES = 32 * 2**20
+_PLAIN_WORD = re.compile(r"[A-Za-z0-9_@%+=:./-]+")
+
+
+def shell_script(launcher: Launcher) -> Export:
+    entries, warnings = admitted(launcher)
+    profile, build, first = launcher.profile, launcher.build, entries[0]
+    patterns = _patterns(launcher, entries)
+    default = _default(launcher, entries, warnings)
+    heads: dict[str, str] = {}
+    variables = {name: value for name, value in own_variables(first).items() if _in_all(entries, name)}
+    arms = [_arm(entry, patterns[entry.model_id], variables, heads) for entry in entries if patterns[entry.model_id]]
+    offered = [f"  {entry.description}" for entry in entries if patterns[entry.model_id]]
+    warnings += [
+        f"{e.target} is left out: its name means another variant." for e in entries if not patterns[e.model_id]
+    ]
+    secrets = list(dict.fromkeys(name for entry in entries for name in needed_secrets(entry)))
+    warnings += [f"The script holds no secret: it takes {name} from its environment." for name in secrets]
+    parts = {
+        "TITLE": comment(f"The admitted rungs of {profile.name}, written by `glmlaunch export shell`."),
+        "DEFAULT": _quote(patterns[default.model_id][0] if default else ""),
+        "AXES": _axes(profile.env_prefix, default),
+        "OFFERED": _quote("\n".join(offered)),
+        "HOST": _quote(profile.host),
+        "PORT": str(profile.port),
+        "BINARY": _quote(launcher.binary),
+        "LOADER": _quote(build.loader or ""),
+        "WRAPPER": _words(first.command.wrapper),
+        "FOLDER": _quote(first.command.cwd),
+        "BUILD": _rows((file.sha256 or "", file.path) for file in build.files()),
+        "BACKEND_FOLDERS": _words(_backend_folders(build)),
+        "SYSTEM_CONFIG": _quote(str(config.SYSTEM_CONFIG) if build.reads_config else ""),
+        "SECRETS": _words(secrets),
+        "KEPT": " | ".join(dict.fromkeys(["LLAMA_API_KEY", *secrets])),
+        "VARIABLES": _rows((f"{name}={value}",) for name, value in variables.items()),
+        "PASS_SECRETS": "".join(f'export {name}="${name}"\n' for name in secrets),
+        "HEAD_BYTES": str(_HEAD_BYTES),
+        "ARMS": "\n".join(arms),
+    }
+    template = files(__package__).joinpath("script.sh.in").read_text(encoding="utf-8")
+    text = re.sub(r"@([A-Z_]+)@", lambda found: parts[found[1]], template)
+    return Export(text, [entry for entry in entries if patterns[entry.model_id]], warnings)
+
+
+def _meant(launcher: Launcher, typed: str | Target) -> Target | None:
+    try:
+        return settle(launcher, resolve(launcher, typed))
+    except GlmlaunchError:
+        return None
+
+
+def _is_meant(entry: Entry, meant: Target | None) -> bool:
+    target = entry.target
+    return meant is not None and meant.rung == target.rung and (not target.needs_name or meant.name == target.name)
+
+
+def _patterns(launcher: Launcher, entries: Sequence[Entry]) -> dict[str, list[str]]:
+    """For each entry the words that `serve` takes to mean it: names, the rung, and the rung left open."""
+    rungs = [entry.target.rung for entry in entries]
+    words = dict.fromkeys([*launcher.profile.rungs, *map(str, rungs), *(str(rung.triple) for rung in rungs)])
+    meanings = {word: _meant(launcher, word) for word in words}
+    return {e.model_id: [word for word, meant in meanings.items() if _is_meant(e, meant)] for e in entries}
+
+
+def _default(launcher: Launcher, entries: Sequence[Entry], warnings: list[str]) -> Entry | None:
+    saved = saved_target(launcher)
+    if saved is None:
+        return entries[0] if len(entries) == 1 else None
+    meant = _meant(launcher, saved)
+    chosen = next((entry for entry in entries if _is_meant(entry, meant)), None)
+    if chosen is None:
+        warnings.append(f"The selected rung {saved} is not admitted, so the script must be given a rung.")
+    return chosen
+
+
+def _axes(prefix: str | None, default: Entry | None) -> str:
+    if not prefix:
+        return ""
+    rung = default.target.rung if default else None
+    values = (
+        {"CTX": rung.ctx, "NCMOE": rung.n_cpu_moe, "KV": rung.kv} if rung else dict.fromkeys(("CTX", "NCMOE", "KV"))
+    )
+    given = "".join(f"${{{prefix}_{axis}:-}}" for axis in values)
+    triple = "/".join(f"${{{prefix}_{axis}:-{'?' if value is None else value}}}" for axis, value in values.items())
+    return (
+        f"# {prefix}_CTX, {prefix}_NCMOE and {prefix}_KV each replace one axis of it.\n"
+        f'if [[ -n "{given}" ]]; then\n  asked="{triple}"\nfi\n'
+    )
+
+
+def _in_all(entries: Sequence[Entry], variable: str) -> bool:
+    return all(variable in entry.command.env for entry in entries)
+
+
+def _arm(entry: Entry, patterns: Sequence[str], shared: Mapping[str, str], heads: dict[str, str]) -> str:
+    flags = entry.command.without(["--host", "--port"]).flags
+    own = [f"{name}={value}" for name, value in own_variables(entry).items() if name not in shared]
+    lines = [
+        f"{' | '.join(map(_quote, patterns))})",
+        f"  rung={_quote(entry.description)}",
+        f"  flags=({_rows((flag.words for flag in flags), '    ')})",
+        f"  weights=({_rows((_fingerprint(file, heads) for file in entry.prepared.setup.weights), '    ')})",
+        f"  gpus=({_rows(_gpus(entry), '    ')})",
+        *([f"  variables+=({_words(own)})"] if own else []),
+        "  ;;",
+    ]
+    return "\n".join(f"  {line}" for line in lines)
+
+
+def _fingerprint(file: WeightFile, heads: dict[str, str]) -> tuple[str, ...]:
+    if file.path not in heads:
+        with open(file.path, "rb") as opened:
+            heads[file.path] = hashlib.sha256(opened.read(_HEAD_BYTES)).hexdigest()
+    return file.path, f"{file.size} bytes, head {heads[file.path][:16]}, samples {file.sample_sha256[:16]}"
+
+
+def _gpus(entry: Entry) -> Iterator[tuple[str, str]]:
+    """As `--list-devices` words them, whose total can differ from NVML's."""
+    build = entry.launcher.build
+    listed = {row.device: row for row in list_devices(build, build.env)} if entry.prepared.setup.gpus else {}
+    for gpu in entry.prepared.setup.gpus:
+        yield gpu.device, f"{listed[gpu.device].name} ({listed[gpu.device].total_mib} MiB)"
+
+
+def _backend_folders(build: Build) -> list[str]:
+    core = next((path for name, path in build.linked.items() if name.startswith("libggml.")), build.executable)
+    return [folder for folder in compiled_in_folders(core) if not folder.endswith((".c", ".cpp", ".h"))]
+
+
+def _rows(rows: Iterable[Sequence[str]], indent: str = "") -> str:
+    """An array's content, a row to a line."""
+    lines = [f"\n{indent}  {_words(row)}" for row in rows]
+    return "".join(lines) + (f"\n{indent}" if lines else "")
+
+
+def _words(words: Iterable[str]) -> str:
+    return " ".join(map(_quote, words))
+
+
+def _quote(text: str) -> str:
+    """In a form that shellcheck does not take for a slip, and in ASCII, which no editor or paste rewrites."""
+    if _PLAIN_WORD.fullmatch(text) and text not in ("done", "esac", "fi", "then", "do", "in"):
+        return text
+    if re.fullmatch(r"[ -~\n]*", text) and not re.search(r"""['$`\\"]|^~""", text):
+        return f"'{text}'"
+    escaped = {ord("\\"): "\\\\", ord("'"): "\\'"}
+    raw = os.fsencode(text)
+    return (
+        "$'" + "".join(escaped.get(byte) or (chr(byte) if 32 <= byte < 127 else f"\\{byte:03o}") for byte in raw) + "'"
+    )

@@ -1,0 +1,114 @@
+"""A llama-swap configuration whose models start through `glmlaunch serve`, so that the gate still holds."""
+
+import math
+import os
+import re
+import shlex
+import sys
+import sysconfig
+from collections.abc import Sequence
+
+import yaml
+
+from glmlaunch.core import roles
+from glmlaunch.errors import BadInput, GlmlaunchError
+from glmlaunch.export.admitted import Entry, Export, admitted, comment, needed_secrets
+from glmlaunch.launch.admission import settle
+from glmlaunch.launch.launcher import Launcher
+from glmlaunch.launch.targets import resolve
+
+# The driver frees the last model's memory a moment after its process has gone.
+_WAIT_S = 15
+# A probe often loads from the page cache; after a swap the weights come from the disk.
+_COLD_LOAD_FACTOR = 3
+_LEAST_TIMEOUT_S = 120
+_UNTIMED_LOAD_S = 300
+_LONGEST_DISPLAY_NAME = 128
+
+
+def swap_config(launchers: Sequence[Launcher]) -> Export:
+    """Of several profiles, those without an admitted rung are left out."""
+    entries: list[Entry] = []
+    warnings: list[str] = []
+    refusals = []
+    for launcher in launchers:
+        try:
+            found, left_out = admitted(launcher, entries)
+        except GlmlaunchError as error:
+            refusals.append(error)
+            warnings.append(error.message.splitlines()[0])
+            continue
+        entries += [entry for entry in found if _can_be_named(entry, left_out)]
+        warnings += [*left_out, *_advice(found[0])]
+    if not entries:
+        raise refusals[0] if refusals else BadInput(warnings[0], "Give the rung's speculation in the profile.")
+    loads = [entry.record.load_s for entry in entries]
+    slowest = max(_UNTIMED_LOAD_S if load is None else load for load in loads)
+    timeout = max(_LEAST_TIMEOUT_S, math.ceil(slowest * _COLD_LOAD_FACTOR) + _WAIT_S)
+    basis = "a load that was not timed, taken as" if slowest not in loads else "the slowest measured load,"
+    header = comment(
+        "For llama-swap, written by `glmlaunch export llama-swap`. Each model passes the gate at every start.\n"
+        f"healthCheckTimeout allows for {basis} {slowest:.1f} s, and for a cold disk."
+    )
+    models = {entry.model_id: _model(entry) for entry in entries}
+    body = yaml.safe_dump({"healthCheckTimeout": timeout, "models": models}, sort_keys=False, width=math.inf)
+    return Export(f"{header}\n{body}", entries, warnings)
+
+
+def _can_be_named(entry: Entry, left_out: list[str]) -> bool:
+    """A name whose speculation is open means one of its variants, and the others have no word of their own."""
+    meant = settle(entry.launcher, resolve(entry.launcher, entry.target.typed))
+    if meant.rung != entry.target.rung:
+        left_out.append(f"{entry.target} is left out: `serve` takes its name to mean {meant.rung}.")
+    return meant.rung == entry.target.rung
+
+
+def _advice(entry: Entry) -> list[str]:
+    profile, environ = entry.launcher.profile, entry.launcher.home.environ
+    secret = [name for name in sorted(profile.variables) if name in environ and _holds_secret(entry, name)]
+    advice = [f"llama-swap must have {name} in its environment." for name in (*secret, *profile.unset_secrets)]
+    if entry.command.value("--api-prefix") and (needed_secrets(entry) or entry.command.value("--api-key-file")):
+        advice.append("Below --api-prefix the health check needs the API key, which llama-swap does not send.")
+    return advice
+
+
+def _holds_secret(entry: Entry, variable: str) -> bool:
+    keys = entry.launcher.home.environ[variable].split(",")
+    return roles.is_secret_variable(variable) or any(key in entry.command.secrets for key in keys)
+
+
+def _model(entry: Entry) -> dict[str, object]:
+    profile, home = entry.launcher.profile, entry.launcher.home
+    # The profile reads these, and llama-swap may run where they are not set.
+    names = [name for name in sorted(profile.variables) if name in home.environ and not _holds_secret(entry, name)]
+    variables = [f"{name}={home.environ[name]}" for name in names]
+    words = [
+        *(("env", *variables) if variables else ()),
+        *_program(),
+        *("serve", profile.name, entry.target.typed, "--home", str(home.path)),
+        *("--wait", str(_WAIT_S), "--host", "127.0.0.1"),
+    ]
+    prefix = entry.command.value("--api-prefix") or ""
+    return {
+        "name": f"{profile.name} {entry.target.name or entry.target.rung}"[:_LONGEST_DISPLAY_NAME],
+        "description": entry.description,
+        "cmd": " ".join(map(_word, words)) + " --port ${PORT}",
+        "proxy": "http://127.0.0.1:${PORT}" + re.sub(r"[^\w/.~-]", _percent_encoded, prefix),
+    }
+
+
+def _percent_encoded(found: re.Match[str]) -> str:
+    return "".join(f"%{byte:02X}" for byte in found[0].encode())
+
+
+def _program() -> list[str]:
+    """In full, since a service's PATH seldom has it."""
+    script = os.path.join(sysconfig.get_path("scripts"), "glmlaunch")
+    return [script] if os.access(script, os.X_OK) else [sys.executable, "-m", "glmlaunch"]
+
+
+def _word(text: str) -> str:
+    """llama-swap drops comment lines, expands macros even in quotes, and only then splits by POSIX quoting."""
+    if not text.isprintable():
+        raise BadInput(f"llama-swap can't be given {text!r}: it has a line break or control code.", "Rename it.")
+    return shlex.quote(text).replace("${", "$''{")

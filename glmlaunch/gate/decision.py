@@ -1,0 +1,144 @@
+"""The gate: what the measurements of one rung say about one setup. Pure."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from glmlaunch.core.flags import FlagTable
+from glmlaunch.core.measurement import ALLOCATION_CAUSES, Damaged, Summary
+from glmlaunch.core.rung import PLAIN, Rung
+from glmlaunch.core.setup import Setup
+from glmlaunch.core.stats import speed_ratio
+from glmlaunch.gate.differences import Difference, differences
+
+# Free memory drifts by this much on an idle machine; a smaller shortfall explains no failure.
+_FREE_VRAM_NOISE_MIB = 16
+_FREE_RAM_NOISE_MIB = 1024
+# Two loads of one rung differ by about this much, whatever the runs within each say.
+_LOAD_NOISE = 1.02
+# Reported figures have no samples to judge noise by.
+_REPORTED_NOISE = 1.05
+
+
+@dataclass(frozen=True)
+class History:
+    """The records of one rung, oldest first."""
+
+    records: tuple[Summary, ...] = ()
+    damaged: tuple[Damaged, ...] = ()
+
+    def __bool__(self) -> bool:
+        return bool(self.records or self.damaged)
+
+    def passes(self, trust_reported: bool) -> list[Summary]:
+        """The records that could admit a launch under some setup."""
+        barrier = max((record.id for record in self.damaged), default="")
+        return [r for r in self.records if r.passed and r.id > barrier and (trust_reported or not r.reported)]
+
+    @property
+    def last_failure(self) -> Summary | None:
+        return next((r for r in reversed(self.records) if r.kind == "probe" and r.outcome == "fail"), None)
+
+
+@dataclass(frozen=True)
+class Decision:
+    """With no `record`, none matches this setup, and `differences` are those from the `nearest` pass.
+
+    `need_mib` is the highest peak on each device that any pass with this setup has seen.
+    """
+
+    record: Summary | None = None
+    audit: Summary | None = None
+    need_mib: tuple[int, ...] = ()
+    nearest: Summary | None = None
+    differences: tuple[Difference, ...] = ()
+
+    @property
+    def vetoed(self) -> bool:
+        return self.audit is not None and self.audit.outcome == "fail"
+
+    @property
+    def admitted(self) -> bool:
+        return self.record is not None and self.record.passed and not self.vetoed
+
+
+def decide(history: History, setup: Setup, table: FlagTable, *, trust_reported: bool = False) -> Decision:
+    compared: dict[int, list[Difference]] = {}
+
+    def differing(record: Summary) -> list[Difference]:
+        # Records of one setup share one object, so a thousand of them cost one comparison.
+        if id(record.setup) not in compared:
+            compared[id(record.setup)] = differences(record.setup, setup, table, reported=record.reported)
+        return compared[id(record.setup)]
+
+    passes = history.passes(trust_reported)
+    usable = {record.id for record in passes}
+    matching = [record for record in history.records if record.outcome != "interrupted" and not differing(record)]
+    audit = next((record for record in reversed(matching) if record.kind == "audit"), None)
+    for reported in (False, True) if trust_reported else (False,):
+        probes = [record for record in matching if record.kind == "probe" and record.reported == reported]
+        record = _deciding_probe(probes)
+        if record and (not record.passed or record.id in usable):
+            return Decision(record, audit, highest_peaks([probe for probe in probes if probe.passed]))
+    if not passes:
+        return Decision(audit=audit)
+    nearest = min(reversed(passes), key=lambda record: _distance(differing(record)))
+    return Decision(audit=audit, nearest=nearest, differences=tuple(differing(nearest)))
+
+
+def highest_peaks(passes: Sequence[Summary]) -> tuple[int, ...]:
+    by_device = zip(*(record.memory.devices for record in passes), strict=False)
+    return tuple(max(device.vram_mib or 0 for device in devices) for devices in by_device)
+
+
+def _deciding_probe(probes: Sequence[Summary]) -> Summary | None:
+    passes: list[Summary] = []
+    failures: list[Summary] = []
+    for probe in probes:
+        if probe.passed:
+            passes.append(probe)
+            failures = [failure for failure in failures if not probe.coverage.covers(failure.coverage)]
+        elif not any(_was_crowded_out(probe, earlier) for earlier in reversed(passes)):
+            failures.append(probe)
+    return failures[-1] if failures else passes[-1] if passes else None
+
+
+def _was_crowded_out(failed: Summary, passed: Summary) -> bool:
+    """Whether an allocation failed with less memory free than a pass had."""
+    if not failed.failure or failed.failure.cause not in ALLOCATION_CAUSES:
+        return False
+    if failed.failure.on_host:
+        pairs, noise = [(failed.memory.ram_free_mib, passed.memory.ram_free_mib)], _FREE_RAM_NOISE_MIB
+    else:
+        devices = zip(failed.memory.devices, passed.memory.devices, strict=False)
+        pairs, noise = [(now.free_mib, then.free_mib) for now, then in devices], _FREE_VRAM_NOISE_MIB
+    return any(now is not None and then is not None and now < then - noise for now, then in pairs)
+
+
+def _distance(found: Sequence[Difference]) -> tuple[int, bool, int]:
+    parts = {difference.part for difference in found}
+    return len(parts), bool(parts & {"build", "model"}), len(found)
+
+
+def pick_variant(admitted: Sequence[Summary]) -> tuple[Summary, str]:
+    """Among admitted variants of one triple: the fastest, or plain decode where noise hides the gain."""
+    if len(admitted) == 1:
+        return admitted[0], "the only variant that passed"
+    best = max(admitted, key=lambda record: record.speed.decode_tps or 0)
+    plain = next((record for record in admitted if Rung.parse(record.rung).spec == PLAIN), None)
+    if plain and plain is not best and not clearly_faster(best, plain):
+        return plain, f"{best.rung} is no faster beyond noise"
+    others = ", ".join(f"{r.speed.decode_tps or 0:.2f} for {r.rung}" for r in admitted if r is not best)
+    return best, f"the faster variant: {best.speed.decode_tps or 0:.2f} tok/s against {others}"
+
+
+def clearly_faster(one: Summary, other: Summary) -> bool:
+    if ratio := speed_ratio(one.speed.by_prompt, other.speed.by_prompt):
+        return ratio.significant and ratio.value > _LOAD_NOISE
+    return (one.speed.decode_tps or 0) > (other.speed.decode_tps or 0) * _REPORTED_NOISE
+
+
+def rung_distance(one: Rung, other: Rung) -> tuple[int, float]:
+    """For listing neighbours: how many axes differ, then by how much."""
+    gaps = (abs(math.log2(one.ctx / other.ctx)), abs(one.cpu_layers - other.cpu_layers) / 4, float(one.kv != other.kv))
+    return sum(gap > 0 for gap in gaps), sum(gaps)

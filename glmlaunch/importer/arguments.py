@@ -1,0 +1,131 @@
+"""A launch's flags, variables and secrets, as a profile may hold them."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from glmlaunch.core import roles
+from glmlaunch.core.flags import REPLACEMENTS, Flag, FlagTable
+from glmlaunch.home.template import ArgValue
+from glmlaunch.importer.notes import Notes
+from glmlaunch.importer.places import Places
+from glmlaunch.importer.read import HubReference, known_flags
+
+_LOADING_FLAGS = ("--mmap", "--no-mmap", "--mlock", "--direct-io", "--no-direct-io")
+_PLACEMENT_FLAGS = ("--n-gpu-layers", "--override-tensor")
+_PATH_VARIABLES = ("LD_LIBRARY_PATH", "GGML_BACKEND_PATH")
+_SET_BY_A_ROUTER = re.compile(r"LLAMA_SERVER_(ROUTER|CHILD)_\w+")
+
+
+@dataclass(frozen=True)
+class Translator:
+    """`table` is the build's, or without one every flag that any known build has."""
+
+    places: Places
+    table: FlagTable
+    notes: Notes
+
+    def flags(self, given: Sequence[Flag]) -> list[Flag]:
+        kept = []
+        for flag in self._with_load_mode(given):
+            flag = self._renamed(flag)
+            names = self.table.names(flag.name)
+            if "--fit" in names:
+                continue
+            if "--hf-repo-draft" in names:
+                kept.append(Flag("--model-draft", (self._draft_model(flag.values[0]),)))
+            elif hint := roles.owner_hint(names):
+                self.notes.leave_out(f"{flag.name}, which a profile can't have. {hint}")
+            elif not self.table.get(flag.name):
+                self.notes.leave_out(f"{flag.name}, which the build does not have")
+            elif "" in flag.values:
+                self.notes.leave_out(f"{flag.name}, whose value is empty")
+            else:
+                kept.append(self.places.with_full_paths(flag, names))
+        return kept
+
+    def warn_of_fit(self, given: Sequence[Flag]) -> None:
+        names = {self.table.canonical(flag.name): flag.values for flag in given}
+        launch = self.places.launch
+        placed = any(self.table.canonical(name) in names for name in _PLACEMENT_FLAGS)
+        placed = placed or bool(launch.n_cpu_moe) or any(row.rung.n_cpu_moe for row in launch.rungs or ())
+        if names.get("--fit", ("on",))[0] not in ("off", "false", "0", "disabled") and not placed:
+            self.notes.warn(
+                "It leaves placement to --fit, which every measured launch has off, so a GPU gets all layers. "
+                "If they don't fit, `glmlaunch plan` finds a rung that does."
+            )
+
+    def projector(self, model: str, given: Sequence[Flag]) -> list[Flag]:
+        """With -hf the server also loads the repository's projector."""
+        if any(flag.name in (*self.table.names("--mmproj"), *self.table.names("--no-mmproj")) for flag in given):
+            return []
+        found = self.places.projectors(model)
+        if len(found) == 1:
+            self.notes.fill(f"-hf also loads the repository's projector, {found[0]}.")
+            return [Flag("--mmproj", (found[0],))]
+        if found:
+            self.notes.leave_out(f"the projector that -hf loads; add --mmproj with one of {', '.join(found)}")
+        return []
+
+    def secrets(self) -> tuple[dict[str, ArgValue], dict[str, str], list[Flag]]:
+        """References for [args] and for [env], and the flags that name a key's file."""
+        keys: dict[str, dict[bool | int | str, None]] = {}
+        env, files = {}, []
+        for flag, variable, file in self.places.launch.secrets:
+            if flag == "--api-key" and file:
+                files.append(Flag("--api-key-file", (self.places.path(file),)))
+                continue
+            if variable == "HF_TOKEN" or roles.SECRET_FLAGS.get(flag or "") == "HF_TOKEN":
+                self.notes.leave_out("the Hugging Face token, since a profile downloads nothing")
+                continue
+            if flag is None and roles.is_secret_variable(variable):
+                env[variable] = f"${{{variable}}}"
+            elif flag in roles.SECRET_FLAGS and self.table.get(flag):
+                keys.setdefault(flag, {})[f"${{{variable}}}"] = None
+            else:
+                self.notes.leave_out(f"{flag or variable}, a secret that the build has no use for")
+                continue
+            self.notes.warn(f"The secret is not stored: set {variable} wherever `glmlaunch serve` runs.")
+        args: dict[str, ArgValue] = {flag: list(v) if len(v) > 1 else next(iter(v)) for flag, v in keys.items()}
+        return args, env, files
+
+    def _draft_model(self, named: str) -> str:
+        repo, _, tag = named.partition(":")
+        hub = self.places.launch.hub
+        reference = HubReference(repo, tag or None, None, hub.cache_env if hub else ())
+        return self.places.downloaded(reference, "Download the draft model, or name its file with -md in the launch.")
+
+    def _renamed(self, flag: Flag) -> Flag:
+        """Under a name that this build has for it."""
+        if self.table.get(flag.name):
+            return flag
+        if alias := next((name for name in known_flags().names(flag.name) if self.table.get(name)), None):
+            return Flag(alias, flag.values)
+        if (successor := REPLACEMENTS.get(flag.name, "")) and self.table.get(successor):
+            self.notes.warn(f"The profile has {successor} in place of {flag.name}.")
+            return Flag(successor, flag.values)
+        return flag
+
+    def _with_load_mode(self, given: Sequence[Flag]) -> list[Flag]:
+        """Newer builds have one flag for what these said together."""
+        old = [flag.name for flag in given if flag.name in _LOADING_FLAGS and not self.table.get(flag.name)]
+        if not old or not self.table.get("--load-mode") or any(flag.name == "--load-mode" for flag in given):
+            return list(given)
+        parts = ["mmap"] * ("--no-mmap" not in old) + ["mlock"] * ("--mlock" in old)
+        mode = "dio" if "--direct-io" in old else "+".join(parts) or "none"
+        self.notes.warn(f"The profile has --load-mode {mode} in place of {' and '.join(old)}.")
+        return [*(flag for flag in given if flag.name not in old), Flag("--load-mode", (mode,))]
+
+
+def variables(given: Mapping[str, str], places: Places) -> dict[str, str]:
+    kept = {}
+    for name, value in given.items():
+        if name in roles.OWNED_VARIABLES or _SET_BY_A_ROUTER.fullmatch(name):
+            places.notes.leave_out(f"the variable {name}, which a profile can't have")
+        elif name in _PATH_VARIABLES and value:
+            kept[name] = ":".join(path if "$" in path else places.path(path) for path in value.split(":") if path)
+        elif value or name.endswith("_VISIBLE_DEVICES"):
+            kept[name] = value
+        else:
+            places.notes.leave_out(f"the variable {name}, whose value is empty")
+    return kept

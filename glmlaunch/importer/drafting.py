@@ -1,0 +1,146 @@
+"""One launch as a profile that is known to read back and to build its commands."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from glmlaunch.core.command import build_command, chosen_flags
+from glmlaunch.core.flags import Flag, FlagTable
+from glmlaunch.core.names import rung_slug, unused
+from glmlaunch.core.profile import DEFAULT_HOST, NAME, escape
+from glmlaunch.core.rung import Rung
+from glmlaunch.engine.build import Build
+from glmlaunch.errors import BadInput
+from glmlaunch.home import Home
+from glmlaunch.home.template import ArgValue, Draft, as_args
+from glmlaunch.importer.arguments import Translator, variables
+from glmlaunch.importer.defaults import ServerDefaults
+from glmlaunch.importer.notes import Notes
+from glmlaunch.importer.places import Places
+from glmlaunch.importer.read import FoundLaunch, TableRung, known_flags
+from glmlaunch.launch.new_profile import launcher_for
+from glmlaunch.launch.targets import parse_target
+
+Args = Mapping[str, ArgValue]
+
+
+@dataclass(frozen=True)
+class Located:
+    """`build` is None where the binary is absent, and `env` holds the launch's variables."""
+
+    binary: str
+    model: str
+    env: dict[str, str]
+    build: Build | None
+
+
+def locate(places: Places, binary: str | None, model: str | None) -> Located:
+    """Asks for the binary and the model in one go where both are lacking."""
+    found, problems = [], []
+    for find, typed in ((places.binary, binary), (places.model, model)):
+        try:
+            found.append(find(typed))
+        except BadInput as error:
+            problems.append(error)
+    if problems:
+        message, hint = " ".join(e.message for e in problems), " ".join(e.hint for e in problems)
+        raise BadInput(message, hint, kind=problems[0].kind)
+    env = variables(_with_default_row(places.launch), places)
+    return Located(found[0], found[1], env, places.build(found[0], env))
+
+
+def _with_default_row(launch: FoundLaunch) -> dict[str, str]:
+    """Without a default, the first row stands for it."""
+    row = max(launch.rungs or (), key=lambda row: row.is_default, default=None)
+    return {**launch.env, **dict(row.env if row else ())}
+
+
+class Drafter:
+    def __init__(self, places: Places, located: Located, *, typed_model: bool, assigned_port: bool) -> None:
+        self.places = places
+        self.located = located
+        self.launch = places.launch
+        self.notes: Notes = places.notes
+        self.table = located.build.table if located.build else known_flags()
+        self.translator = Translator(places, self.table, self.notes)
+        self.defaults = ServerDefaults(located.build, places.weights(located.model), self.table, self.notes)
+        self.assigned_port = assigned_port
+        self.secret_args, self.secret_env, self.added = self.translator.secrets()
+        if located.build and located.build.reads_config:
+            places.name_config_files()
+        if self.launch.hub and not typed_model:
+            self.added += self.translator.projector(located.model, self.launch.flags)
+
+    def draft(self, name: str) -> Draft:
+        launch, located = self.launch, self.located
+        rungs, default = self._table()
+        if rungs:
+            args = _shared([own for _, own in rungs.values()])
+        else:
+            flags = self._flags(())
+            args, default = as_args(flags, self.table), str(self.defaults.rung(launch, flags))
+        host = launch.host_address or DEFAULT_HOST
+        draft = Draft(
+            binary=escape(located.binary),
+            model=escape(located.model),
+            host=escape(self.places.path(host) if host.endswith(".sock") else host),
+            port=self.defaults.port(launch, assigned=self.assigned_port),
+            default=default,
+            wrapper=[escape(word) for word in self._wrapper()],
+            args={**args, **self.secret_args},
+            env={variable: escape(value) for variable, value in located.env.items()} | self.secret_env,
+            rungs={label: (rung, _without(own, args)) for label, (rung, own) in rungs.items()},
+            comments=[
+                f"Imported from {os.path.basename(launch.place.file)}.",
+                *self.notes.filled,
+                *(f"Left out: {what}" for what in self.notes.left_out),
+            ],
+        )
+        _check(self.places.home, name, draft, self.table if located.build else None)
+        return draft
+
+    def _flags(self, own: Sequence[Flag]) -> list[Flag]:
+        given = [*self.launch.flags, *own]
+        self.translator.warn_of_fit(given)
+        return self.defaults.with_slots([*self.translator.flags(given), *self.added])
+
+    def _wrapper(self) -> list[str]:
+        return [
+            self.places.path(word) if at == 0 and "/" in word else word for at, word in enumerate(self.launch.wrapper)
+        ]
+
+    def _table(self) -> tuple[dict[str, tuple[str, Args]], str | None]:
+        """Each allowed combination by name with all its flags, and the name of the one that the file starts."""
+        rungs: dict[str, tuple[str, Args]] = {}
+        default = None
+        for row in self.launch.rungs or ():
+            if {**self.launch.env, **dict(row.env)} != _with_default_row(self.launch):
+                self.notes.leave_out(f"the row {row.label}, since a rung can't have variables of its own")
+                continue
+            rung = row.rung if row.says_draft_length else self.defaults.with_draft_length(row.rung)
+            name = unused(_row_name(row, rung), rungs)
+            rungs[name] = str(rung), as_args(self._flags(row.flags), self.table)
+            default = name if row.is_default else default
+        return rungs, default
+
+
+def _row_name(row: TableRung, rung: Rung) -> str:
+    return row.label if NAME.fullmatch(row.label) else rung_slug(rung)
+
+
+def _shared(rows: Sequence[Args]) -> dict[str, ArgValue]:
+    return {name: value for name, value in rows[0].items() if all(row.get(name) == value for row in rows)}
+
+
+def _without(own: Args, shared: Args) -> Args:
+    return {name: value for name, value in own.items() if shared.get(name) != value}
+
+
+def _check(home: Home, name: str, draft: Draft, table: FlagTable | None) -> None:
+    profile = launcher_for(home, name, draft).profile
+    if table is None:
+        return
+    for typed in dict.fromkeys(filter(None, [draft.default, *draft.rungs])):
+        target = parse_target(profile, typed)
+        flags = chosen_flags(profile, target, (), table, home.environ)
+        build_command(profile, target.rung, flags, binary=str(profile.binary), table=table, devices=(), env=profile.env)

@@ -1,0 +1,128 @@
+"""Find a launch's binary, model and other files on this machine."""
+
+import os
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from glmlaunch.core import roles
+from glmlaunch.core.command import server_environment
+from glmlaunch.core.flags import Flag
+from glmlaunch.engine.build import Build
+from glmlaunch.engine.llamacpp import config
+from glmlaunch.errors import BadInput, NotNow
+from glmlaunch.home import Home
+from glmlaunch.host.cache import xdg_folder
+from glmlaunch.importer.notes import Notes
+from glmlaunch.importer.read import FoundLaunch, HubReference, find_in_cache
+from glmlaunch.launch.new_profile import find_binary
+from glmlaunch.models.weights import Weights, open_weights
+
+NEEDS_BINARY = "Name this machine's llama-server with --binary."
+NEEDS_MODEL = "Name the GGUF file on this machine with --model."
+
+
+@dataclass(frozen=True)
+class Places:
+    """A path that the file names may be absent, as on a disk that is not mounted. One that was typed may not."""
+
+    home: Home
+    launch: FoundLaunch
+    notes: Notes
+
+    def binary(self, typed: str | None) -> str:
+        launch = self.launch
+        if typed:
+            return _existing(find_binary(typed, self.home), "binary", NEEDS_BINARY)
+        if launch.binary is None:
+            why = "It names no binary" if launch.image is None else "Its binary is inside a container"
+            raise BadInput(f"{why}, and a profile needs one on this machine.", NEEDS_BINARY, kind="needs-binary")
+        if "/" in launch.binary:
+            return self._anchored(launch.binary, "binary", NEEDS_BINARY)
+        if found := shutil.which(launch.binary, path=launch.search_path or self.home.environ.get("PATH")):
+            return os.path.abspath(found)
+        raise BadInput(f"{launch.binary} is not on the PATH here.", NEEDS_BINARY, kind="needs-binary")
+
+    def model(self, typed: str | None) -> str:
+        launch = self.launch
+        if typed:
+            return _existing(os.path.abspath(os.path.expanduser(typed)), "model", NEEDS_MODEL)
+        if launch.hub:
+            return self.downloaded(launch.hub, "Download the model, or name its GGUF file with --model.")
+        if launch.host_model is None:
+            why = f"{launch.model} is inside a container" if launch.model else "It names no local model"
+            raise BadInput(f"{why}, and a profile needs a file on this machine.", NEEDS_MODEL, kind="needs-model")
+        return self._anchored(launch.host_model, "model", NEEDS_MODEL)
+
+    def downloaded(self, reference: HubReference, hint: str) -> str:
+        found = find_in_cache(reference, self.home.environ)
+        if found is None:
+            raise BadInput(f"{reference} is not in llama.cpp's cache on this machine.", hint, kind="needs-model")
+        self.notes.fill(f"{reference} is {found}, in llama.cpp's cache.")
+        return str(found)
+
+    def projectors(self, model: str) -> list[str]:
+        """Those that `-hf` downloaded along with the model."""
+        path = Path(model)
+        snapshot = next((folder for folder in path.parents if folder.parent.name == "snapshots"), None)
+        if snapshot:
+            return sorted(map(str, snapshot.rglob("*mmproj*.gguf")))
+        prefix = self.launch.hub.repo.replace("/", "_") if self.launch.hub else ""
+        return sorted(str(other) for other in path.parent.glob("*mmproj*.gguf") if other.name.startswith(f"{prefix}_"))
+
+    def path(self, path: str) -> str:
+        """A relative path starts where the launch would have: its own folder, else its file's, else this one."""
+        if os.path.isabs(path):
+            return path
+        file = self.launch.place.file
+        folders = [os.path.dirname(file)] if os.path.isabs(file) else []
+        folders = [self.launch.folder] if self.launch.folder else [*folders, os.getcwd()]
+        tried = [os.path.abspath(os.path.join(folder, path)) for folder in folders]
+        found = next(filter(os.path.exists, tried), tried[0]) + "/" * path.endswith("/")
+        self.notes.fill(f"{path} is taken to be {found}.")
+        return found
+
+    def with_full_paths(self, flag: Flag, names: tuple[str, ...]) -> Flag:
+        if not flag.values or not flag.values[0] or roles.PATH_FLAGS.isdisjoint(names):
+            return flag
+        paths = (self.path(path) + scale for path, scale in roles.split_paths(names, flag.values[0]))
+        return Flag(flag.name, (",".join(paths), *flag.values[1:]))
+
+    def build(self, binary: str, env: Mapping[str, str]) -> Build | None:
+        """It is only ever asked for its help and version, and with no variable of the file's but the library path."""
+        own = {name: env[name] for name in ("LD_LIBRARY_PATH",) if name in env}
+        build = Build(binary, server_environment(own, self.home.environ), self.home.cache)
+        try:
+            return build if build.table else None
+        except NotNow as error:
+            self.notes.warn(f"{error.message} The flags are not checked against it. --binary names another.")
+        except BadInput as error:
+            raise BadInput(error.message, f"{error.hint} {NEEDS_BINARY}", kind=error.kind) from None
+        return None
+
+    def name_config_files(self) -> None:
+        """Their keys reach every plain llama-server on this machine, and no launch through glmlaunch."""
+        own = xdg_folder(self.home.environ, "XDG_CONFIG_HOME", ".config") / "llama.cpp" / "config.ini"
+        for path in (config.SYSTEM_CONFIG, own) if self.launch.image is None else ():
+            if keys := ", ".join(config.applied_keys(path)):
+                self.notes.leave_out(f"what {path} adds to this launch: {keys}. Put it in the profile")
+
+    def weights(self, model: str) -> Weights | None:
+        try:
+            return open_weights(model, "model", self.home.cache)
+        except NotNow as error:
+            self.notes.warn(f"{error.message} --model names another.")
+        return None
+
+    def _anchored(self, path: str, what: str, hint: str) -> str:
+        found = self.path(path)
+        if found != path and not os.path.exists(found):
+            raise BadInput(f"The {what} {path} is relative, and there is no {found}.", hint, kind=f"needs-{what}")
+        return found
+
+
+def _existing(path: str, what: str, hint: str) -> str:
+    if not os.path.exists(path):
+        raise BadInput(f"The {what} {path} is absent.", hint, kind=f"needs-{what}")
+    return path

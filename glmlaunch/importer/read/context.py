@@ -1,0 +1,161 @@
+"""What one import shares between formats: its inputs, its notes and its budget."""
+
+import os
+import stat
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from glmlaunch.core.flags import FlagSpec, FlagTable
+from glmlaunch.engine.llamacpp.known import known_flags
+from glmlaunch.errors import BadInput
+from glmlaunch.importer.read import limits
+from glmlaunch.importer.read.found import Note, Place
+from glmlaunch.importer.read.pasted import straighten
+from glmlaunch.importer.read.secrets import Secrets, is_secret_name
+from glmlaunch.importer.read.shell.syntax import Script
+from glmlaunch.importer.read.unknowns import MARKER, Unknown, Unknowns
+from glmlaunch.text import decode
+
+_EVERYDAY_VARIABLES = ("HOME", "PATH", "USER", "LOGNAME", "SHELL")
+
+
+class Context:
+    def __init__(self, settings: Mapping[str, str], environ: Mapping[str, str], table: FlagTable | None) -> None:
+        self.settings = settings
+        self.environ = environ
+        self.table = table
+        self.unknowns = Unknowns()
+        self.secrets = Secrets()
+        self.warnings: dict[Note, None] = {}
+        self.left_out: dict[Note, None] = {}
+        self.used_settings: set[str] = set()
+        # Names asked for and never set, in order: the likely reason when a script launches nothing.
+        self.missed: dict[str, Place] = {}
+        self._lacks_a_file = False
+        self._texts: dict[Path, str] = {}
+        self._scripts: dict[tuple[str, Place], Script] = {}
+        self._made_up_names: dict[Place, list[str]] = {}
+        self._steps = 0
+        self._depth = 0
+        for name, value in settings.items():
+            self.secrets.watch(name, value)
+
+    def flag(self, name: str) -> FlagSpec | None:
+        return (self.table.get(name) if self.table else None) or known_flags().get(name)
+
+    def warn(self, place: Place, text: str) -> None:
+        self.warnings[Note(place, text)] = None
+
+    def leave_out(self, place: Place, what: str) -> None:
+        self.left_out[Note(place, what)] = None
+
+    @contextmanager
+    def quietly(self) -> Iterator[None]:
+        """For trial runs, whose notes are not about the launch that was asked for."""
+        kept = self.warnings, self.left_out
+        self.warnings, self.left_out = {}, {}
+        try:
+            yield
+        finally:
+            self.warnings, self.left_out = kept
+
+    def spend(self, place: Place, characters: int = 0) -> None:
+        self._steps += 1 + characters // limits.CHARACTERS_PER_STEP
+        limits.STEPS.check(self._steps, place)
+
+    def sized(self, text: str, place: Place) -> str:
+        limits.VALUE_LENGTH.check(len(text), place)
+        self.spend(place, len(text))
+        return text
+
+    @contextmanager
+    def nested(self, place: Place) -> Iterator[None]:
+        limits.NESTING.check(self._depth + 1, place)
+        self._depth += 1
+        try:
+            yield
+        finally:
+            self._depth -= 1
+
+    def setting(self, name: str) -> str | None:
+        self.used_settings.add(name)
+        return self.settings.get(name)
+
+    def outside(self, name: str, place: Place) -> str | None:
+        """A variable that the file expects from whoever starts it."""
+        if (value := self.setting(name)) is not None:
+            return value
+        if (value := self.environ.get(name)) is None:
+            self.missed.setdefault(name, place)
+        elif is_secret_name(name):
+            return self.unknowns.marker(Unknown(name, place, "it is named like a secret, so it is not read"))
+        elif name not in _EVERYDAY_VARIABLES:
+            self.warn(place, f"{name} is taken from the current environment.")
+        return value
+
+    def unset(self, name: str, place: Place) -> str:
+        return self.unknowns.marker(Unknown(name, place, "nothing sets it", unset=not self._lacks_a_file))
+
+    def unknown(self, name: str, place: Place, reason: str) -> str:
+        value = self.setting(name)
+        return self.unknowns.marker(Unknown(name, place, reason)) if value is None else value
+
+    def made_up_name(self, place: Place, source: str) -> str:
+        """A name for `--set` where the file has none: LINE_12, then LINE_12_2."""
+        sources = self._made_up_names.setdefault(place, [])
+        if source not in sources:
+            self.spend(place, len(sources))
+            sources.append(source)
+        nth = sources.index(source) + 1
+        return f"LINE_{place.line}" + (f"_{nth}" if nth > 1 else "")
+
+    def read(self, path: Path) -> str:
+        """Clean text. Raises OSError, since callers differ on whether a file may be absent."""
+        if path not in self._texts:
+            limits.FILES.check(len(self._texts) + 1, path)
+            # Opening a pipe or a device could block for ever.
+            if "\0" in str(path) or not stat.S_ISREG(os.stat(path).st_mode):
+                raise OSError(0, "Not a regular file")
+            with path.open("rb") as file:
+                raw = file.read(limits.FILE_BYTES.most + 1)
+            if raw.startswith(b"GGUF"):
+                raise BadInput(f"{path} is a model, not a launch file.", "Make a profile for it with `glmlaunch init`.")
+            limits.FILE_BYTES.check(len(raw), path)
+            self._texts[path] = self.clean(decode(raw, path), path)
+        return self._texts[path]
+
+    def parsed(self, text: str, start: Place) -> Script:
+        """Once, though each row of a table goes through it again."""
+        if (text, start) not in self._scripts:
+            self.spend(start, 4 * len(text))
+            self._scripts[text, start] = Script(text, start)
+        return self._scripts[text, start]
+
+    def clean(self, text: str, source: object) -> str:
+        if "\0" in text or MARKER.search(text):
+            raise BadInput(f"{source} is not plain text.", "Give the script, unit or YAML file, saved as UTF-8.")
+        return straighten(text)
+
+    def read_side_file(self, path: Path, place: Place, *, optional: bool) -> str | None:
+        """A file of settings that the launch file names."""
+        try:
+            return self.read(path)
+        except OSError as error:
+            problem = f"{MARKER.sub('?', str(path))} can't be read ({error.strerror})"
+            if optional and isinstance(error, FileNotFoundError):
+                self.leave_out(place, f"the optional file {path}, which does not exist")
+                return None
+        if not self.settings:
+            raise BadInput(
+                f"{place}: {problem}, and it may hold settings.",
+                "Put the file there, or give what it holds with --set NAME=VALUE.",
+            )
+        self._lacks_a_file = True
+        self.warn(place, f"{problem}; the --set values stand in for it.")
+        return "".join(f"{name}={_quoted(self.setting(name) or '')}\n" for name in self.settings if name.isidentifier())
+
+
+def _quoted(value: str) -> str:
+    """In the one form that shell, systemd and compose all read alike."""
+    return '"' + "".join("\\" + char if char in '\\"$' else char for char in value) + '"'

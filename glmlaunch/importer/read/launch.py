@@ -1,0 +1,243 @@
+"""Turn a command into what a profile needs."""
+
+import re
+from dataclasses import replace
+from typing import Literal
+
+from glmlaunch.core.flags import Flag
+from glmlaunch.core.roles import PATH_FLAGS, SECRET_FLAGS
+from glmlaunch.core.rung import Spec, parse_kv
+from glmlaunch.errors import BadInput
+from glmlaunch.importer.read.arguments import Arguments
+from glmlaunch.importer.read.context import Context
+from glmlaunch.importer.read.found import SERVER_DRAFT_LENGTH, FoundLaunch, SecretReference
+from glmlaunch.importer.read.hub import CACHE_VARIABLES, HubReference
+from glmlaunch.importer.read.invocation import Invocation, located
+from glmlaunch.importer.read.secrets import is_secret_name
+from glmlaunch.importer.read.unknowns import first_marker
+
+_MATTERS = re.compile(
+    r"(CUDA|GGML|LLAMA|OMP|GOMP|KMP|MKL|OPENBLAS|HIP|HSA|ROCR|ROCM|ROCBLAS|NCCL|VK|RADV|SYCL|ONEAPI|ZES|MTMD|MALLOC"
+    r"|CUBLAS|LD)_\w+|GLIBC_TUNABLES|GPU_MAX_HW_QUEUES"
+)
+_PATH_FLAGS = (*PATH_FLAGS, "--models-dir", "--models-preset")
+_PATH_LIST_FLAGS = ("--lora", "--lora-scaled", "--control-vector", "--control-vector-scaled", "--shard")
+_DEFAULT_PORTS = ("8080", "9931")
+
+
+def interpret(invocation: Invocation, context: Context) -> FoundLaunch:
+    return _Interpretation(invocation, context).launch()
+
+
+class _Interpretation:
+    def __init__(self, invocation: Invocation, context: Context) -> None:
+        self.invocation = invocation
+        self.context = context
+        self.place = invocation.place
+        self.require = context.unknowns.require
+        for name, value in invocation.env.items():
+            context.secrets.watch(name, value)
+        for word, following in zip(invocation.words, invocation.words[1:], strict=False):
+            if word.startswith("-") and is_secret_name(word):
+                context.secrets.add(following)
+        self.arguments = Arguments(invocation.words[1:], invocation.env, self.place, context)
+
+    def launch(self) -> FoundLaunch:
+        invocation, take = self.invocation, self.arguments.take_last
+        secrets = self._secrets()
+        model = take("--model") or None
+        hub = self._hub()
+        if hub and model:
+            self._warn("Both -m and -hf are given, and llama-server loads what -hf names.")
+            model = None
+        if not (model or hub):
+            self._warn("This launch names no local model.")
+        launch = FoundLaunch(
+            self.place,
+            name=invocation.name and self.context.secrets.mask(self.require(invocation.name)),
+            binary=self._binary(),
+            model=model and self.require(located(model, invocation.folder)),
+            host_model=model and self._host_path(model, "--model"),
+            ctx=self._number("--ctx-size"),
+            n_cpu_moe=self._n_cpu_moe(),
+            cache_type_k=self._cache_type("--cache-type-k"),
+            cache_type_v=self._cache_type("--cache-type-v"),
+            spec_type=self._spec_type(),
+            spec_draft_n_max=self._number("--spec-draft-n-max"),
+            host=take("--host"),
+            port=self._port(),
+            flags=self._remaining_flags(),
+            env=self._variables(),
+            wrapper=self._wrapper(),
+            folder=None if invocation.container or first_marker(invocation.folder or "") else invocation.folder,
+            search_path=self._search_path(),
+            secrets=secrets,
+            hub=hub,
+        )
+        if launch.spec_draft_n_max is None and Spec.parse(launch.spec_type or "none").has_draft:
+            self._warn(f"No draft length is given: current builds use {SERVER_DRAFT_LENGTH}, older ones 16.")
+        return self._as_seen_from_host(launch)
+
+    def _warn(self, text: str) -> None:
+        self.context.warn(self.place, text)
+
+    def _secrets(self) -> tuple[SecretReference, ...]:
+        references = []
+        for name in dict.fromkeys(flag.name for flag in self.arguments.flags):
+            spec = self.context.flag(name)
+            if name in SECRET_FLAGS or (spec is None and is_secret_name(name)):
+                variable = SECRET_FLAGS.get(name) or re.sub(r"\W", "_", name.lstrip("-")).upper()
+                references += [self._reference(name, variable, value) for value in self.arguments.take(name) if value]
+        flags = {variable: flag for flag, variable in SECRET_FLAGS.items()}
+        for name, value in self.invocation.env.items():
+            if value and is_secret_name(name) and (name in flags or _MATTERS.fullmatch(name)):
+                references.append(self._reference(flags.get(name), name, value))
+        return tuple(dict.fromkeys(references))
+
+    def _reference(self, flag: str | None, variable: str, value: str) -> SecretReference:
+        self.context.secrets.add(value)
+        unknown = self.context.unknowns.first(value) if len(value) == 1 else None
+        if unknown and not unknown.anonymous and not unknown.file and unknown.name.isidentifier():
+            variable = unknown.name
+        file = unknown.file if unknown else None
+        self.context.leave_out(
+            self.place, f"the value of {flag or variable}, a secret; it belongs in {file or variable}"
+        )
+        return SecretReference(flag, variable, file)
+
+    def _binary(self) -> str | None:
+        if self.invocation.container or not self.invocation.words[0]:
+            return None
+        program = self.require(self.invocation.words[0])
+        return self._host_path(program, "the program") if "/" in program else program
+
+    def _host_path(self, path: str, what: str) -> str | None:
+        path = self.require(located(path, self.invocation.folder))
+        container = self.invocation.container
+        if container is None:
+            if path and not path.startswith("/"):
+                self._warn(f"The path of {what} is relative, and the file does not say to which folder.")
+            return path
+        if (outside := container.host_path(path)) is None:
+            self._warn(f"The path of {what} is inside the container, under no folder of this machine.")
+        return outside and self.require(outside)
+
+    def _hub(self) -> HubReference | None:
+        named, file = self.arguments.take_last("--hf-repo"), self.arguments.take_last("--hf-file")
+        if not named:
+            return None
+        repo, _, tag = named.partition(":")
+        env, container = dict(self.invocation.env), self.invocation.container
+        cache = {name: env[name] for name in CACHE_VARIABLES if env.get(name)}
+        if container:
+            home = cache.get("HOME", "/root")
+            inside = {"XDG_CACHE_HOME": f"{home}/.cache", "HF_HOME": f"{home}/.cache/huggingface"}
+            inside |= {"HF_HUB_CACHE": f"{home}/.cache/huggingface/hub", "LLAMA_CACHE": f"{home}/.cache/llama.cpp"}
+            mapped = {name: container.host_path(path) for name, path in (cache or inside).items()}
+            cache = {name: path for name, path in mapped.items() if path}
+            if container.host_path(f"{home}/.cache") and "LLAMA_CACHE" not in env:
+                cache.pop("LLAMA_CACHE", None)
+        folders = tuple((name, self.require(path)) for name, path in cache.items())
+        return HubReference(repo, tag or None, file, folders)
+
+    def _number(self, name: str) -> int | None:
+        return max(map(int, self.arguments.take(name)), default=None)
+
+    def _port(self) -> int | None:
+        port = self._number("--port")
+        if port is not None and not 0 <= port < 2**16:
+            raise BadInput(f"{self.place}: {port} is not a port.", "Give --port a number up to 65535.")
+        return port or None
+
+    def _n_cpu_moe(self) -> int | Literal["all"] | None:
+        layers_at, overrides_at = self.arguments.position("--n-cpu-moe"), self.arguments.position("-ot")
+        if layers_at is not None and overrides_at is not None and layers_at < overrides_at:
+            self._warn("--n-cpu-moe comes before -ot here. A profile passes -ot first, so -ot wins where both match.")
+        counts = set(map(int, self.arguments.take("--n-cpu-moe")))
+        if min(counts, default=0) < 0:
+            raise BadInput(f"{self.place}: --n-cpu-moe is negative.", "Give it 0 or more.")
+        if len(counts) > 1:
+            self._warn(f"--n-cpu-moe is given more than once, and llama-server keeps the largest, {max(counts)}.")
+        return "all" if self.arguments.take("--cpu-moe") else max(counts, default=None)
+
+    def _cache_type(self, name: str) -> str | None:
+        value = self.arguments.take_last(name)
+        try:
+            return None if value is None else parse_kv(value)[0]
+        except BadInput as error:
+            raise BadInput(f"{self.place}: {name}: {error.message}", error.hint) from None
+
+    def _spec_type(self) -> str | None:
+        lists = [self.require(value).split(",") for value in self.arguments.take("--spec-type")]
+        types = [name for names in lists if "none" not in names for name in names]
+        if types and any("none" in names for names in lists):
+            self._warn("--spec-type none does not undo another --spec-type, so speculation stays on.")
+        if self.arguments.take("--spec-default"):
+            types.append("ngram-mod")
+        if not types and not lists and any(self.arguments.position(name) is not None for name in ("-md", "-hfd")):
+            self._warn("A draft model turns speculation on. It is read as draft-simple; an MTP head needs +mtp.")
+            types.append("draft-simple")
+        joined = ",".join(dict.fromkeys(types))
+        try:
+            Spec.parse(joined if types else "none")
+        except BadInput as error:
+            raise BadInput(f"{self.place}: --spec-type: {error.message}", error.hint) from None
+        return joined or ("none" if lists else None)
+
+    def _remaining_flags(self) -> tuple[Flag, ...]:
+        single, listed = (set(map(self.arguments.canonical, names)) for names in (_PATH_FLAGS, _PATH_LIST_FLAGS))
+        flags = []
+        for name, values in self.arguments.flags:
+            if any(self.context.secrets.found_in(self.require(value)) for value in values):
+                self.context.leave_out(self.place, f"{name}, whose value holds a secret")
+            elif values and (name in single or name in listed):
+                paths = values[0].split(",") if name in listed else values[:1]
+                flags.append(Flag(name, (",".join(self._host_path(path, name) or path for path in paths), *values[1:])))
+            else:
+                flags.append(Flag(name, values))
+        return tuple(flags)
+
+    def _variables(self) -> dict[str, str]:
+        kept = {}
+        for name, value in self.invocation.env.items():
+            if name in self.arguments.used_variables or name in SECRET_FLAGS.values() or name in ("PATH", "HOME"):
+                continue
+            if is_secret_name(name) or self.context.secrets.found_in(value):
+                self.context.leave_out(self.place, f"the variable {name}, which holds a secret")
+            elif name.startswith("LLAMA_ARG_") or not _MATTERS.fullmatch(name):
+                self.context.leave_out(self.place, f"the variable {name}, which does not change the launch")
+            elif name.startswith(("LD_", "LLAMA_CACHE")) and self.invocation.container:
+                self.context.leave_out(self.place, f"the variable {name}, which names paths inside the container")
+            else:
+                kept[name] = self._path_list(value) if name.startswith("LD_") else self.require(value)
+        return kept
+
+    def _path_list(self, value: str) -> str:
+        """`/new:$OLD` is written to work whether or not OLD is set."""
+        return self.require(":".join(filter(self.context.unknowns.without_unset, value.split(":"))))
+
+    def _search_path(self) -> str | None:
+        path = self.invocation.env.get("PATH")
+        if self.invocation.container or "/" in self.invocation.words[0]:
+            return None
+        return self.context.environ.get("PATH") if path is None else self._path_list(path)
+
+    def _wrapper(self) -> tuple[str, ...]:
+        words = tuple(map(self.require, self.invocation.wrapper))
+        if any(map(self.context.secrets.found_in, words)):
+            self.context.leave_out(self.place, "the wrapper, whose words hold a secret")
+            return ()
+        return words
+
+    def _as_seen_from_host(self, launch: FoundLaunch) -> FoundLaunch:
+        container = self.invocation.container
+        if container:
+            launch = replace(launch, image="?" if first_marker(container.image) else container.image)
+        if container is None or container.host_network:
+            return replace(launch, host_address=launch.host, host_port=launch.port)
+        inside = (str(launch.port),) if launch.port else _DEFAULT_PORTS
+        for address, host_port, container_port in container.ports:
+            if self.require(container_port) in inside:
+                port = int(host_port) if re.fullmatch("[0-9]{1,5}", self.require(host_port)) else None
+                return replace(launch, host_address=self.require(address) or "0.0.0.0", host_port=port or None)
+        return launch

@@ -1,0 +1,78 @@
+"""Write a new profile, once it is known to read back and to build a command."""
+
+import os
+import shutil
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from glmlaunch.core import roles
+from glmlaunch.core.command import chosen_flags
+from glmlaunch.core.flags import Flag, FlagTable
+from glmlaunch.core.profile import Profile, escape, parse_port
+from glmlaunch.core.rung import MTP, Rung
+from glmlaunch.core.selection import Selection, Target
+from glmlaunch.errors import BadInput, NotNow
+from glmlaunch.home import Home
+from glmlaunch.home.template import Draft, as_args
+from glmlaunch.launch.launcher import Launcher
+
+# With a draft type, so that draft-model flags are kept.
+_ANY_RUNG = Target(Rung(4096, 0, "f16", "f16", MTP))
+
+
+def find_binary(typed: str, home: Home) -> str:
+    """A path, or a name on PATH. A symlink stays one, so that it can be pointed at the next build."""
+    on_path = None if "/" in typed else shutil.which(typed, path=home.environ.get("PATH"))
+    return os.path.abspath(on_path or os.path.expanduser(typed))
+
+
+def launcher_for(home: Home, name: str, draft: Draft) -> Launcher:
+    """A launcher on a profile that is not written yet."""
+    try:
+        raw = draft.to_toml().encode()
+    except UnicodeEncodeError:
+        raise BadInput("A path or flag is not UTF-8 text, which a profile must be.", "Rename the file.") from None
+    return Launcher(
+        home, Profile.from_toml(raw, home.profile_path(name), home.path, home.environ), selection=Selection()
+    )
+
+
+def init_profile(home: Home, name: str, binary: str, model: str, flags: Sequence[Flag] = ()) -> tuple[Path, list[str]]:
+    """Returns the profile's path, and what the operator should know about it."""
+    draft = Draft(escape(find_binary(binary, home)), escape(os.path.abspath(os.path.expanduser(model))))
+    notes = []
+    if folders := home.environ.get("LD_LIBRARY_PATH"):
+        try:
+            launcher_for(home, name, draft).build.files()
+        except (BadInput, NotNow):
+            draft = replace(draft, env={"LD_LIBRARY_PATH": escape(folders)})
+            notes.append("The binary needs your LD_LIBRARY_PATH, so it is in the profile's [env].")
+    launcher = launcher_for(home, name, draft)
+    try:
+        table, _ = launcher.build.table, launcher.model
+    except NotNow as error:
+        raise BadInput(error.message, "Check --binary and --model.", kind="absent") from None
+    rest = []
+    for flag in flags:
+        if flag.name in ("--host", "--port") and len(flag.values) == 1:
+            (value,) = flag.values
+            draft = (
+                replace(draft, host=escape(value)) if flag.name == "--host" else replace(draft, port=parse_port(value))
+            )
+        else:
+            rest.append(flag)
+    checked = chosen_flags(launcher.profile, _ANY_RUNG, rest, table, home.environ)
+    notes += secret_notes(checked, table)
+    draft = replace(draft, args=as_args(checked, table))
+    launcher_for(home, name, draft)
+    return home.create_profile(name, draft.to_toml()), notes
+
+
+def secret_notes(flags: Sequence[Flag], table: FlagTable) -> list[str]:
+    names = dict.fromkeys(table.canonical(flag.name) for flag in flags)
+    return [
+        f"{name} is not stored: the profile takes it from ${roles.SECRET_FLAGS[name]}."
+        for name in names
+        if name in roles.SECRET_FLAGS
+    ]

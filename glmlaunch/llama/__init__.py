@@ -1,1 +1,0 @@
-"""What we know of llama.cpp: build files, flags, GGUF headers, the child server, HTTP and log lines."""

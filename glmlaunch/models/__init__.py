@@ -1,0 +1,1 @@
+"""Model files: GGUF headers, shards and their fingerprints."""

@@ -1,0 +1,100 @@
+"""A model on disk: its shards, their fingerprints, and what their headers say."""
+
+import os
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from glmlaunch.core.setup import WeightFile
+from glmlaunch.errors import BadInput, NotNow
+from glmlaunch.host.cache import Cache
+from glmlaunch.host.files import file_error
+from glmlaunch.host.hashes import SAMPLING, sampled_hash
+from glmlaunch.models.gguf import Scalar, bad_model, read_header
+
+# The tensors that --n-cpu-moe moves, with their block.
+EXPERT_TENSOR = re.compile(r"blk\.(\d+)\.ffn_(?:up|down|gate|gate_up)_(?:ch)?exps")
+_SHARD_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Weights:
+    files: tuple[WeightFile, ...]
+    metadata: dict[str, Scalar]
+    tensors: dict[str, int]
+
+    @property
+    def path(self) -> str:
+        return self.files[0].path
+
+    @property
+    def architecture(self) -> str:
+        return str(self.metadata.get("general.architecture", ""))
+
+    def number(self, key: str) -> int:
+        """`<architecture>.<key>`, or 0."""
+        value = self.metadata.get(f"{self.architecture}.{key}")
+        return value if isinstance(value, int) else 0
+
+    @property
+    def block_count(self) -> int:
+        """Including the MTP head's blocks, which come last."""
+        return self.number("block_count")
+
+    @property
+    def training_ctx(self) -> int:
+        return self.number("context_length")
+
+
+def open_weights(path: str, role: str, cache: Cache) -> Weights:
+    first = _shard(path, role, cache)
+    shards = {path: first}
+    for number, other in enumerate(_other_shards(path, first["metadata"]), start=1):
+        shards[other] = _shard(other, f"{role}'s shard", cache)
+        if shards[other]["metadata"].get("split.no") != number:
+            raise bad_model(other, f"is not shard {number + 1} of {path}")
+    return Weights(
+        files=tuple(WeightFile(role=role, path=name, **shard["file"]) for name, shard in shards.items()),
+        metadata=first["metadata"],
+        tensors={name: size for shard in shards.values() for name, size in shard["tensors"].items()},
+    )
+
+
+def _other_shards(path: str, metadata: dict[str, Scalar]) -> list[str]:
+    count = metadata.get("split.count", 1)
+    if not isinstance(count, int) or count < 2:
+        return []
+    name = _SHARD_NAME.fullmatch(path)
+    if metadata.get("split.no"):
+        first = f"{name[1]}-00001-of-{name[3]}.gguf" if name else "the first one"
+        raise BadInput(f"{path} is not the first shard of its model.", f"Name {first}.")
+    if not name or (int(name[2]), int(name[3])) != (1, count):
+        raise bad_model(
+            path, f"is the first of {count} shards, and its name does not say so", "End it in -00001-of-NNNNN.gguf."
+        )
+    return [f"{name[1]}-{number:05}-of-{count:05}.gguf" for number in range(2, count + 1)]
+
+
+def _shard(path: str, role: str, cache: Cache) -> dict[str, Any]:
+    def read() -> dict[str, Any]:
+        if not os.path.isfile(path):
+            raise BadInput(f"The {role} {path} is not a file.", "Name a .gguf file; of a split model, the first.")
+        with open(path, "rb") as file:
+            header = read_header(file.fileno(), path)
+            size = os.fstat(file.fileno()).st_size
+            sample = sampled_hash(file.fileno(), size)
+        fingerprint = {"size": size, "header_sha256": header.sha256, "sampling": SAMPLING, "sample_sha256": sample}
+        return {"file": fingerprint, "metadata": header.metadata, "tensors": header.tensors}
+
+    try:
+        # A remembered header must not hide that the server could not open the file.
+        os.close(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
+        return cache.about("gguf", [path], read)
+    except (FileNotFoundError, NotADirectoryError):
+        raise NotNow(
+            f"The {role} {path} is absent.",
+            "Mount its disk, finish the download, or correct the path in the profile.",
+            kind="absent",
+        ) from None
+    except OSError as error:
+        raise file_error(f"read the {role}", path, error) from None

@@ -1,0 +1,66 @@
+"""A report as one HTML page that loads nothing and runs nothing."""
+
+from html import escape
+from importlib.resources import files
+from importlib.util import find_spec
+
+from glmlaunch.errors import BadInput
+from glmlaunch.report.facts import Facts
+from glmlaunch.report.outline import Log, Section, Table, lead, sections
+
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+_COLOURED = ("status", "audit", "verdict")
+_PROSE = ("why", "as recorded")
+
+
+def as_html(facts: Facts) -> str:
+    if find_spec("matplotlib") is None:
+        raise BadInput(
+            "An HTML report needs matplotlib for its plots, and it is not installed.",
+            "Install it with pip install 'glmlaunch[report]', or take --format md or csv.",
+            kind="missing-extra",
+        )
+    from glmlaunch.report.plots import plots
+
+    title = escape(f"Measured rungs of {facts.profile}")
+    figures = [
+        f"<figure><h3>{escape(plot.title)}</h3>{plot.svg}<figcaption>{escape(plot.caption)}</figcaption></figure>"
+        for plot in plots(facts)
+    ]
+    ladder, *rest = map(_section, sections(facts))
+    style = files(__package__).joinpath("page.css").read_text(encoding="utf-8")
+    lines = [
+        '<!doctype html>\n<html lang="en">\n<head>\n<meta charset="utf-8">',
+        '<meta name="viewport" content="width=device-width, initial-scale=1">',
+        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
+        f"<title>{title}</title>\n<style>\n{style}</style>\n</head>\n<body>\n<main>",
+        f'<h1>{title}</h1>\n<p class="lead">{escape(lead(facts))}</p>',
+        ladder,
+        *(['<section><h2>Plots</h2><div class="plots">', *figures, "</div></section>"] if facts.rows else []),
+        *rest,
+        "</main>\n</body>\n</html>\n",
+    ]
+    return "\n".join(lines)
+
+
+def _section(section: Section) -> str:
+    return "\n".join([f"<section><h2>{escape(section.title)}</h2>", *map(_part, section.parts), "</section>"])
+
+
+def _part(part: str | Table | Log) -> str:
+    if isinstance(part, str):
+        return f"<p>{escape(part)}</p>"
+    if isinstance(part, Log):
+        return f"<p>The end of the log of {escape(part.rung)}:</p>\n<pre>{escape(part.text)}</pre>"
+    kinds = ["number" if name in part.numeric else "prose" if name in _PROSE else "word" for name in part.headers]
+    head = "".join(f'<th class="{kind}">{escape(name)}</th>' for name, kind in zip(part.headers, kinds, strict=True))
+    rows = ["".join(map(_cell, row, part.headers, kinds)) for row in part.rows]
+    body = "\n".join(f"<tr>{cells}</tr>" for cells in rows)
+    return (
+        f'<div class="table" tabindex="0"><table><thead><tr>{head}</tr></thead><tbody>\n{body}\n</tbody></table></div>'
+    )
+
+
+def _cell(text: str, header: str, kind: str) -> str:
+    state = f" status {text.partition(' ')[0].rstrip(',')}" if header in _COLOURED and text else ""
+    return f'<td class="{escape(kind + state)}">{escape(text)}</td>'

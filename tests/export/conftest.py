@@ -1,0 +1,1 @@
+from tests.support.named_home import box, measured, probed_once, running  # noqa: F401

@@ -1,0 +1,122 @@
+"""The gate's rules, on records made up for each rule."""
+
+import pytest
+
+from glmlaunch.core.flags import FlagSpec, FlagTable
+from glmlaunch.core.measurement import Coverage, Damaged, DeviceMemory, Failure, Memory, Speed, Summary
+from glmlaunch.core.setup import BuildFile, Gpu, Setup
+from glmlaunch.gate.decision import History, decide, pick_variant
+
+TABLE = FlagTable([FlagSpec(("-ub", "--ubatch-size"), 1), FlagSpec(("-a", "--alias"), 1, env="LLAMA_ARG_ALIAS")])
+SETUP = Setup(
+    flags=(("-ub", "512"),),
+    build=(BuildFile(role="executable", path="/a/llama-server", size=1, sha256="aa"),),
+    gpus=(Gpu(device="CUDA0", name="Card", total_mib=32000, uuid="GPU-1"),),
+)
+
+
+def record(number, cause=None, *, depth=2048, free=32000, peak=20000, **fields):
+    known = {
+        "id": f"{number:02}",
+        "kind": "probe",
+        "rung": "4096/0/f16+none",
+        "outcome": "interrupted" if cause == "interrupted" else "fail" if cause else "pass",
+        "failure": cause and Failure(cause=cause, message=cause),
+        "coverage": Coverage(prompt_tokens=depth, slots=1),
+        "memory": Memory(devices=(DeviceMemory(name="CUDA0", vram_mib=peak, free_mib=free),)),
+        "setup": SETUP,
+        "speed": Speed(),
+    }
+    return Summary(**known | fields)
+
+
+def changed(**parts):
+    return SETUP.model_copy(update=parts)
+
+
+@pytest.mark.parametrize(
+    ("records", "deciding", "admitted"),
+    [
+        ([record(1), record(2)], "02", True),
+        ([record(1), record(2, "crash")], "02", False),
+        ([record(1, "crash"), record(2)], "02", True),
+        ([record(1), record(2, "interrupted")], "01", True),
+        ([record(1), record(2, "kv-cache", free=15000)], "01", True),
+        ([record(1), record(2, "kv-cache")], "02", False),
+        ([record(1), record(2, "crash", free=15000)], "02", False),
+        ([record(1, "crash", depth=30000), record(2)], "01", False),
+        ([record(1, "crash", depth=30000), record(2), record(3, depth=30000)], "03", True),
+        ([record(1), record(2, "audit", kind="audit")], "01", False),
+        ([record(1), record(2, "audit", kind="audit"), record(3)], "03", False),
+        ([record(1), record(2, "audit", kind="audit"), record(3, kind="audit")], "01", True),
+        ([record(1), record(2, "crash", setup=changed(flags=()))], "01", True),
+        ([record(1, kind="audit")], None, False),
+        ([record(1, "interrupted")], None, False),
+    ],
+)
+def test_which_record_decides(records, deciding, admitted):
+    decision = decide(History(tuple(records)), SETUP, TABLE)
+    assert (decision.record and decision.record.id, decision.admitted) == (deciding, admitted)
+
+
+def test_a_damaged_record_blocks_older_ones_only():
+    damaged = (Damaged(id="02", problem="cut"),)
+    assert not decide(History((record(1),), damaged), SETUP, TABLE).admitted
+    assert decide(History((record(1), record(3)), damaged), SETUP, TABLE).admitted
+
+
+def test_the_need_is_the_highest_peak_of_any_pass():
+    assert decide(History((record(1, peak=20100), record(2, peak=20000))), SETUP, TABLE).need_mib == (20100,)
+
+
+@pytest.mark.parametrize(
+    "now",
+    [
+        changed(flags=(("--ubatch-size", "512"),)),
+        changed(flags=(("-a", "mine"), ("-ub", "512"))),
+        changed(env={"LLAMA_ARG_ALIAS": "mine", "LD_LIBRARY_PATH": "/b", "LLAMA_API_KEY": "***"}),
+        changed(build=(BuildFile(role="executable", path="/moved/llama-server", size=1, sha256="aa"),)),
+        changed(gpus=(Gpu(device="CUDA0", name="Card", total_mib=32000, uuid="GPU-2"),)),
+        changed(system={"driver": "newer"}),
+    ],
+)
+def test_what_does_not_bind(now):
+    assert decide(History((record(1),)), now, TABLE).admitted
+
+
+@pytest.mark.parametrize(
+    ("now", "part"),
+    [
+        (changed(flags=(("-ub", "1024"),)), "flag"),
+        (changed(flags=(("-ub", "512"), ("--flag-of-tomorrow",))), "flag"),
+        (changed(env={"GGML_CUDA_DISABLE_GRAPHS": "1"}), "variable"),
+        (changed(wrapper=("/usr/bin/numactl", "--interleave=all")), "wrapper"),
+        (changed(gpus=(Gpu(device="CUDA0", name="Card", total_mib=24000),)), "gpu"),
+        (changed(build=(BuildFile(role="executable", path="/a/llama-server", size=1, sha256="bb"),)), "build"),
+    ],
+)
+def test_what_binds(now, part):
+    decision = decide(History((record(1),)), now, TABLE)
+    assert not decision.admitted
+    assert [difference.part for difference in decision.differences] == [part]
+
+
+def test_a_reported_record_admits_only_when_trusted_and_matching():
+    history = History((record(1, reported=True, setup=Setup(build=SETUP.build)),))
+    assert not decide(history, SETUP, TABLE).admitted
+    assert decide(history, SETUP, TABLE, trust_reported=True).admitted
+    assert not decide(history, changed(build=()), TABLE, trust_reported=True).admitted
+
+
+def test_a_failed_probe_outweighs_a_reported_pass():
+    history = History((record(1, "crash"), record(2, reported=True)))
+    assert not decide(history, SETUP, TABLE, trust_reported=True).admitted
+
+
+@pytest.mark.parametrize(("runs", "winner"), [([13.0, 13.1], "mtp"), ([9.0, 12.5], "none"), ([7.0, 7.1], "none")])
+def test_speculation_must_be_faster_beyond_noise(runs, winner):
+    def variant(spec, speeds):
+        speed = Speed(decode_tps=sum(speeds) / 2, by_prompt={"code": speeds, "prose": speeds})
+        return record(1, rung=f"4096/0/f16+{spec}", speed=speed)
+
+    assert pick_variant([variant("none", [10.0, 10.1]), variant("mtp", runs)])[0].rung.endswith(winner)
