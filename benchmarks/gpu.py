@@ -22,10 +22,10 @@ from pathlib import Path
 
 from benchmarks import gpu_speed
 from benchmarks.harness import GLMLAUNCH, Targets, medians, timed
+from glmlaunch.core.target import parse_target
 from glmlaunch.demo.model import write_twin
 from glmlaunch.engine.llamacpp.projection import projection_log
 from glmlaunch.host.gpu import nvml
-from glmlaunch.launch.targets import parse_target
 from tests.support.box import Box
 
 FREE_MIB = 32100

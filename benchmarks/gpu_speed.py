@@ -11,8 +11,8 @@ from benchmarks import sampling
 from benchmarks.harness import GLMLAUNCH
 from glmlaunch.core.flags import Flag
 from glmlaunch.core.stats import speed_ratio
+from glmlaunch.core.target import parse_target
 from glmlaunch.demo.model import Geometry, tensor_values, write_model
-from glmlaunch.launch.targets import parse_target
 from glmlaunch.probe import prompts
 from glmlaunch.probe.session import Session
 

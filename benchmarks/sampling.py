@@ -5,7 +5,7 @@ import sys
 
 from benchmarks.harness import Targets, scratch_box
 from glmlaunch.core.stats import t95
-from glmlaunch.launch.targets import parse_target
+from glmlaunch.core.target import parse_target
 from glmlaunch.probe import prompts
 from glmlaunch.probe.monitor import MemoryMonitor
 from glmlaunch.probe.session import Session

@@ -10,16 +10,26 @@ if TYPE_CHECKING:
     from glmlaunch.core.rung import Rung
     from glmlaunch.errors import BadInput, GlmlaunchError, Mismatch, NotNow, Refused
     from glmlaunch.home import Home
-    from glmlaunch.launch.admission import Launch, Verification, admit, verify
+    from glmlaunch.launch.admission import Launch, admit
     from glmlaunch.launch.ladder import Row, ladder
     from glmlaunch.launch.launcher import Launcher
+    from glmlaunch.launch.verification import Verification, verify
 
 __all__ = [
     "BadInput", "Flag", "GlmlaunchError", "Home", "Launch", "Launcher", "Mismatch", "NotNow", "Refused", "Row",
     "Rung", "Verification", "__version__", "admit", "ladder", "verify",
 ]  # fmt: skip
 
-_MODULES = ("errors", "core.flags", "core.rung", "home", "launch.launcher", "launch.admission", "launch.ladder")
+_MODULES = (
+    "errors",
+    "core.flags",
+    "core.rung",
+    "home",
+    "launch.launcher",
+    "launch.admission",
+    "launch.ladder",
+    "launch.verification",
+)
 
 
 def __getattr__(name: str) -> Any:

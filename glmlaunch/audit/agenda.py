@@ -34,7 +34,10 @@ class Text:
 
 
 class Agenda:
-    """`own_window` and `slots` are the speculating server's, if known. What both must answer fits in `window`."""
+    """What one audit asks.
+
+    `own_window` and `slots` are the speculating server's, if known. What both must answer fits in `window`.
+    """
 
     def __init__(
         self, options: Options, window: int | None, slots: int | None, plain_window: int | None = None

@@ -6,21 +6,24 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from glmlaunch.audit.checks.speed import is_significant
 from glmlaunch.audit.prompts import OWN
 from glmlaunch.audit.shares import Share, shares_differ
 from glmlaunch.core.flags import FlagTable
 from glmlaunch.core.measurement import PROMPT_KINDS, Measurement, Memory, Sample
 from glmlaunch.core.rung import Rung
 from glmlaunch.core.stats import median, speed_ratio
+from glmlaunch.core.target import parse_target
+from glmlaunch.engine.llamacpp.flags import BY_NAME
 from glmlaunch.errors import BadInput, GlmlaunchError, Refused
 from glmlaunch.gate.differences import Difference, differences, system_differences
+from glmlaunch.gate.speed import is_clear
 from glmlaunch.home import Home
+from glmlaunch.home.records import read_measurement
 from glmlaunch.host.files import file_error
-from glmlaunch.launch.admission import settle
 from glmlaunch.launch.ladder import row
 from glmlaunch.launch.launcher import Launcher
-from glmlaunch.launch.targets import candidates, parse_target
+from glmlaunch.launch.standing import assess
+from glmlaunch.launch.targets import candidates
 
 _SHORTEST_ID_PART = 6
 # A process's VRAM drifts by this much from one load to the next.
@@ -29,7 +32,7 @@ _VRAM_NOISE_MIB = 16
 
 @dataclass(frozen=True)
 class Subject:
-    """`measurement` gives the figures, and `audit` the divergence."""
+    """One side of a comparison. `measurement` gives the figures, and `audit` the divergence."""
 
     profile: str | None
     id: str
@@ -127,7 +130,7 @@ def _is_name(home: Home, profile: str, typed: str) -> bool:
 
 def _from_file(home: Home, path: Path) -> Subject:
     try:
-        measurement = Measurement.from_toml(path.read_bytes(), path)
+        measurement = read_measurement(path, home.salt)
     except OSError as error:
         raise BadInput(file_error("read", path, error).message, "Name a file below measurements/.") from None
     parents = path.resolve().parents
@@ -150,7 +153,7 @@ def _from_id(home: Home, profiles: Sequence[str], part: str) -> Subject | None:
 
 def _from_rung(launcher: Launcher, typed: str) -> Subject:
     """The record that `rungs` shows, with the newest audit of the same setup."""
-    target = settle(launcher, parse_target(launcher.profile, typed))
+    target = assess(launcher, parse_target(launcher.profile, typed)).target
     target = next(iter(candidates(launcher, target)), target)
     audits = [record for record in reversed(launcher.history(target).records) if record.verdict]
     record = row(launcher, target).record or next(iter(audits), None)
@@ -172,7 +175,7 @@ def flag_table(home: Home, subjects: Sequence[Subject]) -> FlagTable:
         with contextlib.suppress(GlmlaunchError):
             if subject.profile:
                 return Launcher(home, subject.profile).build.table
-    return FlagTable()
+    return BY_NAME
 
 
 def compare(a: Subject, b: Subject, table: FlagTable) -> dict[str, Any]:
@@ -244,7 +247,7 @@ def _speed(
     bare = medians[1] / medians[0] if medians[0] and medians[1] else None
     return {
         "depth": depth,
-        **_pair(medians, bool(ratio and is_significant(ratio))),
+        **_pair(medians, bool(ratio and ratio.significant and is_clear(ratio))),
         "ratio": ratio.value if ratio else bare,
         "interval": [ratio.low, ratio.high] if ratio and ratio.low is not None else None,
     }

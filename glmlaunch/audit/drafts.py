@@ -4,10 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from glmlaunch.audit.agenda import Text
-from glmlaunch.audit.checks.speed import by_name, gain, is_significant, speeds
+from glmlaunch.audit.checks.speed import by_name, gain, speeds
 from glmlaunch.audit.reply import Reply, first_difference
 from glmlaunch.core.rung import Rung
 from glmlaunch.core.stats import speed_ratio
+from glmlaunch.gate.speed import is_clear
 
 Replies = Mapping[Text, Reply]
 
@@ -32,5 +33,5 @@ def compare_lengths(results: Mapping[Rung, Replies | str], plain: Replies) -> di
     return {
         "draft_lengths": rows,
         "best_draft": ranked[0][1] if ranked else None,
-        "best_draft_significant": bool(lead and is_significant(lead)),
+        "best_draft_significant": bool(lead and lead.significant and is_clear(lead)),
     }

@@ -34,7 +34,7 @@ class Request:
 
 
 class Endpoint(ABC):
-    """`window` and `slots` are None where the server does not tell."""
+    """A server under audit. `window` and `slots` are None where the server does not tell."""
 
     def __init__(self, client: Client, window: int | None, slots: int | None, model: str | None = None) -> None:
         self.client = client

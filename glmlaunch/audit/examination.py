@@ -43,7 +43,10 @@ class Side:
 
 
 class Examination:
-    """`after` is work that follows both servers' turns. `idle_is_free` where only n-grams are known to draft."""
+    """One audit's questions to both servers, and its verdict.
+
+    `after` is work that follows both servers' turns. `idle_is_free` where only n-grams are known to draft.
+    """
 
     def __init__(self, agenda: Agenda, meter: Meter, *, idle_is_free: bool = False) -> None:
         self.agenda, self.meter, self.idle_is_free = agenda, meter, idle_is_free

@@ -16,7 +16,7 @@ LEAST_POSITIONS = 1024
 
 @dataclass(frozen=True)
 class Options:
-    """`questions` replace the built-in open-ended ones. `drafts` are the draft lengths to compare."""
+    """How to audit. `questions` replace the built-in open-ended ones. `drafts` are the draft lengths to compare."""
 
     checks: frozenset[str] = frozenset(CHECKS)
     questions: tuple[Question, ...] = ()

@@ -22,7 +22,7 @@ _FORMS = 'A line is "text", {"prompt": "text"} or {"messages": [{"role": "user",
 
 @dataclass(frozen=True)
 class Question:
-    """`messages` are (role, content) pairs."""
+    """One chat prompt. `messages` are (role, content) pairs."""
 
     kind: str
     messages: tuple[tuple[str, str], ...]

@@ -16,22 +16,21 @@ from glmlaunch.audit.openai import OpenAI
 from glmlaunch.audit.options import Options
 from glmlaunch.audit.prompts import PASSAGES
 from glmlaunch.audit.result import Report
-from glmlaunch.core.flags import MASK
+from glmlaunch.core.secrets import keys_in, without
 from glmlaunch.engine.client import Client, RequestFailed
-from glmlaunch.errors import BadInput, GlmlaunchError, NotNow
+from glmlaunch.errors import BadInput, ErrorKind, GlmlaunchError, NotNow
 from glmlaunch.host.files import file_error
 from glmlaunch.probe.pace import Pace
 from glmlaunch.progress import SILENT, Progress
 from glmlaunch.text import decode
 
 KEY_VARIABLE, REFERENCE_KEY_VARIABLE = "LLAMA_API_KEY", "GLMLAUNCH_REFERENCE_API_KEY"
-_SHORTEST_SECRET = 4
 _ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/models", "/v1", "/completion", "/health")
 
 
 @dataclass(frozen=True)
 class Address:
-    """`url` is safe to show. `login` is the `user:password@` that was typed in it."""
+    """A server to audit. `url` is safe to show. `login` is the `user:password@` that was typed in it."""
 
     url: str
     login: str = field(default="", repr=False)
@@ -62,7 +61,7 @@ class Address:
     @property
     def secrets(self) -> list[str]:
         password = self.login.rstrip("@").rpartition(":")[2]
-        return [word for word in (self.key or "", password, unquote(password)) if len(word) >= _SHORTEST_SECRET]
+        return [self.key or "", password, unquote(password)]
 
 
 def read_key(path: Path | None, environ: Mapping[str, str], variable: str) -> str | None:
@@ -70,10 +69,9 @@ def read_key(path: Path | None, environ: Mapping[str, str], variable: str) -> st
     if path is None:
         return environ.get(variable, "").split(",")[0].strip() or None
     try:
-        lines = decode(path.read_bytes(), path).splitlines()
+        keys = keys_in(decode(path.read_bytes(), path))
     except OSError as error:
         raise BadInput(file_error("read", path, error).message, "Name a file whose first line is the key.") from None
-    keys = [line.strip() for line in lines if line.strip() and not line.startswith("#")]
     if not keys:
         raise BadInput(f"{path} holds no key.", "Put the key on its first line.")
     return keys[0]
@@ -100,14 +98,14 @@ def audit_url(
                 server.slots = slots or server.slots
             report = _examine(address.url, servers[0], servers[1] if reference else None, options, progress)
     except GlmlaunchError as error:
-        error.args = (message := _masked(error.message, secrets),)
+        error.args = (message := without(secrets, error.message),)
         error.message = message
         raise
     # A server can quote the key in an error.
     for name, check in report.checks.items():
-        figures = json.loads(_masked(json.dumps(check.figures), [json.dumps(word)[1:-1] for word in secrets]))
-        report.checks[name] = replace(check, detail=_masked(check.detail, secrets), figures=figures)
-    report.doubts = [_masked(doubt, secrets) for doubt in report.doubts]
+        figures = json.loads(without([json.dumps(word)[1:-1] for word in secrets], json.dumps(check.figures)))
+        report.checks[name] = replace(check, detail=without(secrets, check.detail), figures=figures)
+    report.doubts = [without(secrets, doubt) for doubt in report.doubts]
     return report
 
 
@@ -182,7 +180,7 @@ def _unusable(address: Address, error: RequestFailed) -> GlmlaunchError:
         return BadInput(
             f"{address.url} {'refuses the key' if address.key or address.login else 'wants a key'}.",
             f"Put it in {KEY_VARIABLE} or --api-key-file; the reference's, if another, in {REFERENCE_KEY_VARIABLE}.",
-            kind="key",
+            kind=ErrorKind.KEY,
         )
     if error.status in (None, 502, 503, 504):
         return NotNow(f"{address.url}{error.message}.", "Check the address, and that the server has loaded its model.")
@@ -190,9 +188,3 @@ def _unusable(address: Address, error: RequestFailed) -> GlmlaunchError:
         f"{address.url} completes no text: {error.message}.",
         "Give the server's base address, and with --model the model's name if it needs one.",
     )
-
-
-def _masked(text: str, secrets: list[str]) -> str:
-    for secret in secrets:
-        text = text.replace(secret, MASK)
-    return text

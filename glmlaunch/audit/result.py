@@ -10,7 +10,10 @@ Status = Literal["pass", "warn", "fail", "skipped"]
 
 @dataclass(frozen=True)
 class Check:
-    """`tried` marks a skipped check that ran and could have failed; one that did not lifts no veto."""
+    """The result of one check.
+
+    `tried` marks a skipped check that ran and could have failed; one that did not lifts no veto.
+    """
 
     status: Status
     detail: str
@@ -32,7 +35,10 @@ def plain_does_too(fault: str, figures: dict[str, Any] | None = None) -> Check:
 
 @dataclass
 class Report:
-    """`doubts` are reasons why the audit says less than it should. `standing` are earlier failures not lifted."""
+    """The result of an audit.
+
+    `doubts` are reasons why the audit says less than it should. `standing` are earlier failures not lifted.
+    """
 
     subject: str
     checks: dict[str, Check]

@@ -13,19 +13,18 @@ from glmlaunch.audit.examination import Examination
 from glmlaunch.audit.meter import Meter, Work
 from glmlaunch.audit.options import Options
 from glmlaunch.audit.result import Report
-from glmlaunch.core import roles
+from glmlaunch.core.flags import Role
 from glmlaunch.core.measurement import ALLOCATION_CAUSES, Audit, Failure
 from glmlaunch.core.rung import MTP, PLAIN, Rung
-from glmlaunch.core.selection import Target
+from glmlaunch.core.target import Target, target_for
 from glmlaunch.errors import BadInput, GlmlaunchError, RunFailed
 from glmlaunch.gate.differences import differences
 from glmlaunch.host.lock import measuring_lock
-from glmlaunch.launch.checks import dropped_warning
 from glmlaunch.launch.launcher import Launcher, Prepared
-from glmlaunch.launch.targets import candidates, resolve, variant
+from glmlaunch.launch.targets import candidates, resolve
 from glmlaunch.probe.pace import Pace, nearest_timing
 from glmlaunch.probe.run import require_known_need
-from glmlaunch.probe.session import INTERRUPTED, ServerFailed, Session
+from glmlaunch.probe.session import INTERRUPTED, Findings, ServerFailed, Session
 from glmlaunch.progress import SILENT, Progress
 
 # In a skipped check: the audit in which it failed, for as long as no audit has run it again.
@@ -33,37 +32,32 @@ FAILED_IN = "failed_in"
 
 
 def speculative_target(launcher: Launcher, typed: str | None) -> Target:
-    """With speculation left open: the one variant that has any, else +mtp."""
+    """With speculation left open: the one measured launch that has any, else +mtp."""
     target = resolve(launcher, typed)
     if target.rung.spec is None:
         known = [one for one in candidates(launcher, target) if one.rung.speculation.types]
         if len(known) > 1:
             names = ", ".join(one.typed for one in known)
-            raise BadInput(f"{target.rung} has several variants with speculation.", f"Name one: {names}.")
-        target = known[0] if known else variant(launcher.profile, target, target.rung.with_spec(MTP))
+            raise BadInput(f"{target.rung} has several kinds of speculation.", f"Name one: {names}.")
+        target = known[0] if known else target_for(launcher.profile, target.rung.with_spec(MTP), target.name)
     if not target.rung.speculation.types:
         raise BadInput(
             f"{target.rung} has no speculation to audit.",
-            f"Name a variant that has, such as {target.rung.triple}+mtp or {target.rung.triple}+ngram-simple.",
+            f"Name a rung that has, such as {target.rung.triple}+mtp or {target.rung.triple}+ngram-simple.",
         )
     return target
 
 
 def without_speculation(prepared: Prepared) -> Prepared:
     """The same launch in all else, whichever name's `args` it has."""
-    names = [
-        spec.name
-        for spec in prepared.command.table
-        if roles.is_draft_flag(spec.names)
-        or any(name.startswith(("--spec-", "--no-spec-", "--lookup-cache-")) for name in spec.names)
-    ]
+    names = prepared.command.table.with_role(Role.SPECULATION)
     target = replace(prepared.target, rung=prepared.target.rung.with_spec(PLAIN))
     return replace(prepared, target=target, command=prepared.command.without(names))
 
 
 def audit_rung(launcher: Launcher, target: Target, options: Options, progress: Progress = SILENT) -> Report:
     """A failed audit is returned like a passed one. A refusal, or a rung that does not load, is raised."""
-    if warning := dropped_warning(launcher):
+    if warning := launcher.dropped_warning():
         progress.warn(warning)
     with measuring_lock(launcher.home.environ):
         return _RungAudit(launcher, target, options, progress).run()
@@ -161,7 +155,7 @@ class _RungAudit:
     def _abandon(self, failure: Failure) -> RunFailed:
         """Keep the log, in a record that decides nothing."""
         session = self.sessions[0]
-        measurement = session.measurement("audit", failure, outcome="interrupted")
+        measurement = session.measurement("audit", Findings(failure, abandoned=True))
         record = self.launcher.records.add(measurement, session.server.log)
         return RunFailed(
             f"{self.target.rung} could not be audited: {failure.message}.\n"
@@ -197,13 +191,13 @@ class _RungAudit:
 
     def _store(self, report: Report) -> None:
         failure = Failure(cause="audit", message="; ".join(report.failures)) if report.failures else None
-        measurement = self.sessions[0].measurement(
-            "audit",
+        findings = Findings(
             failure,
             audit=Audit(verdict=report.verdict, checks=report.to_json()["checks"]),
             samples=self.exam.samples,
             coverage=self.exam.coverage,
             warnings=[*report.doubts, *self.agenda.warnings],
         )
+        measurement = self.sessions[0].measurement("audit", findings)
         log = "".join(f"==== {each.prepared.target.rung} ====\n{each.server.log}" for each in self.sessions)
         report.measurement = self.launcher.records.add(measurement, log).id

@@ -15,11 +15,11 @@ from glmlaunch.cli.audit_view import show_report
 from glmlaunch.cli.options import HomeOption, JsonOption, ProfileArgument, RungArgument, profile_and_rung, server_flags
 from glmlaunch.cli.probe import TimeoutOption
 from glmlaunch.cli.progress import showing_progress
-from glmlaunch.core.selection import Target
-from glmlaunch.errors import BadInput, RunFailed
+from glmlaunch.core.target import Target
+from glmlaunch.errors import BadInput, ErrorKind, RunFailed
 from glmlaunch.home import Home
-from glmlaunch.launch.admission import refusal
 from glmlaunch.launch.launcher import Launcher
+from glmlaunch.launch.standing import assess
 from glmlaunch.probe.session import DEFAULT_TIMEOUT_S
 
 _RUNNING = "Servers that are already up"
@@ -87,7 +87,7 @@ def audit(
         for_url |= {"--reference-model": reference_model}
         _refuse({**for_url, "--window": window, "--slots": slots}, "goes with --url", "Add --url, or leave it out.")
         if any("://" in word for word in (profile or "", rung or "")):
-            raise BadInput("An address is not a profile or a rung.", "Put --url before it.", kind="usage")
+            raise BadInput("An address is not a profile or a rung.", "Put --url before it.", kind=ErrorKind.USAGE)
         name, typed = profile_and_rung(place, profile, rung)
         launcher = Launcher(place, name, flags=flags)
         target = speculative_target(launcher, typed)
@@ -120,16 +120,16 @@ def audit(
 def _refuse(given: Mapping[str, object], why: str, hint: str) -> None:
     for name, value in given.items():
         if value is not None:
-            raise BadInput(f"{name} {why}.", hint, kind="usage")
+            raise BadInput(f"{name} {why}.", hint, kind=ErrorKind.USAGE)
 
 
 def _closing(launcher: Launcher, target: Target, report: Report) -> list[str]:
     """Where the record is, and what `serve` will now do."""
     lines = [f"Recorded: {launcher.records.path(target.rung, str(report.measurement))}"]
-    error = refusal(launcher, target)
+    error = assess(launcher, target).refusal
     if error is None:
         return [*lines, f"Start it: {launcher.command_line('serve', target)}"]
-    if error.kind == "audit-failed":
+    if error.kind == ErrorKind.AUDIT_FAILED:
         return [*lines, f"`serve` now refuses {target.rung}.", error.hint]
     if report.verdict == "fail":
         return [*lines, f"`serve` will refuse {target.rung} in this setup until an audit passes."]

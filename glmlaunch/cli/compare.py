@@ -11,7 +11,7 @@ from rich.text import Text
 from glmlaunch.audit import comparison
 from glmlaunch.cli import output, render
 from glmlaunch.cli.options import HomeOption, JsonOption, complete_profile
-from glmlaunch.errors import BadInput
+from glmlaunch.errors import BadInput, ErrorKind
 from glmlaunch.home import Home
 
 Figures = Mapping[str, Any]
@@ -62,7 +62,7 @@ def _sides(words: Sequence[str]) -> list[tuple[str | None, str]]:
     raise BadInput(
         "compare takes two rungs or two measurements.",
         "For example: glmlaunch compare PROFILE 32k/92/q5_1+none 32k/92/q5_1+mtp",
-        kind="usage",
+        kind=ErrorKind.USAGE,
     )
 
 

@@ -7,7 +7,7 @@ import typer
 
 from glmlaunch.cli import output
 from glmlaunch.cli.options import HomeOption, JsonOption, ProfileArgument
-from glmlaunch.errors import BadInput, did_you_mean
+from glmlaunch.errors import BadInput, ErrorKind, did_you_mean
 from glmlaunch.home import Home
 from glmlaunch.launch.launcher import Launcher
 
@@ -35,7 +35,7 @@ def export(
         raise BadInput(
             f"'{format_name}' is not a format to export.",
             f"{did_you_mean(kind, FORMATS)}Write glmlaunch export FORMAT [PROFILE], with one of: {', '.join(FORMATS)}.",
-            kind="usage",
+            kind=ErrorKind.USAGE,
         )
     place = Home(home)
     if kind == "llama-swap":

@@ -13,7 +13,7 @@ import typer
 
 from glmlaunch.cli import output
 from glmlaunch.cli.options import HomeOption, JsonOption
-from glmlaunch.errors import BadInput
+from glmlaunch.errors import BadInput, ErrorKind
 from glmlaunch.home import Home
 from glmlaunch.text import decode
 
@@ -81,7 +81,7 @@ def import_(
 def _settings(typed: Sequence[str]) -> dict[str, str]:
     if not all(re.match(r"[\w.-]+=", pair) for pair in typed):
         # What was typed may be a secret, so it is not repeated.
-        raise BadInput("A --set is not NAME=VALUE.", "Write it as in --set MODEL=/srv/m.gguf.", kind="usage")
+        raise BadInput("A --set is not NAME=VALUE.", "Write it as in --set MODEL=/srv/m.gguf.", kind=ErrorKind.USAGE)
     return dict(pair.partition("=")[::2] for pair in typed)
 
 
@@ -89,7 +89,9 @@ def _reader(file: Path | None, pid: int | None, settings: dict[str, str], home: 
     from glmlaunch.importer.read import limits, read_file, read_process, read_text
 
     if (file is None) == (pid is None):
-        raise BadInput("import takes either a file or --pid.", "Give FILE, - for stdin, or --pid N.", kind="usage")
+        raise BadInput(
+            "import takes either a file or --pid.", "Give FILE, - for stdin, or --pid N.", kind=ErrorKind.USAGE
+        )
     if pid is not None:
         return lambda table: read_process(pid, settings=settings, environ=home.environ, table=table)
     assert file

@@ -11,7 +11,8 @@ import typer
 
 from glmlaunch.cli import output
 from glmlaunch.core.flags import split_words
-from glmlaunch.errors import BadInput, GlmlaunchError, did_you_mean
+from glmlaunch.engine.llamacpp.flags import BY_NAME
+from glmlaunch.errors import BadInput, ErrorKind, GlmlaunchError, did_you_mean
 from glmlaunch.version import __version__
 
 # Each group's commands, with the module of glmlaunch.cli that has the function of that name.
@@ -84,13 +85,15 @@ def _run(words: list[str], server_words: list[str]) -> int:
         raise BadInput(f"{name} takes no llama-server flags after --.", "Put them in the profile's [args].")
     app = build_app([name], completion=False) if name in COMMANDS else build_app()
     try:
-        status = app(words or ["--help"], prog_name="glmlaunch", standalone_mode=False, obj=split_words(server_words))
+        status = app(
+            words or ["--help"], prog_name="glmlaunch", standalone_mode=False, obj=split_words(server_words, BY_NAME)
+        )
     except typer.TyperException as error:
         message = error.format_message()
         stray = "No such option" in message and name in TAKES_SERVER_FLAGS
         after = "Flags for llama-server go after --. " if stray else ""
         see = f"glmlaunch {name} --help" if name in COMMANDS else "glmlaunch --help"
-        raise BadInput(message, f"{after}See {see}.", kind="usage") from None
+        raise BadInput(message, f"{after}See {see}.", kind=ErrorKind.USAGE) from None
     return status if isinstance(status, int) else 0
 
 
@@ -108,7 +111,9 @@ def main() -> None:
             raise KeyboardInterrupt
         sys.stdout.flush()
     except (KeyboardInterrupt, typer.Abort):
-        output.error(GlmlaunchError("Interrupted.", "What was recorded before is kept.", kind="interrupted"), as_json)
+        output.error(
+            GlmlaunchError("Interrupted.", "What was recorded before is kept.", kind=ErrorKind.INTERRUPTED), as_json
+        )
         status = 128 + Stopped.signal_number
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -130,5 +135,7 @@ def _as_known(error: Exception) -> GlmlaunchError:
     if isinstance(error, OSError):
         return file_error("use", error.filename or "a file", error)
     return GlmlaunchError(
-        f"glmlaunch has a bug ({type(error).__name__}).", "Run it with GLMLAUNCH_DEBUG=1 and report that.", kind="bug"
+        f"glmlaunch has a bug ({type(error).__name__}).",
+        "Run it with GLMLAUNCH_DEBUG=1 and report that.",
+        kind=ErrorKind.BUG,
     )

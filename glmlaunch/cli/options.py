@@ -9,7 +9,7 @@ import typer
 
 from glmlaunch.core.flags import Flag
 from glmlaunch.core.profile import match_name
-from glmlaunch.errors import BadInput, GlmlaunchError, did_you_mean
+from glmlaunch.errors import BadInput, ErrorKind, GlmlaunchError, did_you_mean
 from glmlaunch.home import Home
 
 # As seconds, about the most that poll(2) can wait.
@@ -33,7 +33,7 @@ def profile_and_rungs(home: Home, words: Sequence[str | None]) -> tuple[str, lis
         raise BadInput(
             f"There is no profile or rung named '{typed[0]}' in {home.path}.",
             f"{did_you_mean(typed[0], [*names, *profile.rungs])}The profile here is {names[0]}.",
-            kind="no-profile",
+            kind=ErrorKind.NO_PROFILE,
         )
     return home.profile_name(typed[0]), typed[1:]
 
@@ -41,7 +41,7 @@ def profile_and_rungs(home: Home, words: Sequence[str | None]) -> tuple[str, lis
 def profile_and_rung(home: Home, profile: str | None, rung: str | None) -> tuple[str, str | None]:
     name, rungs = profile_and_rungs(home, [profile, rung])
     if len(rungs) > 1:
-        raise BadInput(f"{' and '.join(rungs)} are two rungs.", "Name one.", kind="usage")
+        raise BadInput(f"{' and '.join(rungs)} are two rungs.", "Name one.", kind=ErrorKind.USAGE)
     return name, rungs[0] if rungs else None
 
 

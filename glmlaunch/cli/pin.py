@@ -9,7 +9,7 @@ from glmlaunch.cli import output
 from glmlaunch.cli.options import HomeOption, JsonOption, ProfileArgument
 from glmlaunch.cli.probe import QuickOption, StopUnitOption, TimeoutOption, TokensOption
 from glmlaunch.cli.use import RestartOption, choice_json
-from glmlaunch.errors import BadInput
+from glmlaunch.errors import BadInput, ErrorKind
 from glmlaunch.home import Home
 from glmlaunch.probe.run import Options
 from glmlaunch.probe.session import DEFAULT_TIMEOUT_S
@@ -40,9 +40,11 @@ def pin(
     from glmlaunch.service.switch import Switch
 
     if update and off:
-        raise BadInput("--update moves the pin, and --off ends it.", "Give one of them.", kind="usage")
+        raise BadInput("--update moves the pin, and --off ends it.", "Give one of them.", kind=ErrorKind.USAGE)
     if stop_unit and not update:
-        raise BadInput("--stop-unit is for the probe of --update.", "Use --restart to run the copy now.", kind="usage")
+        raise BadInput(
+            "--stop-unit is for the probe of --update.", "Use --restart to run the copy now.", kind=ErrorKind.USAGE
+        )
     place = operator.as_owner(Home(home))
     name = place.profile_name(profile)
     launch = refusal = None

@@ -22,7 +22,7 @@ from glmlaunch.errors import BadInput
 from glmlaunch.home import Home
 from glmlaunch.launch.ladder import Row, ladder
 from glmlaunch.launch.launcher import Launcher
-from glmlaunch.launch.targets import expand_open, parse_target
+from glmlaunch.launch.targets import measurable
 from glmlaunch.planner.arithmetic import CAUTIOUS_DRAFT_MIB, CAUTIOUS_RAM_MIB, CAUTIOUS_VRAM_MIB, Prediction
 from glmlaunch.planner.frontier import Frontier, Kv
 from glmlaunch.planner.predict import DEFAULT_HEADROOM_MIB, Planner
@@ -79,8 +79,7 @@ def plan(
     launcher = Launcher(place, name, flags=server_flags(context))
     with showing_progress() as progress:
         planner = Planner(launcher, headroom_mib=headroom, vram_mib=numbers(vram, "--vram"), progress=progress)
-        asked = [parse_target(launcher.profile, text) for text in typed]
-        forecasts = [planner.predict(target) for each in asked for target in expand_open(launcher, each)]
+        forecasts = [planner.predict(target) for text in typed for target in measurable(launcher, text)]
         forecasts = forecasts or Frontier(planner, *axes(contexts, kv_types)).all()
     rows = [row for row in ladder(launcher) if row.record]
     beside = [[row for row in rows if _is_beside(row, forecast, exactly=bool(typed))] for forecast in forecasts]
@@ -105,12 +104,11 @@ def warning_lines(forecasts: Sequence[Prediction]) -> list[str]:
     for forecast in forecasts:
         for warning in forecast.warnings:
             about.setdefault(warning, []).append(str(forecast.rung))
-    return [
-        warning
-        if len(rungs) == len(forecasts)
-        else f"{rungs[0]}{f' and {len(rungs) - 1} more' * (len(rungs) > 1)}: {warning}"
-        for warning, rungs in about.items()
-    ]
+    lines = []
+    for warning, (first, *others) in about.items():
+        which = f"{first} and {len(others)} more" if others else first
+        lines.append(warning if len(others) + 1 == len(forecasts) else f"{which}: {warning}")
+    return lines
 
 
 def room_line(forecast: Prediction) -> str:

@@ -17,15 +17,18 @@ from glmlaunch.cli.options import (
 )
 from glmlaunch.cli.progress import showing_progress
 from glmlaunch.cli.upgrade import show_pairs
-from glmlaunch.errors import BadInput, RunFailed
+from glmlaunch.errors import BadInput, ErrorKind, RunFailed
+from glmlaunch.gate.speed import Contender, fastest
 from glmlaunch.home import Home, operator
+from glmlaunch.host.lock import measuring_lock
 from glmlaunch.launch.launcher import Launcher
 from glmlaunch.launch.new_profile import find_binary
-from glmlaunch.probe.batch import Outcome, jobs_for
+from glmlaunch.probe.batch import Outcome, jobs_for, probe_all
 from glmlaunch.probe.run import Options
 from glmlaunch.probe.session import DEFAULT_TIMEOUT_S
+from glmlaunch.probe.two_builds import side_by_side
 from glmlaunch.probe.workload import DEFAULT_TOKENS
-from glmlaunch.service.upgrade import probe_beside_unit, side_by_side
+from glmlaunch.service.control import room_to_measure
 
 QuickOption = Annotated[bool, typer.Option("--quick", help="Skip the depths; still prefill one full batch.")]
 TokensOption = Annotated[int, typer.Option(metavar="N", min=4, help="Tokens in each speed run.")]
@@ -71,13 +74,14 @@ def probe(
         raise BadInput(
             "No rung to probe was named.",
             f"Name one, such as 32768/0/f16, or pass --stale. See what should fit: {place.command_line('plan', name)}",
-            kind="usage",
+            kind=ErrorKind.USAGE,
         )
     launcher = Launcher(place, name, flags=server_flags(context), binary=binary and find_binary(binary, place))
     options = Options(quick=quick, tokens=tokens, rounds=runs, deep=deep, anyway=anyway, timeout_s=timeout)
     with operator.operating(place, name, sys.argv[1:]), showing_progress() as progress:
         jobs = jobs_for(launcher, typed, options, stale=stale, progress=progress)
-        outcome = probe_beside_unit(launcher, jobs, progress, stop_unit=stop_unit)
+        with measuring_lock(place.environ), room_to_measure(launcher, progress, stop_unit=stop_unit and bool(jobs)):
+            outcome = probe_all(launcher, jobs, progress)
     pairs = side_by_side(launcher, outcome.rows, whole_ladder=stale) if binary else []
     if as_json:
         output.document([each.to_json() for each in pairs or outcome.rows])
@@ -98,8 +102,8 @@ def _show(launcher: Launcher, outcome: Outcome) -> None:
         return
     render.show(render.ladder_table(outcome.rows), *render.ladder_notes(outcome.rows))
     _show_details(launcher, outcome)
-    if admitted := [row for row in outcome.rows if row.admitted]:
-        best = max(admitted, key=lambda row: row.speed.decode_tps or 0)
+    if admitted := [Contender(row.target, row.record) for row in outcome.rows if row.admitted and row.record]:
+        best = fastest(admitted)
         output.say(f"Start it: {launcher.command_line('serve', best.target)}")
 
 

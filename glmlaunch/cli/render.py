@@ -102,7 +102,7 @@ def _ladder_cells(row: Row) -> list[str | Text]:
         status(
             row.status, " (reported)" if reported_failure else " (quick)" if memory and record and record.quick else ""
         ),
-        f"{'~' * from_log}{number(memory.vram_mib if memory and memory.devices else None)}",
+        f"{'~' if from_log else ''}{number(memory.vram_mib if memory and memory.devices else None)}",
         number(memory.ram_mib if memory else None),
         speed(row.speed.decode_tps) + _spread(row),
         speed(row.speed.prefill_tps),

@@ -14,12 +14,12 @@ from glmlaunch.core.measurement import Summary
 from glmlaunch.core.stats import median
 from glmlaunch.errors import GlmlaunchError
 from glmlaunch.home import Home
-from glmlaunch.launch.admission import refusal, settle
-from glmlaunch.launch.ladder import Row, ladder, row, settled_selection
+from glmlaunch.launch.ladder import Row, ladder, row, selected_launch
 from glmlaunch.launch.launcher import Launcher
 from glmlaunch.launch.refusals import figures
+from glmlaunch.launch.standing import assess
 from glmlaunch.launch.targets import candidates, resolve
-from glmlaunch.text import duration, mib
+from glmlaunch.text import counted, duration, mib
 
 _SHOWN_RECORDS = 10
 
@@ -37,7 +37,7 @@ def rungs(profile: ProfileArgument = None, home: HomeOption = None, as_json: Jso
         return
     for name, rows in ladders.items():
         if len(ladders) > 1:
-            render.show(*[""] * (name != names[0]), Text(name, "bold"))
+            render.show(Text(name if name == names[0] else f"\n{name}", "bold"))
         if not rows:
             output.say(f"No rung is measured yet. See what should fit: {place.command_line('plan', name)}")
             continue
@@ -57,13 +57,13 @@ def show(
     place = Home(home)
     name, typed = profile_and_rung(place, profile, rung)
     launcher = Launcher(place, name, flags=server_flags(context))
-    target = settle(launcher, resolve(launcher, typed))
+    target = assess(launcher, resolve(launcher, typed)).target
     if target.rung.spec is None:
         target = next(iter(candidates(launcher, target)), target)
-    standing, error = row(launcher, target, settled_selection(launcher)), refusal(launcher, target)
+    standing, error = row(launcher, target, selected_launch(launcher)), assess(launcher, target).refusal
     history, argv = launcher.history(target), None
     with contextlib.suppress(GlmlaunchError):
-        argv = launcher.prepare(target).command.argv
+        argv = launcher.prepare(target).command.masked_argv
     if as_json:
         more = {
             "profile": name,
@@ -122,8 +122,12 @@ def _figure_lines(standing: Row) -> Iterator[tuple[str, str]]:
         yield "drafts kept", render.percent(speed.acceptance)
     if not record.reported:
         reach = record.coverage
-        parts = [f"a prompt of {reach.prompt_tokens:,} tokens", f"{reach.slots} slot{'s' * (reach.slots > 1)}"]
-        yield "coverage", ", ".join(parts + ["an image"] * reach.image + ["quick"] * record.quick)
+        parts = [f"a prompt of {reach.prompt_tokens:,} tokens", counted(reach.slots, "slot")]
+        if reach.image:
+            parts.append("an image")
+        if record.quick:
+            parts.append("quick")
+        yield "coverage", ", ".join(parts)
     if record.note:
         yield "note", record.note
     if standing.audit:

@@ -17,7 +17,7 @@ from glmlaunch.cli.options import (
     profile_and_rung,
     server_flags,
 )
-from glmlaunch.errors import NotNow
+from glmlaunch.errors import ErrorKind, NotNow
 from glmlaunch.home import Home
 from glmlaunch.host.cache import Cache
 from glmlaunch.launch import admission
@@ -44,12 +44,14 @@ def serve(
 
     Flags after `--` go to the server, and must have been measured like any other.
     """
-    deadline, waiting_for = time.monotonic() + wait, ""
+    deadline, waiting_for = time.monotonic() + wait, None
     while True:
         try:
             place = Home(home)
             if wait and not os.path.isdir(place.path):
-                raise NotNow(f"The home {place.path} is absent.", "Mount its disk, or correct --home.", kind="absent")
+                raise NotNow(
+                    f"The home {place.path} is absent.", "Mount its disk, or correct --home.", kind=ErrorKind.ABSENT
+                )
             name, typed = profile_and_rung(place, profile, rung)
             launcher = Launcher(place, name, flags=server_flags(context), host=host, port=port)
             launch = admission.admit(launcher, typed, strict=not dry_run)
@@ -70,7 +72,7 @@ def serve(
             {
                 "profile": name,
                 "rung": str(launch.rung),
-                "argv": launch.argv,
+                "argv": launch.command.masked_argv,
                 "env": launch.command.masked_env,
                 "measurement": launch.measurement.id,
                 "warnings": launch.warnings,
@@ -81,7 +83,7 @@ def serve(
         )
     elif dry_run:
         variables = [f"{key}={value}" for key, value in launch.command.masked_env.items()]
-        output.say(shlex.join(["env", "-i", "-C", launch.command.cwd, *variables, *launch.argv]))
+        output.say(shlex.join(["env", "-i", "-C", launch.command.cwd, *variables, *launch.command.masked_argv]))
     if not dry_run:
         launch.exec()
 
@@ -98,11 +100,13 @@ def verify(
 
     A taken port or VRAM is only a warning, so this works beside the running server.
     """
+    from glmlaunch.launch import verification
+
     place = Home(home)
     if deep:
         place.cache = Cache(None)
     name, typed = profile_and_rung(place, profile, rung)
-    result = admission.verify(Launcher(place, name, flags=server_flags(context)), typed, deep=deep)
+    result = verification.verify(Launcher(place, name, flags=server_flags(context)), typed, deep=deep)
     if as_json:
         checks = {
             check.name: {

@@ -6,9 +6,10 @@ from rich.text import Text
 
 from glmlaunch.cli import output, render
 from glmlaunch.core.stats import Ratio
+from glmlaunch.gate.speed import is_clear
 from glmlaunch.launch.ladder import Row
 from glmlaunch.launch.launcher import Launcher
-from glmlaunch.service.upgrade import Pair
+from glmlaunch.probe.two_builds import Pair
 
 _HEADERS = ("rung", "build", "status", "VRAM\nMiB", "RAM\nMiB", "decode\ntok/s", "prefill\ntok/s", "drafts\nkept")
 _FIGURES: tuple[Callable[[Row], str], ...] = (
@@ -49,4 +50,4 @@ def _change(ratio: Ratio) -> str:
     if ratio.low is None or ratio.high is None:
         return f"{ratio.value - 1:+.1%}, from too few runs to judge"
     interval = f"{ratio.value - 1:+.1%} ({ratio.low - 1:+.1%} to {ratio.high - 1:+.1%})"
-    return interval if ratio.significant else f"{interval}, not significant"
+    return interval if is_clear(ratio) else f"{interval}, not significant"

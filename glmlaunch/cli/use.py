@@ -15,8 +15,8 @@ from glmlaunch.cli.options import (
     profile_and_rung,
 )
 from glmlaunch.core.rung import parse_ctx
-from glmlaunch.core.selection import Target
-from glmlaunch.errors import BadInput
+from glmlaunch.core.target import Target
+from glmlaunch.errors import BadInput, ErrorKind
 from glmlaunch.home import Home
 
 if TYPE_CHECKING:
@@ -71,7 +71,7 @@ def use(
         raise BadInput(
             "These are several ways to choose a rung.",
             "Give one of RUNG, --previous, --fastest and --longest. The last two take --min-ctx and --headroom.",
-            kind="usage",
+            kind=ErrorKind.USAGE,
         )
     other = place.profile_name(replace) if replace is not None else None
     restart = restart or other is not None
@@ -111,7 +111,7 @@ def _ask(switch: "Switch", as_json: bool) -> Target:
     raise BadInput(
         "\n".join(["No rung was named, and there is no terminal to pick one on. Admitted:", *lines]),
         f"Name one, or pass --fastest or --longest: {example}",
-        kind="no-rung",
+        kind=ErrorKind.NO_RUNG,
     )
 
 

@@ -1,27 +1,72 @@
-"""llama-server's flags: one as it is passed, and the table that a build's `--help` gives."""
+"""A server's flags: one as it is passed, what it is to a launcher, and the table that a build's `--help` gives."""
 
+import enum
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from glmlaunch.core.roles import SECRET_FLAGS
-from glmlaunch.errors import BadInput, did_you_mean
+from glmlaunch.errors import BadInput, ErrorKind, did_you_mean
 
-MASK = "***"
 
-# What replaced the flags that newer builds reject.
-REPLACEMENTS = {
-    "--no-mmap": "--load-mode none",
-    "--mmap": "--load-mode mmap",
-    "--mlock": "--load-mode mmap+mlock",
-    "--direct-io": "--load-mode dio",
-    "-dio": "--load-mode dio",
-    "--draft": "the number in the rung, as in +mtp3",
-    "--draft-n": "the number in the rung, as in +mtp3",
-    "--draft-max": "the number in the rung, as in +mtp3",
-    "--draft-min": "--spec-draft-n-min",
-    "--draft-n-min": "--spec-draft-n-min",
-}
+class Setting(enum.StrEnum):
+    """A flag that glmlaunch reads or sets, by its meaning. A table takes one wherever it takes a spelling."""
+
+    MODEL = enum.auto()
+    DRAFT_MODEL = enum.auto()
+    PROJECTOR = enum.auto()
+    PROJECTOR_ON_CPU = enum.auto()
+    HOST = enum.auto()
+    PORT = enum.auto()
+    ALIAS = enum.auto()
+    API_PREFIX = enum.auto()
+    API_KEY = enum.auto()
+    API_KEY_FILE = enum.auto()
+    CERTIFICATE = enum.auto()
+    VERBOSITY = enum.auto()
+    CONTEXT = enum.auto()
+    SLOTS = enum.auto()
+    UNIFIED_KV = enum.auto()
+    WINDOW_LIMIT = enum.auto()
+    PROMPT_CACHE = enum.auto()
+    BATCH = enum.auto()
+    UBATCH = enum.auto()
+    FLASH_ATTENTION = enum.auto()
+    FIT = enum.auto()
+    DEVICE = enum.auto()
+    DRAFT_DEVICE = enum.auto()
+    GPU_LAYERS = enum.auto()
+    TENSOR_SPLIT = enum.auto()
+    OVERRIDE_TENSOR = enum.auto()
+    LOAD_MODE = enum.auto()
+    LOCK_MEMORY = enum.auto()
+
+
+class Role(enum.Flag):
+    """What a flag is to a launcher. One with no role needs a new probe when it changes, so a new flag is safe."""
+
+    NONE = 0
+    OWNED = enum.auto()  # glmlaunch sets or forbids it
+    HARMLESS = enum.auto()  # it can change without a new probe
+    SECRET = enum.auto()  # it travels in a variable, since every user can read a command line
+    FREE_TEXT = enum.auto()  # its value can hold anything, a key too
+    ACCESS = enum.auto()  # where the server listens, and whom it lets in
+    UNPUBLISHED = enum.auto()  # nobody else's business, so no report has it
+    LOG = enum.auto()
+    CONSTRAINT = enum.auto()  # a default that ends an answer early, and that no request can switch off
+    DRAFT = enum.auto()  # it applies only where a head or model drafts
+    SPECULATION = enum.auto()
+    STRETCHES = enum.auto()  # it can take the window past the model's training context
+    WEIGHTS = enum.auto()
+    INPUT_FILE = enum.auto()
+    INPUT_FOLDER = enum.auto()
+    OUTPUT_FILE = enum.auto()
+    OUTPUT_FOLDER = enum.auto()
+    PATH_LIST = enum.auto()
+    SCALED = enum.auto()  # each path ends in :SCALE
+    INPUT = INPUT_FILE | INPUT_FOLDER
+    OUTPUT = OUTPUT_FILE | OUTPUT_FOLDER
+    PATH = WEIGHTS | INPUT | OUTPUT
 
 
 class Flag(NamedTuple):
@@ -34,7 +79,10 @@ class Flag(NamedTuple):
 
 
 class FlagSpec(NamedTuple):
-    """One flag with all its spellings. `--x` and `--no-x` are two flags, each the other's `opposite`."""
+    """One flag with all its spellings. `--x` and `--no-x` are two flags, each the other's `opposite`.
+
+    `detail` is what to do instead of an owned flag, the variable of a secret one, or what a flag's weights are.
+    """
 
     names: tuple[str, ...]
     value_count: int = 0
@@ -42,11 +90,43 @@ class FlagSpec(NamedTuple):
     env: str = ""
     opposite: str = ""
     choices: tuple[str, ...] = ()
+    role: Role = Role.NONE
+    detail: str = ""
 
     @property
     def name(self) -> str:
         """The first long spelling."""
         return next((name for name in self.names if name.startswith("--")), self.names[0])
+
+    def has(self, role: Role) -> bool:
+        """Whether it has any of the roles in `role`."""
+        return bool(self.role & role)
+
+    def paths(self, value: str) -> list[tuple[str, str]]:
+        """Each path in a value, with its `:SCALE` suffix, if any."""
+        items = value.split(",") if self.has(Role.PATH_LIST) else [value]
+        if not self.has(Role.SCALED):
+            return [(item, "") for item in items]
+        parts = (item.rpartition(":") for item in items)
+        return [(path, colon + scale) if colon else (scale, "") for path, colon, scale in parts]
+
+    def refuse_if_owned(self, shown: str) -> None:
+        if self.has(Role.OWNED):
+            message = f"{shown} is not for args: glmlaunch sets or forbids it."
+            raise BadInput(message, self.detail, kind=ErrorKind.BAD_FLAG)
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """What an engine knows of its flags without a build.
+
+    `classify` gives a flag its role. `replacements` and `owned_variables` say what to use instead of each.
+    """
+
+    spellings: Mapping[str, str]
+    classify: Callable[[FlagSpec], FlagSpec]
+    replacements: Mapping[str, str]
+    owned_variables: Mapping[str, str]
 
 
 def spelled(name: str) -> str:
@@ -55,43 +135,59 @@ def spelled(name: str) -> str:
 
 
 class FlagTable:
-    def __init__(self, specs: Iterable[FlagSpec] = ()) -> None:
-        self.specs = tuple(specs)
+    """The flags of one build. A flag that it lacks still has the role that its name tells."""
+
+    def __init__(self, specs: Iterable[FlagSpec], dialect: Dialect) -> None:
+        self.dialect = dialect
+        self.specs = tuple(map(dialect.classify, specs))
         self._by_name = {name: spec for spec in self.specs for name in spec.names}
+        self._by_variable = {spec.env: spec for spec in reversed(self.specs) if spec.env}
 
     def __iter__(self) -> Iterator[FlagSpec]:
         return iter(self.specs)
 
+    def spelling(self, name: str) -> str:
+        """What to pass for a setting. A spelling stays as it is."""
+        return self.dialect.spellings.get(name, name)
+
     def get(self, name: str) -> FlagSpec | None:
+        name = self.spelling(name)
         return self._by_name.get(name) or self._by_name.get(spelled(name))
+
+    def spec(self, name: str) -> FlagSpec:
+        return self.get(name) or self.dialect.classify(FlagSpec((spelled(self.spelling(name)),)))
+
+    def set_by(self, variable: str) -> FlagSpec | None:
+        return self._by_variable.get(variable)
 
     def names(self, name: str) -> tuple[str, ...]:
         """Every spelling of a flag; an unknown one has only its own."""
-        spec = self.get(name)
-        return spec.names if spec else (spelled(name),)
+        return self.spec(name).names
 
     def canonical(self, name: str) -> str:
-        spec = self.get(name)
-        return spec.name if spec else spelled(name)
+        return self.spec(name).name
+
+    def with_role(self, role: Role) -> list[str]:
+        return [spec.name for spec in self.specs if spec.has(role)]
 
     def require(self, name: str) -> FlagSpec:
         if spec := self.get(name):
             return spec
-        if replacement := REPLACEMENTS.get(spelled(name)):
-            raise BadInput(f"This build has dropped {name}.", f"Use {replacement}.", kind="bad-flag")
+        if replacement := self.dialect.replacements.get(spelled(name)):
+            raise BadInput(f"This build has dropped {name}.", f"Use {replacement}.", kind=ErrorKind.BAD_FLAG)
         raise BadInput(
             f"This build has no flag {name}.",
             f"{did_you_mean(name, self._by_name)}`llama-server --help` lists its flags.",
-            kind="bad-flag",
+            kind=ErrorKind.BAD_FLAG,
         )
 
 
-def split_words(words: Sequence[str]) -> list[Flag]:
+def split_words(words: Sequence[str], table: FlagTable) -> list[Flag]:
     """Group typed words into flags without a build at hand: a value is whatever does not look like a flag."""
     flags: list[Flag] = []
     for word in words:
         if re.fullmatch(r"--?[A-Za-z][\w.-]*(=.*)?", word, re.DOTALL):
-            if flags and not flags[-1].values and spelled(last := flags[-1].name) in SECRET_FLAGS:
+            if flags and not flags[-1].values and table.spec(last := flags[-1].name).has(Role.SECRET):
                 # This word may be the secret, and would be quoted as an unknown flag.
                 raise BadInput(f"{last} has no value.", f"If its value starts with a dash, write {last}=VALUE.")
             name, equals, value = word.partition("=")

@@ -23,7 +23,10 @@ ALLOCATION_CAUSES = frozenset({"kv-cache", "weights", "compute-buffer", "mtp-con
 
 
 class Failure(Model):
-    """`cause` is one of ALLOCATION_CAUSES, or crash, timeout, load, request, window, no-gpu, no-draft or audit."""
+    """Why a run failed.
+
+    `cause` is one of ALLOCATION_CAUSES, or crash, timeout, load, request, window, no-gpu, no-draft or audit.
+    """
 
     cause: str
     message: str
@@ -43,7 +46,7 @@ class Coverage(Model):
 
 
 class DeviceMemory(Model):
-    """`vram_mib` is the server's peak, `free_mib` what was there for it, `projected_mib` the build's forecast."""
+    """One GPU in a run: the server's peak, what was free for it, and the build's projection."""
 
     name: str
     vram_mib: int | None = None
@@ -167,6 +170,8 @@ class Summary(_Run):
 
 
 class Measurement(_Run):
+    """One probe or audit, whole, as its file has it."""
+
     time: datetime
     glmlaunch: str = __version__
     warnings: tuple[str, ...] = ()

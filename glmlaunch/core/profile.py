@@ -9,11 +9,12 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from glmlaunch.core import roles
-from glmlaunch.core.flags import Flag, spelled
+from glmlaunch.core import secrets
+from glmlaunch.core.flags import Flag, FlagTable, Role, Setting, spelled
 from glmlaunch.core.rung import Rung
 from glmlaunch.core.schema import FORMAT, Model, first_problem, parse_toml
-from glmlaunch.errors import BadInput, did_you_mean
+from glmlaunch.core.variables import is_setting
+from glmlaunch.errors import BadInput, ErrorKind, did_you_mean
 
 # A flag's name with each time that it is passed; never, where it is switched off.
 Args = dict[str, tuple[Flag, ...]]
@@ -54,7 +55,11 @@ class NamedRung:
 
 @dataclass(frozen=True)
 class Profile:
-    """`variables` are those that it refers to; `unset_secrets` those that a secret lacks, each with its place."""
+    """One model on one build, with the flags and variables that all its rungs share.
+
+    `variables` are those that it refers to, and `private_variables` those among them whose value is never shown.
+    `unset_secrets` are those that a secret lacks, each with its place.
+    """
 
     name: str
     path: Path
@@ -70,15 +75,16 @@ class Profile:
     env: dict[str, str] = field(repr=False)
     rungs: dict[str, NamedRung]
     variables: frozenset[str]
+    private_variables: frozenset[str]
     unset_secrets: dict[str, str]
 
     @classmethod
-    def from_toml(cls, raw: bytes, path: Path, home: Path, environ: Mapping[str, str]) -> "Profile":
+    def from_toml(cls, raw: bytes, path: Path, home: Path, environ: Mapping[str, str], table: FlagTable) -> "Profile":
         data = parse_toml(raw, path, 'Mend that line. Text needs straight quotes, as in: model = "/srv/m.gguf"')
         try:
-            return _Reader(home, environ).profile(data, path)
+            return _Reader(home, environ, table).profile(data, path)
         except BadInput as error:
-            raise BadInput(f"{path}: {error.message}", error.hint, kind="bad-profile") from None
+            raise BadInput(f"{path}: {error.message}", error.hint, kind=ErrorKind.BAD_PROFILE) from None
 
     def rung_name(self, typed: str) -> str | None:
         return match_name(typed, self.rungs)
@@ -118,11 +124,6 @@ def absolute(text: str, base: Path, environ: Mapping[str, str]) -> str:
     return os.path.join(base, os.path.expanduser(text))
 
 
-def refuse_owned(names: Iterable[str], shown: str) -> None:
-    if hint := roles.owner_hint(names):
-        raise BadInput(f"{shown} is not for args: glmlaunch sets or forbids it.", hint, kind="bad-flag")
-
-
 class _UnsetVariable(BadInput):
     def __init__(self, variable: str, place: str) -> None:
         super().__init__(
@@ -132,10 +133,13 @@ class _UnsetVariable(BadInput):
 
 
 class _Reader:
-    def __init__(self, home: Path, environ: Mapping[str, str]) -> None:
+    def __init__(self, home: Path, environ: Mapping[str, str], flags: FlagTable) -> None:
+        self.flags = flags
         self.home = home
         self.environ = environ
         self.variables: set[str] = set()
+        self.in_settings: set[str] = set()
+        self.in_secrets: set[str] = set()
         self.unset_secrets: dict[str, str] = {}
 
     def profile(self, data: dict[str, Any], path: Path) -> Profile:
@@ -158,10 +162,21 @@ class _Reader:
             env=self.env(file.env),
             rungs=rungs,
             variables=frozenset(self.variables),
+            private_variables=frozenset(filter(self.is_private, self.variables)),
             unset_secrets=self.unset_secrets,
         )
 
+    def is_private(self, name: str) -> bool:
+        if name in self.in_secrets or secrets.is_secret(name) or secrets.holds_credentials(self.environ.get(name, "")):
+            return True
+        return not (name in self.in_settings or is_setting(name))
+
     def text(self, value: object, place: str) -> str:
+        """A value that may be shown."""
+        self.in_settings |= _referred_to(value)
+        return self.hidden(value, place)
+
+    def hidden(self, value: object, place: str) -> str:
         if not isinstance(value, str | int | float) or "\0" in str(value):
             raise BadInput(f"{place} must be text or a number.", "Put the value in quotes.")
 
@@ -173,14 +188,15 @@ class _Reader:
             found = self.environ.get(name)
             if found is None and not operator:
                 raise _UnsetVariable(name, place)
-            return self.text(default, place) if found is None or (not found and operator == ":-") else found
+            return self.hidden(default, place) if found is None or (not found and operator == ":-") else found
 
         return _REFERENCE.sub(substitute, str(value))
 
     def secret(self, value: object, place: str) -> str:
         """An unset secret stops only `serve`: the operator's shell need not hold the service's key."""
+        self.in_secrets |= _referred_to(value)
         try:
-            text = self.text(value, place)
+            text = self.hidden(value, place)
         except _UnsetVariable as error:
             self.unset_secrets[error.variable] = spelled(place)
             return ""
@@ -195,9 +211,9 @@ class _Reader:
         return Path(absolute(text, self.home, self.environ))
 
     def wrapper_word(self, value: str) -> str:
-        word = self.text(value, "wrapper")
+        word = (self.text if secrets.shown_word(value) == value else self.hidden)(value, "wrapper")
         name, equals, _ = word.partition("=")
-        if equals and roles.is_secret_variable(name):
+        if equals and secrets.is_key_name(name):
             raise BadInput(f"wrapper sets {name}, which every user could read there.", "Set it under [env].")
         return word
 
@@ -206,10 +222,11 @@ class _Reader:
         for name, value in table.items():
             if not re.fullmatch(r"--?[A-Za-z][\w.-]*", name):
                 raise _not_a_flag(name)
-            if spelled(name) in ("--fit", "-fit") and value == "off":
+            spec = self.flags.spec(name)
+            if value == "off" and spec.name.lstrip("-") == self.flags.spelling(Setting.FIT).lstrip("-"):
                 continue
-            refuse_owned([spelled(name)], name)
-            read = self.secret if spelled(name) in roles.SECRET_FLAGS else self.text
+            spec.refuse_if_owned(name)
+            read = self.secret if spec.has(Role.SECRET) else self.hidden if spec.has(Role.FREE_TEXT) else self.text
             flags = []
             for item in value if isinstance(value, list) else [value]:
                 if item is True:
@@ -224,9 +241,11 @@ class _Reader:
         for name, value in table.items():
             if not re.fullmatch(_VARIABLE_NAME, name):
                 raise BadInput(f"[env] '{name.partition('=')[0]}' is not a variable's name.", "Flags go under [args].")
-            if name in roles.OWNED_VARIABLES:
-                raise BadInput(f"{name} is not for [env]: glmlaunch sets or forbids it.", roles.OWNED_VARIABLES[name])
-            read = self.secret if roles.is_secret_variable(name) else self.text
+            if advice := self.flags.dialect.owned_variables.get(name):
+                raise BadInput(f"{name} is not for [env]: glmlaunch sets or forbids it.", advice)
+            read = (
+                self.secret if secrets.is_key_name(name) else self.text if secrets.is_shown(name, "") else self.hidden
+            )
             # Empty means unset, since llama-server dies on a blank number. An empty device list hides every card.
             text = "1" if value is True else "" if value is False else read(value, name)
             if text and name in ("LD_LIBRARY_PATH", "GGML_BACKEND_PATH"):
@@ -241,6 +260,10 @@ class _Reader:
         if not NAME.fullmatch(name):
             raise BadInput(f"'{name}' can't name a rung.", "Use letters, digits, '.', '_' and '-'.")
         return NamedRung(Rung.parse(self.text(table.rung, f"rungs.{name}.rung")), self.args(table.args))
+
+
+def _referred_to(value: object) -> set[str]:
+    return set(re.findall(rf"\$\{{({_VARIABLE_NAME})", str(value)))
 
 
 def _validated(data: dict[str, Any]) -> _ProfileFile:

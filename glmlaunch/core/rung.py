@@ -136,7 +136,10 @@ def parse_kv(text: str) -> tuple[str, str]:
 
 @dataclass(frozen=True)
 class Rung:
-    """`spec` is None while speculation is left open."""
+    """A context size, a placement of experts, KV types and speculation.
+
+    `spec` is None while speculation is left open.
+    """
 
     ctx: int
     n_cpu_moe: int | Literal["all"]
@@ -195,7 +198,7 @@ class Rung:
         return replace(self, spec=spec)
 
     def includes(self, other: "Rung") -> bool:
-        """Whether `other` is this rung, or a variant of it where this one is open."""
+        """Whether `other` is this rung, or has its axes where this one leaves speculation open."""
         return self == other or (self.spec is None and self == other.triple)
 
     def __str__(self) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from glmlaunch.errors import BadInput
+from glmlaunch.errors import BadInput, ErrorKind
 from glmlaunch.text import decode
 
 FORMAT = 1
@@ -29,7 +29,7 @@ def parse_toml(raw: bytes, source: object, hint: str) -> dict[str, Any]:
         raise BadInput(
             f"{source} is in format {version}, newer than this glmlaunch reads ({FORMAT}).",
             "Upgrade glmlaunch.",
-            kind="newer-format",
+            kind=ErrorKind.NEWER_FORMAT,
         )
     return data
 

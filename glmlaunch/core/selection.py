@@ -1,6 +1,4 @@
-"""Which rung is meant: a target, and the choice that `use` and `pin` save."""
-
-from dataclasses import dataclass, field
+"""The choice that `use` and `pin` save."""
 
 from pydantic import Field, ValidationError
 
@@ -9,29 +7,8 @@ from glmlaunch.core.schema import FORMAT, Model, first_problem, parse_toml, with
 from glmlaunch.errors import BadInput
 
 
-@dataclass(frozen=True)
-class Target:
-    """A rung, with the name whose `args` apply to it.
-
-    `why` says how it was arrived at; `needs_name`, that other names share the rung with other `args`.
-    """
-
-    rung: Rung
-    name: str | None = None
-    why: str = field(default="", compare=False)
-    needs_name: bool = field(default=False, compare=False)
-
-    @property
-    def typed(self) -> str:
-        """What to type on a command line for this target."""
-        return self.name if self.name and self.needs_name else str(self.rung)
-
-    def __str__(self) -> str:
-        return f"{self.rung} ({self.name})" if self.name else str(self.rung)
-
-
 class Choice(Model):
-    """`build` names a folder under builds/."""
+    """A rung and a pinned build, which names a folder under builds/."""
 
     rung: str | None = None
     name: str | None = None
@@ -42,6 +19,8 @@ class Choice(Model):
 
 
 class Selection(Choice):
+    """The choice in force, with the one before it."""
+
     previous: Choice | None = None
 
     @property

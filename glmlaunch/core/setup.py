@@ -1,13 +1,21 @@
 """A setup: everything besides the rung that a measurement is bound to."""
 
-from glmlaunch.core.flags import Flag
+from collections.abc import Callable
+
+from pydantic import Field
+
+from glmlaunch.core import secrets
+from glmlaunch.core.flags import Flag, FlagTable
 from glmlaunch.core.schema import Model
 
 EXECUTABLE = "executable"
 
 
 class BuildFile(Model):
-    """`role` is `executable`, or a library's name up to `.so`. Only reported records go by `md5`."""
+    """One file of a build. `role` is `executable`, or a library's name up to `.so`.
+
+    Only reported records go by `md5`.
+    """
 
     role: str
     path: str
@@ -29,7 +37,7 @@ class WeightFile(Model):
 
 
 class Gpu(Model):
-    """`device` is llama.cpp's name for it, such as CUDA0. `uuid` is there when NVML knows the card."""
+    """One GPU. `device` is llama.cpp's name for it, such as CUDA0. `uuid` is there when NVML knows the card."""
 
     device: str
     name: str | None = None
@@ -43,9 +51,9 @@ class Gpu(Model):
 
 
 class Setup(Model):
-    """Flags and variables are kept as passed, secrets masked; what binds is decided when two are compared.
+    """The build, weights, GPUs, flags and variables of a launch. What needs a new probe is decided in comparing two.
 
-    `scripts` has the SHA-256 of each script in the wrapper.
+    `scripts` has the SHA-256 of each script in the wrapper. `clear` has the value of each digest, and is never stored.
     """
 
     version: str = ""
@@ -58,7 +66,50 @@ class Setup(Model):
     build: tuple[BuildFile, ...] = ()
     weights: tuple[WeightFile, ...] = ()
     gpus: tuple[Gpu, ...] = ()
+    clear: dict[str, str] = Field(default={}, exclude=True, repr=False)
 
     @property
     def passed_flags(self) -> list[Flag]:
         return [Flag(words[0], words[1:]) for words in self.flags if words]
+
+    def sealed(self, salt: str, table: FlagTable) -> "Setup":
+        """With a mask for each known secret, and a digest for every other value that may not be shown."""
+        clear = {}
+
+        def seal(value: str) -> str:
+            clear[sealed := secrets.digest(value, salt)] = value
+            return sealed
+
+        return self._with_hidden(seal, table).model_copy(update={"clear": clear})
+
+    def salted_like(self, other: "Setup", table: FlagTable) -> "Setup":
+        """With `other`'s digest for each value that both have, so that records from any home compare."""
+
+        def translate(stored: str) -> str:
+            return next((new for new, value in other.clear.items() if secrets.is_digest_of(stored, value)), stored)
+
+        return self._with_hidden(translate, table) if other.clear else self
+
+    def _with_hidden(self, change: Callable[[str], str], table: FlagTable) -> "Setup":
+        """`change` is given each value that may not be shown, and each digest of one."""
+
+        def variable(name: str, value: str) -> str:
+            if secrets.is_secret(name):
+                return secrets.MASK
+            return value if secrets.is_shown(name, value) else change(value)
+
+        def wrapper_word(word: str) -> str:
+            name, equals, value = word.partition("=")
+            if equals and name.isidentifier():
+                return f"{name}={variable(name, value)}"
+            return change(word) if secrets.holds_credentials(word) else word
+
+        def flag_words(flag: Flag) -> tuple[str, ...]:
+            return flag.words if secrets.is_flag_shown(flag, table) else (flag.name, change(" ".join(flag.values)))
+
+        hidden = {
+            "env": {name: variable(name, value) for name, value in self.env.items()},
+            "wrapper": tuple(map(wrapper_word, self.wrapper)),
+            "flags": tuple(map(flag_words, self.passed_flags)),
+        }
+        return self.model_copy(update=hidden)

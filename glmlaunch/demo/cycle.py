@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from glmlaunch.core.command import Command
-from glmlaunch.core.flags import FlagTable
 from glmlaunch.demo.conda import install_llama_cpp
 from glmlaunch.demo.model import write_tiny
 from glmlaunch.engine.client import Client
+from glmlaunch.engine.llamacpp.flags import BY_NAME
 from glmlaunch.engine.server import ChildServer
 from glmlaunch.errors import Refused, RunFailed
 from glmlaunch.home import Home
@@ -59,7 +59,7 @@ def run_demo(home: Home, binary: str | None, tell: Callable[[str], None], output
     words = ("serve", PROFILE, RUNG, "--port", str(port))
     tell(f"\n$ glmlaunch {' '.join(words)}")
     # As a wrapper's arguments, the words get the child server's promise of never outliving us.
-    with ChildServer(Command((*program, *words[:-1]), words[-1], (), env, FlagTable())) as server:
+    with ChildServer(Command((*program, *words[:-1]), words[-1], (), env, BY_NAME)) as server:
         answer = _ask(server, port, env.get("LLAMA_API_KEY"))
         tell(next(line for line in server.log.splitlines() if line.startswith("Serving")))
         tell(f"PID {server.pid} is now {Path(f'/proc/{server.pid}/exe').resolve()}")

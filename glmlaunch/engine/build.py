@@ -12,20 +12,22 @@ from typing import Any
 from glmlaunch.core.command import WORKING_FOLDER
 from glmlaunch.core.flags import FlagSpec, FlagTable
 from glmlaunch.core.setup import EXECUTABLE, BuildFile
+from glmlaunch.engine.llamacpp.flags import flag_table
 from glmlaunch.engine.llamacpp.helptext import parse_help
 from glmlaunch.engine.llamacpp.log import bad_argument
-from glmlaunch.errors import BadInput, NotNow
+from glmlaunch.errors import BadInput, ErrorKind, NotNow
 from glmlaunch.host import elf
 from glmlaunch.host.cache import Cache
 from glmlaunch.host.files import file_error
 from glmlaunch.host.hashes import file_hash
 
-BROKEN_BUILD = "broken-build"
 _OWN_LIBRARY = re.compile(r"lib(llama|ggml|mtmd|llava|cpp-httplib)[^/]*\.so[^/]*")
 # A class's RTTI name survives stripping. It has no final E where the class is a template.
 _MTP_GRAPH = re.compile(rb"llama_model_(\w{1,40}?)9graph_mtp[EI]")
 _IK_FLAGS = ("--run-time-repack", "--mla-use", "--attention-max-batch", "--smart-expert-reduction")
 _ANSWER_TIMEOUT_S = 120
+# The fields of a FlagSpec that --help gives. Its role is not cached, since a new release can change that.
+_HELP_FIELDS = 6
 
 
 def is_own_library(path: str) -> bool:
@@ -48,7 +50,7 @@ class Build:
             raise NotNow(
                 f"The binary {self.binary} is absent.",
                 "Mount its disk, or correct `binary` in the profile.",
-                kind="absent",
+                kind=ErrorKind.ABSENT,
             )
         try:
             loader = elf.interpreter(self.executable)
@@ -60,7 +62,7 @@ class Build:
                     raise BadInput(
                         f"{self.binary} is a wrapper script, so the program that it starts can't be verified.",
                         "Name the real llama-server as `binary`; put the rest in `wrapper`, [args] and [env].",
-                        kind=BROKEN_BUILD,
+                        kind=ErrorKind.BROKEN_BUILD,
                     ) from None
             raise self._broken(f"it is {error}") from None
         if not os.access(self.executable, os.X_OK):
@@ -77,9 +79,13 @@ class Build:
         traced = elf.libraries(self.loader, self.executable, self.env, WORKING_FOLDER)
         hint = "If the library lies elsewhere, set LD_LIBRARY_PATH in the profile's [env]."
         if traced.missing and not any(map(is_own_library, traced.missing)):
-            raise NotNow(f"{self.binary} needs {', '.join(traced.missing)}, which is absent.", hint, kind="absent")
+            raise NotNow(
+                f"{self.binary} needs {', '.join(traced.missing)}, which is absent.", hint, kind=ErrorKind.ABSENT
+            )
         if traced.missing:
-            raise BadInput(f"{self.binary} needs {', '.join(traced.missing)}: not found.", hint, kind=BROKEN_BUILD)
+            raise BadInput(
+                f"{self.binary} needs {', '.join(traced.missing)}: not found.", hint, kind=ErrorKind.BROKEN_BUILD
+            )
         if traced.complaint:
             raise self._broken(traced.complaint)
         return traced.found
@@ -139,9 +145,9 @@ class Build:
             raise BadInput(
                 f"{self.binary} is ik_llama.cpp, whose flags differ from llama.cpp's.",
                 "Use a build of ggml-org/llama.cpp.",
-                kind="ik-llama",
+                kind=ErrorKind.IK_LLAMA,
             )
-        table = FlagTable(
+        table = flag_table(
             FlagSpec(tuple(names), count, hint, env, opposite, tuple(choices))
             for names, count, hint, env, opposite, choices in self._facts["flags"]
         )
@@ -211,7 +217,7 @@ class Build:
         for path in self.backends.values() if self.loader else ():
             backend_libraries |= elf.libraries(str(self.loader), path, self.env, WORKING_FOLDER).found
         return {
-            "flags": list(parse_help(answer.stdout)),
+            "flags": [spec[:_HELP_FIELDS] for spec in parse_help(answer.stdout)],
             "ik_llama": ik_llama,
             "version": version[1] if version else "",
             "mtp": sorted({name.decode() for path in code for name in search(path, _MTP_GRAPH)}),
@@ -223,7 +229,7 @@ class Build:
         return BadInput(
             f"{self.binary} is not a working llama-server: {why}.",
             "Rebuild it, or correct `binary` in the profile.",
-            kind=BROKEN_BUILD,
+            kind=ErrorKind.BROKEN_BUILD,
         )
 
 

@@ -9,13 +9,13 @@ from typing import Any
 import httpx
 
 from glmlaunch.core.measurement import Sample
-from glmlaunch.errors import RunFailed
+from glmlaunch.errors import ErrorKind, RunFailed
 
 
 class RequestFailed(RunFailed):
-    """`status` is None when no HTTP answer came."""
+    """A request that got no usable answer. `status` is None when no HTTP answer came."""
 
-    kind = "request"
+    kind = ErrorKind.REQUEST
 
     def __init__(self, message: str, *, status: int | None = None, timed_out: bool = False) -> None:
         super().__init__(message, "Look at the server's log.")
@@ -52,7 +52,10 @@ class Completion:
 
 
 class Client:
-    """`url` includes any API prefix. `verify=False` is for our own server, whose certificate names another host."""
+    """A client of one server.
+
+    `url` includes any API prefix. `verify=False` is for our own server, whose certificate names another host.
+    """
 
     def __init__(
         self,

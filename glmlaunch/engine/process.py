@@ -1,4 +1,4 @@
-"""A running llama-server, as /proc tells it."""
+"""A running llama-server, whoever started it."""
 
 import contextlib
 import os
@@ -7,31 +7,21 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
+
+from glmlaunch.core.flags import Setting
 from glmlaunch.core.profile import DEFAULT_HOST, DEFAULT_PORT, Profile
 from glmlaunch.core.rung import Rung
+from glmlaunch.core.secrets import keys_in
 from glmlaunch.engine.client import Client
+from glmlaunch.engine.llamacpp.known import known_flags
+from glmlaunch.engine.llamacpp.rungflags import RungFlags
 from glmlaunch.errors import BadInput
 from glmlaunch.host import ports
 from glmlaunch.host.processes import family
 
 _WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
-# In /proc/PID/stat, counted from the field after the process's name.
-_STATE, _START_TICKS = 0, 19
 _TCP_LISTEN = "0A"
-
-
-def _words(pid: int, file: str) -> tuple[str, ...]:
-    try:
-        return tuple(os.fsdecode(Path(f"/proc/{pid}/{file}").read_bytes()).removesuffix("\0").split("\0"))
-    except OSError:
-        return ()
-
-
-def _stat(pid: int) -> list[str]:
-    try:
-        return Path(f"/proc/{pid}/stat").read_text(errors="replace").rpartition(")")[2].split()
-    except OSError:
-        return []
 
 
 def _open_files(pid: int) -> set[str]:
@@ -51,19 +41,25 @@ def _sockets(pid: int, table: str, last_column: int) -> list[list[str]]:
 
 
 def is_alive(pid: int) -> bool:
-    fields = _stat(pid)
-    return bool(fields) and fields[_STATE] not in "ZX"
+    with contextlib.suppress(psutil.Error):
+        return psutil.Process(pid).status() not in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD)
+    return False
 
 
 @dataclass(frozen=True)
 class Server:
+    """A process whose command line names a model."""
+
     pid: int
     argv: tuple[str, ...]
 
     @classmethod
     def at(cls, pid: int) -> "Server | None":
         """None for any other program, such as `serve` before it has passed the gate."""
-        server = cls(pid, _words(pid, "cmdline"))
+        try:
+            server = cls(pid, tuple(psutil.Process(pid).cmdline()))
+        except psutil.Error:
+            return None
         return server if server.model else None
 
     @classmethod
@@ -75,39 +71,48 @@ class Server:
     @classmethod
     def of(cls, profile: Profile) -> "Server | None":
         """One that serves the profile's model on its address, whoever started it."""
-        wanted = (os.path.realpath(profile.model), ports.address(profile.host, profile.port))
-        found = [one for one in cls.everywhere() if (os.path.realpath(str(one.model)), one.address) == wanted]
-        return _innermost(found)
+        address = ports.address(profile.host, profile.port)
+        return _innermost([server for server in cls.serving(profile.model) if server.address == address])
+
+    @classmethod
+    def serving(cls, model: Path) -> list["Server"]:
+        return [one for one in cls.everywhere() if os.path.realpath(str(one.model)) == os.path.realpath(model)]
 
     @classmethod
     def everywhere(cls) -> Iterator["Server"]:
-        return (server for name in os.listdir("/proc") if name.isdecimal() and (server := cls.at(int(name))))
+        return filter(None, map(cls.at, psutil.pids()))
 
-    def values(self, *names: str) -> list[str]:
-        return [value for name, value in zip(self.argv, self.argv[1:], strict=False) if name in names]
+    def values(self, name: str) -> list[str]:
+        """The word after each spelling of a flag."""
+        names = known_flags().names(name)
+        return [value for word, value in zip(self.argv, (*self.argv[1:], ""), strict=False) if word in names]
 
-    def value(self, *names: str) -> str | None:
-        return next(reversed(self.values(*names)), None)
+    def value(self, name: str) -> str | None:
+        return next(reversed(self.values(name)), None)
 
-    def setting(self, flag: str, variable: str) -> str | None:
+    def setting(self, name: str) -> str | None:
         """A flag's value, or else its variable's. Another user's variables can't be read."""
-        inherited = (
-            entry.partition("=")[2] for entry in _words(self.pid, "environ") if entry.startswith(variable + "=")
-        )
-        return self.value(flag) or next(inherited, None)
+        if value := self.value(name):
+            return value
+        with contextlib.suppress(psutil.Error):
+            return psutil.Process(self.pid).environ().get(known_flags().spec(name).env)
+        return None
 
     @property
     def model(self) -> str | None:
-        # Python has a -m too.
-        return self.value("--model") or next((path for path in self.values("-m") if path.endswith(".gguf")), None)
+        # Python has a -m too, and glmlaunch's own commands a --model.
+        if any(os.path.basename(word) == "glmlaunch" for word in self.argv[:3]):
+            return None
+        paths = self.values(Setting.MODEL)
+        return next((path for path in reversed(paths) if "--model" in self.argv or path.endswith(".gguf")), None)
 
     @property
     def host(self) -> str:
-        return self.value("--host") or DEFAULT_HOST
+        return self.value(Setting.HOST) or DEFAULT_HOST
 
     @property
     def port(self) -> int:
-        typed = self.value("--port") or ""
+        typed = self.value(Setting.PORT) or ""
         return int(typed) if typed.isdecimal() else DEFAULT_PORT
 
     @property
@@ -117,29 +122,24 @@ class Server:
     @property
     def rung(self) -> Rung | None:
         """None for a command line that leaves the context to the server."""
-        moe = "all" if {"--cpu-moe", "-cmoe"} & set(self.argv) else self.value("--n-cpu-moe", "-ncmoe") or "0"
-        k, v = (self.value(f"--cache-type-{part}", f"-ct{part}") or "f16" for part in "kv")
-        length = self.value("--spec-draft-n-max")
-        types = ",".join(self.values("--spec-type") or ["none"]).split(",")
-        spec = "+".join(f"{name}-{length}" if length and name.startswith("draft-") else name for name in types)
-        try:
-            return Rung.parse(f"{self.value('--ctx-size', '-c')}/{moe}/{k}:{v}+{spec}")
-        except BadInput:
-            return None
+        with contextlib.suppress(BadInput, ValueError):
+            return RungFlags.read(self.values).rung
+        return None
 
     @property
     def executable(self) -> str:
         """Where it was started from, even if that file is gone."""
-        try:
-            return os.readlink(f"/proc/{self.pid}/exe").removesuffix(" (deleted)")
-        except OSError:
-            return self.argv[0]
+        with contextlib.suppress(psutil.Error):
+            return psutil.Process(self.pid).exe() or self.argv[0]
+        return self.argv[0]
 
     @property
     def uptime_s(self) -> float:
-        fields = _stat(self.pid)
-        started = int(fields[_START_TICKS]) / os.sysconf("SC_CLK_TCK") if fields else None
-        return 0 if started is None else time.clock_gettime(time.CLOCK_BOOTTIME) - started
+        with contextlib.suppress(psutil.Error):
+            # The boot's time is in whole seconds, so only the difference is exact.
+            started = psutil.Process(self.pid).create_time() - psutil.boot_time()
+            return time.clock_gettime(time.CLOCK_BOOTTIME) - started
+        return 0
 
     def pinned_build(self, builds: Path) -> str | None:
         folder = Path(os.path.realpath(self.executable)).parent.parent
@@ -166,17 +166,16 @@ class Server:
         host = ports.hosts(self.host)[0]
         socket = self._seen_by_it(host) if ports.is_unix_socket(host) else None
         where = "localhost" if socket else ports.address(_WILDCARDS.get(host, host), self.port)
-        scheme = "https" if self.setting("--ssl-cert-file", "LLAMA_ARG_SSL_CERT_FILE") else "http"
-        url = f"{scheme}://{where}{self.setting('--api-prefix', 'LLAMA_ARG_API_PREFIX') or ''}"
+        scheme = "https" if self.setting(Setting.CERTIFICATE) else "http"
+        url = f"{scheme}://{where}{self.setting(Setting.API_PREFIX) or ''}"
         return Client(url, key=self._key() or fallback_key, socket=socket, timeout_s=timeout_s, verify=False)
 
     def _key(self) -> str | None:
-        if keys := self.setting("--api-key", "LLAMA_API_KEY"):
+        if keys := self.setting(Setting.API_KEY):
             return keys.split(",")[0]
-        if file := self.setting("--api-key-file", "LLAMA_ARG_API_KEY_FILE"):
+        if file := self.setting(Setting.API_KEY_FILE):
             with contextlib.suppress(OSError):
-                lines = Path(self._seen_by_it(file)).read_text(errors="replace").splitlines()
-                return next((line for line in lines if line and not line.startswith("#")), None)
+                return next(iter(keys_in(Path(self._seen_by_it(file)).read_text(errors="replace"))), None)
         return None
 
     def _seen_by_it(self, path: str) -> str:

@@ -11,14 +11,14 @@ from collections import deque
 from dataclasses import replace
 from types import TracebackType
 
-from glmlaunch.core import roles
 from glmlaunch.core.command import Command
-from glmlaunch.core.flags import MASK
+from glmlaunch.core.flags import Role, Setting
+from glmlaunch.core.secrets import without
+from glmlaunch.core.variables import API_KEY
 from glmlaunch.errors import BadInput
 from glmlaunch.host import ports, processes
 
 _KEPT_HEAD_LINES, _KEPT_TAIL_LINES = 5000, 5000
-_SHORTEST_SECRET = 4
 # It leads the server's process group and kills that when its stdin closes, which even our SIGKILL brings about.
 # Unlike PR_SET_PDEATHSIG, that also reaches a server that a wrapper has forked. A wrapper such as `timeout` makes
 # a group of its own, so the last line that it has read names those to kill too. One made since that line is found
@@ -46,16 +46,18 @@ def private(command: Command) -> Command:
 
     A key of its own proves that answers come from this server, and keeps the operator's out of the log.
     """
-    bare = command.without((roles.ACCESS_FLAGS | roles.LOG_FLAGS | roles.CONSTRAINT_FLAGS) - {"--host", "--port"})
-    bare = bare.with_values({"--host": "127.0.0.1", "--port": str(ports.free_port())})
-    env = {**bare.env, "LLAMA_API_KEY": secrets.token_hex(16)}
-    verbosity = command.table.get("--log-verbosity")
+    table = command.table
+    address = {table.canonical(Setting.HOST), table.canonical(Setting.PORT)}
+    bare = command.without(set(table.with_role(Role.ACCESS | Role.LOG | Role.CONSTRAINT)) - address)
+    bare = bare.with_values({Setting.HOST: "127.0.0.1", Setting.PORT: str(ports.free_port())})
+    env = {**bare.env, API_KEY: secrets.token_hex(16)}
+    verbosity = table.get(Setting.VERBOSITY)
     # Buffer sizes are logged from level 4.
     return replace(bare, env={**env, verbosity.env: "4"} if verbosity and verbosity.env else env)
 
 
 class ChildServer:
-    """Use in a `with` block. The log is kept in memory, so a full disk can't stall the server."""
+    """A server for the length of a `with` block. Its log is kept in memory, so a full disk can't stall the server."""
 
     def __init__(self, command: Command, *, patience_s: float = 20) -> None:
         """`patience_s` is how long the server gets to exit by itself before it is killed."""
@@ -123,10 +125,9 @@ class ChildServer:
         with self._lock:
             cut = self._line_count - len(self._head) - len(self._tail)
             text = "".join([*self._head, f"[{cut} lines left out]\n" if cut else "", *self._tail])
-        for secret in self.command.secrets:
-            if len(secret) >= _SHORTEST_SECRET:
-                text = text.replace(secret, MASK).replace(f"****{secret[-4:]}", MASK)
-        return text
+        # The server logs the last characters of a lone key.
+        tails = [f"****{secret[-4:]}" for secret in self.command.secrets if len(secret) >= 4]
+        return without([*self.command.secrets, *tails], text)
 
     def _read_log(self) -> None:
         assert self.process.stdout

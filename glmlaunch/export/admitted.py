@@ -3,22 +3,23 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from glmlaunch.core import roles
+from glmlaunch.core import secrets, variables
 from glmlaunch.core.command import Command
+from glmlaunch.core.flags import Role
 from glmlaunch.core.measurement import Summary
 from glmlaunch.core.names import rung_slug, slug, unused
-from glmlaunch.core.selection import Target
+from glmlaunch.core.target import Target
 from glmlaunch.errors import BadInput, Refused
 from glmlaunch.export.confidential import secret_values
-from glmlaunch.launch.admission import refusal
 from glmlaunch.launch.ladder import Row, ladder
 from glmlaunch.launch.launcher import Launcher, Prepared
 from glmlaunch.launch.refusals import figures
+from glmlaunch.launch.standing import assess
 
 
 @dataclass(frozen=True)
 class Entry:
-    """`model_id` is what a client of llama-swap or the router asks for."""
+    """One admitted launch. `model_id` is what a client of llama-swap or the router asks for."""
 
     model_id: str
     launcher: Launcher
@@ -87,29 +88,44 @@ def _nothing_admitted(launcher: Launcher, refused: Sequence[Row]) -> Exception:
     name = launcher.profile.name
     lead = f"{name} has no admitted rung to export."
     nearest = next((row for row in refused if row.selected), refused[0] if refused else None)
-    if nearest and (error := refusal(launcher, nearest.target)):
+    if nearest and (error := assess(launcher, nearest.target).refusal):
         return type(error)(f"{lead} {error.message}", error.hint, kind=error.kind)
     rung = () if launcher.profile.default else ("RUNG",)
     return Refused(lead, f"Measure one: {launcher.home.command_line('probe', name, *rung)}")
 
 
-def needed_secrets(entry: Entry) -> list[str]:
-    """The variables in which the profile hands the server a secret, whether or not this shell has it."""
-    profile = entry.launcher.profile
+def withheld_variables(entry: Entry) -> list[str]:
+    """Those that the profile gives to the server and that may not be shown, whether or not this shell has them."""
+    profile, table = entry.launcher.profile, entry.command.table
     own = profile.rungs[entry.target.name].args if entry.target.name else {}
     given = [name for name, flags in {**profile.args, **own}.items() if flags]
-    places = [*map(entry.command.table.canonical, given), *profile.env, *profile.unset_secrets.values()]
-    variables = (roles.SECRET_FLAGS.get(place, place) for place in places)
-    return list(dict.fromkeys(name for name in variables if name[0] != "-" and roles.is_secret_variable(name)))
+    places = [*given, *profile.unset_secrets.values()]
+    names = [table.spec(place).detail for place in places if table.spec(place).has(Role.SECRET)]
+    names += [place for place in places if not place.startswith("-")]
+    names += [name for name, value in profile.env.items() if not secrets.is_shown(name, value)]
+    return list(dict.fromkeys(names))
 
 
 def own_variables(entry: Entry) -> dict[str, str]:
-    """What glmlaunch adds to the inherited environment, without the secrets."""
+    """What glmlaunch adds to the inherited environment, as far as it may be shown."""
     return {
         name: value
         for name, value in entry.command.env.items()
-        if not roles.is_secret_variable(name) and (name in entry.launcher.profile.env or not roles.is_inherited(name))
+        if secrets.is_shown(name, value) and (name in entry.launcher.profile.env or not variables.is_inherited(name))
     }
+
+
+def shown_command(command: Command) -> tuple[Command, list[str]]:
+    """Without the flags whose value may not be shown, with a line for each. Raises if that would change the launch."""
+    hidden = [flag.name for flag in command.flags if not secrets.is_flag_shown(flag, command.table)]
+    needed = [name for name in hidden if not command.table.spec(name).has(Role.HARMLESS)]
+    needed += ["the wrapper" for word in command.wrapper if secrets.shown_word(word) != word]
+    if needed:
+        raise BadInput(
+            f"The export would hold a value of {needed[0]} that is not known to be a setting.",
+            "Set variables under [env], or export llama-swap, which starts the profile itself.",
+        )
+    return command.without(hidden), [f"{name} is left out: its value could hold a secret." for name in hidden]
 
 
 def comment(text: str) -> str:

@@ -3,20 +3,15 @@
 import re
 import shlex
 
-from glmlaunch.core import roles
 from glmlaunch.core.command import Command
-from glmlaunch.core.flags import Flag
+from glmlaunch.core.flags import Flag, FlagTable, Role, Setting
+from glmlaunch.core.secrets import is_shown
+from glmlaunch.engine.llamacpp.flags import COMMA_LISTS, router_flags
 from glmlaunch.errors import BadInput
-from glmlaunch.export.admitted import Entry, Export, admitted, comment, needed_secrets, own_variables
+from glmlaunch.export.admitted import Entry, Export, admitted, comment, own_variables, shown_command, withheld_variables
 from glmlaunch.launch.launcher import Launcher
 
 NO_GATE = "The gate does not apply here: the router starts these models whatever the build, model or GPU has become."
-_ROUTERS_OWN = frozenset({*roles.ACCESS_FLAGS, "--api-prefix"})
-# A section has each key once, and these take their repeats as one list.
-_COMMA_LISTS = frozenset(
-    """--override-tensor --override-tensor-draft --override-kv --lora --lora-scaled --control-vector
-    --control-vector-scaled --shard --tags""".split()
-)
 # A comment mark or a line's end ends a value, and blanks around it are dropped.
 _VALUE = re.compile(r"(?![ \t])[^;#\r\n]*(?<![ \t])")
 _OFF = ("0", "false", "off", "disabled")
@@ -36,6 +31,7 @@ def router_preset(launcher: Launcher) -> Export:
         sections.append("\n".join([comment("\n".join([entry.description, *notes])), f"[{entry.model_id}]", *lines]))
         entries.append(entry)
         warnings += notes
+        warnings += [f"The preset withholds {name}: set it for the router." for name in withheld_variables(entry)]
     if not entries:
         raise problems[0]
     return Export("\n\n".join([_header(entries[0]), *sections]) + "\n", entries, [NO_GATE, *dict.fromkeys(warnings)])
@@ -45,10 +41,10 @@ def _header(entry: Entry) -> str:
     command = entry.command
     in_sections = {spec.env for spec in command.table}
     variables = [f"{name}={value}" for name, value in own_variables(entry).items() if name not in in_sections]
-    own = [flag for flag in _flags(command) if not _ROUTERS_OWN.isdisjoint(command.table.names(flag.name))]
+    own = [flag for flag in _flags(command) if _is_routers_own(command, flag.name)]
     words = [
         *("env", "-C", command.cwd, *variables, *command.wrapper, command.binary),
-        *("--models-preset", "/path/of/this/file", "--models-max", "1"),
+        *router_flags("/path/of/this/file"),
         *(word for flag in own for word in flag.words),
     ]
     lines = [
@@ -56,7 +52,7 @@ def _header(entry: Entry) -> str:
         NO_GATE,
         "Each rung was measured alone, hence --models-max 1. Start the router with:",
         f"  {shlex.join(words)}",
-        *(f"Set {name} in its environment." for name in needed_secrets(entry)),
+        *(f"Set {name} in its environment." for name in withheld_variables(entry)),
     ]
     return comment("\n".join(lines))
 
@@ -66,7 +62,7 @@ def _flags(command: Command) -> list[Flag]:
     flags = []
     for spec in command.table:
         value = command.env.get(spec.env)
-        if value is None or roles.is_secret_variable(spec.env):
+        if value is None or not is_shown(spec.env, value):
             continue
         if spec.value_count:
             flags.append(Flag(spec.name, (value,)))
@@ -76,24 +72,24 @@ def _flags(command: Command) -> list[Flag]:
             flags.append(Flag(spec.opposite))
     given = {command.table.canonical(flag.name) for flag in command.flags}
     replaced = {spec.name for spec in command.table if given & {spec.name, spec.opposite}}
-    adding_up = {spec.name for spec in command.table if not _COMMA_LISTS.isdisjoint(spec.names)}
+    adding_up = {spec.name for spec in command.table if not COMMA_LISTS.isdisjoint(spec.names)}
     return [*(flag for flag in flags if flag.name not in replaced - adding_up), *command.flags]
 
 
 def _settings(command: Command) -> tuple[dict[str, str], list[str]]:
     """A section's keys, and how it falls short of the command. Raises where that would change the launch."""
+    command, notes = shown_command(command)
     table = command.table
     repeats: dict[str, list[Flag]] = {}
     for flag in _flags(command):
         repeats.setdefault(table.canonical(flag.name), []).append(flag)
-    settings, notes = {}, []
+    settings = {}
     for name, flags in repeats.items():
-        names = table.names(name)
-        if not _ROUTERS_OWN.isdisjoint(names):
+        if _is_routers_own(command, name):
             continue
         value = ",".join(value for flag in flags for value in flag.values) if flags[0].values else "true"
-        if problem := _problem(names, flags, value):
-            if roles.HARMLESS_FLAGS.isdisjoint(names):
+        if problem := _problem(table, flags, value):
+            if not table.spec(name).has(Role.HARMLESS):
                 raise BadInput(f"A preset can't hold {name}: {problem}.", "Export llama-swap or shell instead.")
             notes.append(f"{name} is left out: {problem}.")
         else:
@@ -106,11 +102,16 @@ def _settings(command: Command) -> tuple[dict[str, str], list[str]]:
     return settings, notes
 
 
-def _problem(names: tuple[str, ...], flags: list[Flag], value: str) -> str | None:
-    if "--alias" in names:
+def _is_routers_own(command: Command, name: str) -> bool:
+    return command.table.spec(name).has(Role.ACCESS) or name in command.table.names(Setting.API_PREFIX)
+
+
+def _problem(table: FlagTable, flags: list[Flag], value: str) -> str | None:
+    names = table.names(flags[0].name)
+    if names == table.names(Setting.ALIAS):
         return "the router names each model after its section"
     if len(flags[0].values) > 1:
         return "it takes two values"
-    if len(set(flags)) > 1 and _COMMA_LISTS.isdisjoint(names):
+    if len(set(flags)) > 1 and COMMA_LISTS.isdisjoint(names):
         return "it is given more than once"
     return None if _VALUE.fullmatch(value) else "its value has ';', '#', a line break or an outer blank"

@@ -6,16 +6,18 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib.resources import files
 
-from glmlaunch.core.selection import Target
+from glmlaunch.core.flags import Setting
+from glmlaunch.core.secrets import is_secret
 from glmlaunch.core.setup import WeightFile
+from glmlaunch.core.target import Target
 from glmlaunch.engine.build import Build, compiled_in_folders
 from glmlaunch.engine.llamacpp import config
 from glmlaunch.engine.llamacpp.devices import list_devices
 from glmlaunch.errors import GlmlaunchError
-from glmlaunch.export.admitted import Entry, Export, admitted, comment, needed_secrets, own_variables
-from glmlaunch.launch.admission import settle
+from glmlaunch.export.admitted import Entry, Export, admitted, comment, own_variables, shown_command, withheld_variables
 from glmlaunch.launch.launcher import Launcher
-from glmlaunch.launch.targets import resolve, saved_target
+from glmlaunch.launch.standing import assess
+from glmlaunch.launch.targets import resolve, selected_target
 
 # A script can't parse a GGUF header, so it hashes a stretch that is longer than any.
 _HEAD_BYTES = 32 * 2**20
@@ -32,11 +34,18 @@ def shell_script(launcher: Launcher) -> Export:
     arms = [_arm(entry, patterns[entry.model_id], variables, heads) for entry in entries if patterns[entry.model_id]]
     offered = [f"  {entry.description}" for entry in entries if patterns[entry.model_id]]
     warnings += [
-        f"{e.target} is left out: its name means another variant." for e in entries if not patterns[e.model_id]
+        f"{e.target} is left out: its name means other speculation." for e in entries if not patterns[e.model_id]
     ]
-    secrets = list(dict.fromkeys(name for entry in entries for name in needed_secrets(entry)))
+    secrets = list(dict.fromkeys(name for entry in entries for name in withheld_variables(entry)))
     warnings += [f"The script holds no secret: it takes {name} from its environment." for name in secrets]
+    warnings += dict.fromkeys(note for entry in entries for note in shown_command(entry.command)[1])
+    salt = launcher.home.salt
+    compared = {name: value for name, value in profile.env.items() if name in secrets and not is_secret(name)}
     parts = {
+        "SALT": salt,
+        "DIGESTS": _rows(
+            (name, hashlib.sha256(os.fsencode(salt + value)).hexdigest()) for name, value in compared.items()
+        ),
         "TITLE": comment(f"The admitted rungs of {profile.name}, written by `glmlaunch export shell`."),
         "DEFAULT": _quote(patterns[default.model_id][0] if default else ""),
         "AXES": _axes(profile.env_prefix, default),
@@ -64,14 +73,9 @@ def shell_script(launcher: Launcher) -> Export:
 
 def _meant(launcher: Launcher, typed: str | Target) -> Target | None:
     try:
-        return settle(launcher, resolve(launcher, typed))
+        return assess(launcher, resolve(launcher, typed)).target
     except GlmlaunchError:
         return None
-
-
-def _is_meant(entry: Entry, meant: Target | None) -> bool:
-    target = entry.target
-    return meant is not None and meant.rung == target.rung and (not target.needs_name or meant.name == target.name)
 
 
 def _patterns(launcher: Launcher, entries: Sequence[Entry]) -> dict[str, list[str]]:
@@ -79,15 +83,15 @@ def _patterns(launcher: Launcher, entries: Sequence[Entry]) -> dict[str, list[st
     rungs = [entry.target.rung for entry in entries]
     words = dict.fromkeys([*launcher.profile.rungs, *map(str, rungs), *(str(rung.triple) for rung in rungs)])
     meanings = {word: _meant(launcher, word) for word in words}
-    return {e.model_id: [word for word, meant in meanings.items() if _is_meant(e, meant)] for e in entries}
+    return {e.model_id: [word for word, meant in meanings.items() if e.target.is_same(meant)] for e in entries}
 
 
 def _default(launcher: Launcher, entries: Sequence[Entry], warnings: list[str]) -> Entry | None:
-    saved = saved_target(launcher)
+    saved = selected_target(launcher, overridden=False)
     if saved is None:
         return entries[0] if len(entries) == 1 else None
     meant = _meant(launcher, saved)
-    chosen = next((entry for entry in entries if _is_meant(entry, meant)), None)
+    chosen = next((entry for entry in entries if entry.target.is_same(meant)), None)
     if chosen is None:
         warnings.append(f"The selected rung {saved} is not admitted, so the script must be given a rung.")
     return chosen
@@ -113,7 +117,7 @@ def _in_all(entries: Sequence[Entry], variable: str) -> bool:
 
 
 def _arm(entry: Entry, patterns: Sequence[str], shared: Mapping[str, str], heads: dict[str, str]) -> str:
-    flags = entry.command.without(["--host", "--port"]).flags
+    flags = shown_command(entry.command)[0].without([Setting.HOST, Setting.PORT]).flags
     own = [f"{name}={value}" for name, value in own_variables(entry).items() if name not in shared]
     lines = [
         f"{' | '.join(map(_quote, patterns))})",

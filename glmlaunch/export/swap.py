@@ -1,20 +1,19 @@
 """A llama-swap configuration whose models start through `glmlaunch serve`, so that the gate still holds."""
 
 import math
-import os
 import re
 import shlex
-import sys
-import sysconfig
 from collections.abc import Sequence
 
 import yaml
 
-from glmlaunch.core import roles
+from glmlaunch.core.flags import Setting
+from glmlaunch.core.secrets import is_key_name
 from glmlaunch.errors import BadInput, GlmlaunchError
-from glmlaunch.export.admitted import Entry, Export, admitted, comment, needed_secrets
-from glmlaunch.launch.admission import settle
+from glmlaunch.export.admitted import Entry, Export, admitted, comment, withheld_variables
+from glmlaunch.home.operator import program
 from glmlaunch.launch.launcher import Launcher
+from glmlaunch.launch.standing import assess
 from glmlaunch.launch.targets import resolve
 
 # The driver frees the last model's memory a moment after its process has gone.
@@ -56,8 +55,8 @@ def swap_config(launchers: Sequence[Launcher]) -> Export:
 
 
 def _can_be_named(entry: Entry, left_out: list[str]) -> bool:
-    """A name whose speculation is open means one of its variants, and the others have no word of their own."""
-    meant = settle(entry.launcher, resolve(entry.launcher, entry.target.typed))
+    """A name whose speculation is open means one of its launches, and the others have no word of their own."""
+    meant = assess(entry.launcher, resolve(entry.launcher, entry.target.typed)).target
     if meant.rung != entry.target.rung:
         left_out.append(f"{entry.target} is left out: `serve` takes its name to mean {meant.rung}.")
     return meant.rung == entry.target.rung
@@ -65,30 +64,27 @@ def _can_be_named(entry: Entry, left_out: list[str]) -> bool:
 
 def _advice(entry: Entry) -> list[str]:
     profile, environ = entry.launcher.profile, entry.launcher.home.environ
-    secret = [name for name in sorted(profile.variables) if name in environ and _holds_secret(entry, name)]
+    secret = sorted(profile.private_variables & environ.keys())
     advice = [f"llama-swap must have {name} in its environment." for name in (*secret, *profile.unset_secrets)]
-    if entry.command.value("--api-prefix") and (needed_secrets(entry) or entry.command.value("--api-key-file")):
+    if entry.command.value(Setting.API_PREFIX) and (
+        any(map(is_key_name, withheld_variables(entry))) or entry.command.value(Setting.API_KEY_FILE)
+    ):
         advice.append("Below --api-prefix the health check needs the API key, which llama-swap does not send.")
     return advice
-
-
-def _holds_secret(entry: Entry, variable: str) -> bool:
-    keys = entry.launcher.home.environ[variable].split(",")
-    return roles.is_secret_variable(variable) or any(key in entry.command.secrets for key in keys)
 
 
 def _model(entry: Entry) -> dict[str, object]:
     profile, home = entry.launcher.profile, entry.launcher.home
     # The profile reads these, and llama-swap may run where they are not set.
-    names = [name for name in sorted(profile.variables) if name in home.environ and not _holds_secret(entry, name)]
+    names = sorted((profile.variables - profile.private_variables) & home.environ.keys())
     variables = [f"{name}={home.environ[name]}" for name in names]
     words = [
         *(("env", *variables) if variables else ()),
-        *_program(),
+        *program(),
         *("serve", profile.name, entry.target.typed, "--home", str(home.path)),
         *("--wait", str(_WAIT_S), "--host", "127.0.0.1"),
     ]
-    prefix = entry.command.value("--api-prefix") or ""
+    prefix = entry.command.value(Setting.API_PREFIX) or ""
     return {
         "name": f"{profile.name} {entry.target.name or entry.target.rung}"[:_LONGEST_DISPLAY_NAME],
         "description": entry.description,
@@ -99,12 +95,6 @@ def _model(entry: Entry) -> dict[str, object]:
 
 def _percent_encoded(found: re.Match[str]) -> str:
     return "".join(f"%{byte:02X}" for byte in found[0].encode())
-
-
-def _program() -> list[str]:
-    """In full, since a service's PATH seldom has it."""
-    script = os.path.join(sysconfig.get_path("scripts"), "glmlaunch")
-    return [script] if os.access(script, os.X_OK) else [sys.executable, "-m", "glmlaunch"]
 
 
 def _word(text: str) -> str:

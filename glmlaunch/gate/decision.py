@@ -6,18 +6,13 @@ from dataclasses import dataclass
 
 from glmlaunch.core.flags import FlagTable
 from glmlaunch.core.measurement import ALLOCATION_CAUSES, Damaged, Summary
-from glmlaunch.core.rung import PLAIN, Rung
+from glmlaunch.core.rung import Rung
 from glmlaunch.core.setup import Setup
-from glmlaunch.core.stats import speed_ratio
 from glmlaunch.gate.differences import Difference, differences
 
 # Free memory drifts by this much on an idle machine; a smaller shortfall explains no failure.
 _FREE_VRAM_NOISE_MIB = 16
 _FREE_RAM_NOISE_MIB = 1024
-# Two loads of one rung differ by about this much, whatever the runs within each say.
-_LOAD_NOISE = 1.02
-# Reported figures have no samples to judge noise by.
-_REPORTED_NOISE = 1.05
 
 
 @dataclass(frozen=True)
@@ -42,8 +37,9 @@ class History:
 
 @dataclass(frozen=True)
 class Decision:
-    """With no `record`, none matches this setup, and `differences` are those from the `nearest` pass.
+    """What the records say of one setup.
 
+    With no `record`, none matches this setup, and `differences` are those from the `nearest` pass.
     `need_mib` is the highest peak on each device that any pass with this setup has seen.
     """
 
@@ -118,24 +114,6 @@ def _was_crowded_out(failed: Summary, passed: Summary) -> bool:
 def _distance(found: Sequence[Difference]) -> tuple[int, bool, int]:
     parts = {difference.part for difference in found}
     return len(parts), bool(parts & {"build", "model"}), len(found)
-
-
-def pick_variant(admitted: Sequence[Summary]) -> tuple[Summary, str]:
-    """Among admitted variants of one triple: the fastest, or plain decode where noise hides the gain."""
-    if len(admitted) == 1:
-        return admitted[0], "the only variant that passed"
-    best = max(admitted, key=lambda record: record.speed.decode_tps or 0)
-    plain = next((record for record in admitted if Rung.parse(record.rung).spec == PLAIN), None)
-    if plain and plain is not best and not clearly_faster(best, plain):
-        return plain, f"{best.rung} is no faster beyond noise"
-    others = ", ".join(f"{r.speed.decode_tps or 0:.2f} for {r.rung}" for r in admitted if r is not best)
-    return best, f"the faster variant: {best.speed.decode_tps or 0:.2f} tok/s against {others}"
-
-
-def clearly_faster(one: Summary, other: Summary) -> bool:
-    if ratio := speed_ratio(one.speed.by_prompt, other.speed.by_prompt):
-        return ratio.significant and ratio.value > _LOAD_NOISE
-    return (one.speed.decode_tps or 0) > (other.speed.decode_tps or 0) * _REPORTED_NOISE
 
 
 def rung_distance(one: Rung, other: Rung) -> tuple[int, float]:

@@ -6,19 +6,19 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Literal
 
-from glmlaunch.core import roles
-from glmlaunch.core.flags import FlagTable
+from glmlaunch.core import secrets, variables
+from glmlaunch.core.flags import FlagTable, Role, Setting
 from glmlaunch.core.setup import EXECUTABLE, BuildFile, Gpu, Setup, WeightFile
 from glmlaunch.text import mib
 
 Part = Literal["build", "model", "gpu", "flag", "variable", "wrapper", "system"]
 UNSET = "not set"
-# The rung and the GPUs are compared as such, so the flags that spell them out are not.
-_COMPARED_ELSEWHERE = frozenset({*roles.OWNED_FLAGS, "--device"})
 
 
 @dataclass(frozen=True)
 class Difference:
+    """One thing that is not as it was measured."""
+
     part: Part
     subject: str
     recorded: str
@@ -30,6 +30,7 @@ class Difference:
 
 def differences(recorded: Setup, current: Setup, table: FlagTable, *, reported: bool = False) -> list[Difference]:
     """All that binds and differs. A reported setup is partial, so only the facts that it carries count."""
+    recorded = recorded.salted_like(current, table)
     found = [
         *build_differences(recorded.build, current.build, reported=reported),
         *_model_differences(recorded, current, reported),
@@ -49,8 +50,8 @@ def system_differences(recorded: Setup, current: Setup) -> list[Difference]:
 def device_choice(setup: Setup, table: FlagTable) -> dict[str, str]:
     """The settings that pick GPUs, where the operator made them."""
     chosen = {name: value for name, value in setup.env.items() if name.endswith(("_VISIBLE_DEVICES", "_ARG_DEVICE"))}
-    named = [flag for flag in setup.passed_flags if "--device" in table.names(flag.name)]
-    return chosen | ({"--device": " ".join(named[-1].values)} if named else {})
+    named = [flag for flag in setup.passed_flags if flag.name in table.names(Setting.DEVICE)]
+    return chosen | ({Setting.DEVICE: " ".join(named[-1].values)} if named else {})
 
 
 def build_differences(
@@ -109,24 +110,25 @@ def describe_gpu(gpu: Gpu | None) -> str:
 def _binding_flags(setup: Setup, table: FlagTable) -> dict[str, str]:
     values: dict[str, list[str]] = {}
     for flag in setup.passed_flags:
-        names = table.names(flag.name)
-        if not (roles.HARMLESS_FLAGS.isdisjoint(names) and _COMPARED_ELSEWHERE.isdisjoint(names)):
+        spec = table.spec(flag.name)
+        # The rung and the GPUs are compared as such, so the flags that spell them out are not.
+        if spec.has(Role.HARMLESS | Role.OWNED) or spec.name == table.canonical(Setting.DEVICE):
             continue
         value = " ".join(flag.values) or "set"
-        if not roles.PATH_FLAGS.isdisjoint(names):
-            value = ",".join(f"a file{scale}" for _, scale in roles.split_paths(names, value))
-        values.setdefault(table.canonical(flag.name), []).append(value)
+        if spec.has(Role.PATH):
+            value = ",".join(f"a file{scale}" for _, scale in spec.paths(value))
+        values.setdefault(spec.name, []).append(value)
     return {name: ", ".join(repeats) for name, repeats in values.items()}
 
 
 def _binding_variables(setup: Setup, table: FlagTable) -> dict[str, str]:
-    harmless = {spec.env for spec in table if not roles.HARMLESS_FLAGS.isdisjoint(spec.names)}
-    paths = {spec.env for spec in table if not roles.PATH_FLAGS.isdisjoint(spec.names)}
-    return {
-        name: "a file" if name in paths else value or "empty"
-        for name, value in setup.env.items()
-        if name not in harmless and not roles.is_harmless_variable(name)
-    }
+    binding = {}
+    for name, value in setup.env.items():
+        spec = table.set_by(name)
+        if variables.is_harmless(name) or secrets.is_secret(name) or (spec and spec.has(Role.HARMLESS)):
+            continue
+        binding[name] = "a file" if spec and spec.has(Role.PATH) else value or "empty"
+    return binding
 
 
 def _wrapper(setup: Setup) -> dict[str, str]:
@@ -139,4 +141,5 @@ def _wrapper(setup: Setup) -> dict[str, str]:
 def _changed(part: Part, old: Mapping[str, str], new: Mapping[str, str], partial: bool) -> Iterator[Difference]:
     for name in old if partial else {**old, **new}:
         if old.get(name) != new.get(name):
-            yield Difference(part, name, old.get(name, UNSET), new.get(name, UNSET))
+            then, now = (secrets.without_digests(side.get(name, UNSET)) for side in (old, new))
+            yield Difference(part, name, then, "another value" if then == now else now)

@@ -1,12 +1,14 @@
 """The home: profiles, measurements, saved choices and pinned builds, as plain files."""
 
+import hashlib
 import os
 from collections.abc import Mapping
 from pathlib import Path
 
 from glmlaunch.core.profile import NAME, Profile, match_name
 from glmlaunch.core.selection import Selection
-from glmlaunch.errors import BadInput, did_you_mean
+from glmlaunch.engine.llamacpp.flags import BY_NAME
+from glmlaunch.errors import BadInput, ErrorKind, did_you_mean
 from glmlaunch.home.records import Records
 from glmlaunch.host.cache import Cache, cache_folder, xdg_folder
 from glmlaunch.host.files import create_file, file_error, replace_file
@@ -15,7 +17,10 @@ _LARGEST_PROFILE_BYTES = 2**20
 
 
 class Home:
-    """`path`, else `GLMLAUNCH_HOME`, else `$XDG_CONFIG_HOME/glmlaunch`. `environ` stands in for `os.environ`."""
+    """The folder of an operator's profiles and measurements.
+
+    It is `path`, else `GLMLAUNCH_HOME`, else `$XDG_CONFIG_HOME/glmlaunch`. `environ` stands in for `os.environ`.
+    """
 
     def __init__(self, path: str | os.PathLike[str] | None = None, environ: Mapping[str, str] | None = None) -> None:
         self.environ = dict(os.environ if environ is None else environ)
@@ -24,6 +29,17 @@ class Home:
         )
         self.path = Path(os.path.abspath(os.path.expanduser(path or self.default_path)))
         self.cache = Cache(cache_folder(self.environ))
+
+    @property
+    def salt(self) -> str:
+        """For the digests in its records. It needs to differ between homes, and not to be secret."""
+        return hashlib.sha256(os.fsencode(f"{os.uname().nodename} {self.path}")).hexdigest()[:16]
+
+    def with_environment(self, environ: Mapping[str, str]) -> "Home":
+        """This home under other variables, with this user's cache and way to name it."""
+        seen = Home(self.path, environ)
+        seen.cache, seen.default_path = self.cache, self.default_path
+        return seen
 
     def command_line(self, *words: object) -> str:
         """A glmlaunch command for this home, ready to paste."""
@@ -53,16 +69,18 @@ class Home:
             raise BadInput(
                 f"{asked}{self.path} has no profiles.",
                 f"Pass --home DIR, or write one: {self.command_line('init', 'NAME', '--binary', 'B', '--model', 'M')}",
-                kind="no-profile",
+                kind=ErrorKind.NO_PROFILE,
             )
         if typed is None and len(names) > 1:
-            raise BadInput(f"{self.path} has several profiles.", f"Name one: {', '.join(names)}.", kind="no-profile")
+            raise BadInput(
+                f"{self.path} has several profiles.", f"Name one: {', '.join(names)}.", kind=ErrorKind.NO_PROFILE
+            )
         if name := names[0] if typed is None else match_name(typed, names):
             return name
         raise BadInput(
             f"There is no profile '{typed}' in {self.path}.",
             f"{did_you_mean(typed or '', names)}Profiles: {', '.join(names)}.",
-            kind="no-profile",
+            kind=ErrorKind.NO_PROFILE,
         )
 
     def profile_path(self, name: str) -> Path:
@@ -75,7 +93,7 @@ class Home:
         try:
             if path.stat().st_size > _LARGEST_PROFILE_BYTES or not path.is_file():
                 raise BadInput(f"{path} is not a profile: it is no text file of at most 1 MiB.", "Move it away.")
-            return Profile.from_toml(path.read_bytes(), path, self.path, self.environ)
+            return Profile.from_toml(path.read_bytes(), path, self.path, self.environ, BY_NAME)
         except OSError as error:
             raise file_error("read", path, error) from None
 
@@ -92,7 +110,7 @@ class Home:
         return path
 
     def records(self, profile: str) -> Records:
-        return Records(self.path / "measurements" / profile, self.cache)
+        return Records(self.path / "measurements" / profile, self.cache, self.salt)
 
     def selection_path(self, profile: str) -> Path:
         return self.path / "selected" / f"{profile}.toml"

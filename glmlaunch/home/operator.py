@@ -8,13 +8,9 @@ import sys
 import sysconfig
 from collections.abc import Iterator, Sequence
 
-from glmlaunch.core import roles
-from glmlaunch.core.flags import spelled
 from glmlaunch.core.profile import Profile
-from glmlaunch.errors import GlmlaunchError
+from glmlaunch.errors import ErrorKind, GlmlaunchError
 from glmlaunch.home import Home
-from glmlaunch.host.systemd import DENIED
-from glmlaunch.service.managed import with_environment
 
 _WRITTEN_FOLDERS = ("measurements", "selected", "builds")
 _SET_BY_SYSTEMD = ("HOME", "USER", "LOGNAME", "PATH")
@@ -32,7 +28,7 @@ def as_owner(home: Home) -> Home:
     account = owner(home)
     if os.geteuid() or not account or not account.pw_uid:
         return home
-    return with_environment(home, home.environ | {"HOME": account.pw_dir, "USER": account.pw_name})
+    return home.with_environment(home.environ | {"HOME": account.pw_dir, "USER": account.pw_name})
 
 
 def program() -> list[str]:
@@ -41,24 +37,9 @@ def program() -> list[str]:
     return [script] if os.access(script, os.X_OK) else [sys.executable, "-m", "glmlaunch"]
 
 
-def secret_variables(profile: Profile, environ: dict[str, str]) -> set[str]:
-    """Those of the profile's variables that are named like a secret, or that end up in one."""
-    layers = [profile.args, *(named.args for named in profile.rungs.values())]
-    flags = [flag for args in layers for repeats in args.values() for flag in repeats]
-    secrets = [value for flag in flags if spelled(flag.name) in roles.SECRET_FLAGS for value in flag.values]
-    secrets += [value for name, value in profile.env.items() if roles.is_secret_variable(name)]
-    return {
-        name
-        for name in profile.variables
-        if roles.is_secret_variable(name)
-        or name in profile.unset_secrets
-        or (environ.get(name) and any(environ[name] in secret for secret in secrets))
-    }
-
-
 def shell_variables(home: Home, profile: Profile) -> dict[str, str]:
-    """What this shell gives to the profile, without secrets."""
-    names = profile.variables - secret_variables(profile, home.environ) - set(_SET_BY_SYSTEMD)
+    """What this shell gives to the profile, without what may not be shown."""
+    names = profile.variables - profile.private_variables - set(_SET_BY_SYSTEMD)
     return {name: home.environ[name] for name in sorted(names) if name in home.environ}
 
 
@@ -75,7 +56,7 @@ def operating(home: Home, profile: str, words: Sequence[str]) -> Iterator[None]:
     try:
         yield
     except GlmlaunchError as error:
-        if error.kind == DENIED:
+        if error.kind == ErrorKind.DENIED:
             error.hint = f"Run it as root: {_sudo_line(home, profile, words)}"
         raise
     finally:

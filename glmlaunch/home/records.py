@@ -10,6 +10,7 @@ from typing import Any
 from glmlaunch.core.measurement import Damaged, Measurement, Summary
 from glmlaunch.core.rung import Rung
 from glmlaunch.core.setup import Setup
+from glmlaunch.engine.llamacpp.flags import BY_NAME
 from glmlaunch.errors import BadInput, GlmlaunchError
 from glmlaunch.gate.decision import History
 from glmlaunch.host.cache import Cache, is_settled
@@ -20,14 +21,24 @@ _STAMP = "%Y%m%dT%H%M%S"
 _LARGEST_RECORD_BYTES = 16 * 2**20
 
 
+def read_measurement(path: Path, salt: str) -> Measurement:
+    """The first release stored values that may not be shown, so every record is sealed as it is read."""
+    measurement = Measurement.from_toml(path.read_bytes(), path)
+    setup = measurement.setup.sealed(salt, BY_NAME).model_copy(update={"clear": {}})
+    return measurement.model_copy(update={"setup": setup})
+
+
 class Records:
-    def __init__(self, folder: Path, cache: Cache) -> None:
+    """The stored measurements of one profile."""
+
+    def __init__(self, folder: Path, cache: Cache, salt: str) -> None:
+        self.salt = salt
         self.folder = folder
         self.cache = cache
         self._histories: dict[Rung, History] = {}
 
     def rungs(self, within: Rung | None = None) -> list[Rung]:
-        """The rungs with a folder here; with `within`, only its variants."""
+        """The rungs with a folder here; with `within`, only those that it includes."""
         found = []
         for name in _listing(self.folder):
             if within is None or name.startswith(f"{within.triple.folder}+"):
@@ -49,7 +60,7 @@ class Records:
         try:
             if not path.is_file() or path.stat().st_size > _LARGEST_RECORD_BYTES:
                 raise BadInput(f"{path} is damaged: it is not a text file of a record's size.", "Remove it.")
-            measurement = Measurement.from_toml(path.read_bytes(), path)
+            measurement = read_measurement(path, self.salt)
         except OSError as error:
             raise file_error("read", path, error) from None
         if measurement.rung != str(rung):

@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 
 import tomli_w
 
-from glmlaunch.core import roles
-from glmlaunch.core.flags import Flag, FlagTable, spelled
+from glmlaunch.core.flags import Flag, FlagTable, Role
 from glmlaunch.core.profile import DEFAULT_HOST, DEFAULT_PORT, escape
 from glmlaunch.core.schema import FORMAT
 
@@ -77,8 +76,8 @@ def as_args(flags: Sequence[Flag], table: FlagTable) -> dict[str, ArgValue]:
     for flag in flags:
         name = spelling.setdefault(table.canonical(flag.name), flag.name)
         text = " ".join(flag.values)
-        if variable := roles.SECRET_FLAGS.get(spelled(name)):
-            values[name] = [f"${{{variable}}}"]
+        if (spec := table.spec(name)).has(Role.SECRET):
+            values[name] = [f"${{{spec.detail}}}"]
         else:
             is_number = text.removeprefix("-").isdecimal() and len(text) < 18 and str(int(text)) == text
             values.setdefault(name, []).append(True if not flag.values else int(text) if is_number else escape(text))

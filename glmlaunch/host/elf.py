@@ -11,7 +11,10 @@ _PT_INTERP = 3
 
 @dataclass(frozen=True)
 class Libraries:
-    """`found` maps the name that was asked for to its path; `complaint` is the loader's, if it gave up."""
+    """A program's shared libraries.
+
+    `found` maps the name that was asked for to its path; `complaint` is the loader's, if it gave up.
+    """
 
     found: dict[str, str]
     missing: list[str]

@@ -5,7 +5,7 @@ import errno
 import os
 from pathlib import Path
 
-from glmlaunch.errors import BadInput, GlmlaunchError, NotNow
+from glmlaunch.errors import BadInput, ErrorKind, GlmlaunchError, NotNow
 
 Signature = list[int]
 
@@ -68,5 +68,5 @@ def file_error(action: str, path: object, error: OSError) -> GlmlaunchError:
     """An OSError as a refusal. `action` is a verb such as `read` or `write`."""
     message = f"Can't {action} {path}: {error.strerror or error}."
     if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-        return NotNow(message, "Free some space, then try again.", kind="disk-full")
-    return BadInput(message, "Check the path, and that this user has access to it.", kind="file")
+        return NotNow(message, "Free some space, then try again.", kind=ErrorKind.DISK_FULL)
+    return BadInput(message, "Check the path, and that this user has access to it.", kind=ErrorKind.FILE)

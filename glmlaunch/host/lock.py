@@ -5,23 +5,15 @@ import errno
 import socket
 from collections.abc import Iterator, Mapping
 
-from glmlaunch.errors import NotNow
+from glmlaunch.errors import ErrorKind, NotNow
 from glmlaunch.host.ports import peer_pid
 from glmlaunch.host.processes import describe
-
-_held: set[str] = set()
 
 
 @contextlib.contextmanager
 def measuring_lock(environ: Mapping[str, str]) -> Iterator[None]:
-    """An abstract socket: it needs no shared folder, and the kernel frees it however its holder ends.
-
-    Re-entrant, so that `tune` can hold it across its probes.
-    """
+    """An abstract socket: it needs no shared folder, and the kernel frees it however its holder ends."""
     name = f"\0glmlaunch-probe-{environ.get('GLMLAUNCH_LOCK', '')}"[:100]
-    if name in _held:
-        yield
-        return
     with socket.socket(socket.AF_UNIX) as lock:
         try:
             lock.bind(name)
@@ -31,14 +23,10 @@ def measuring_lock(environ: Mapping[str, str]) -> Iterator[None]:
             raise NotNow(
                 f"Another probe is running on this machine: {describe(_holder(name))}.",
                 "Wait for it to end: two at once would spoil each other's figures.",
-                kind="probe-running",
+                kind=ErrorKind.PROBE_RUNNING,
             ) from None
         lock.listen(1024)
-        _held.add(name)
-        try:
-            yield
-        finally:
-            _held.discard(name)
+        yield
 
 
 def _holder(name: str) -> int | None:

@@ -7,7 +7,7 @@ import stat
 import struct
 from dataclasses import dataclass
 
-from glmlaunch.errors import BadInput, NotNow
+from glmlaunch.errors import BadInput, ErrorKind, NotNow
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def holder(host: str, port: int) -> Holder | None:
         if code == errno.EACCES:
             raise BadInput(f"This user may not listen on port {port}.", "Use a port from 1024 up.") from None
         raise NotNow(
-            f"This machine has no address {host}.", "Check `host`, or wait for the network.", kind="port"
+            f"This machine has no address {host}.", "Check `host`, or wait for the network.", kind=ErrorKind.PORT
         ) from None
     return None
 
@@ -83,7 +83,7 @@ def _socket_holder(path: str) -> Holder | None:
     if len(os.fsencode(path)) > 107:
         raise BadInput(f"{path} is too long for a Unix socket.", "Use a path of at most 107 bytes.")
     if not os.path.isdir(os.path.dirname(path)):
-        raise NotNow(f"The folder for the socket {path} is absent.", "Create it.", kind="port")
+        raise NotNow(f"The folder for the socket {path} is absent.", "Create it.", kind=ErrorKind.PORT)
     if not os.path.lexists(path):
         return None
     if not stat.S_ISSOCK(os.lstat(path).st_mode):

@@ -10,9 +10,8 @@ import subprocess
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from glmlaunch.errors import BadInput, GlmlaunchError, NotNow
+from glmlaunch.errors import BadInput, ErrorKind, GlmlaunchError, NotNow
 
-DENIED = "denied"
 _ASK_TIMEOUT_S = 20
 _REFUSAL = re.compile(r"Access denied|authentication required|Permission denied", re.IGNORECASE)
 _PROPERTIES = (
@@ -122,11 +121,11 @@ class Manager:
     def failure(self, words: tuple[str, ...], complaint: str) -> GlmlaunchError:
         said = (complaint.strip().splitlines() or ["no reason given"])[0].rstrip(".")
         if not self.user and _REFUSAL.search(complaint):
-            return BadInput(f"This user may not `systemctl {' '.join(words)}`.", "Use sudo.", kind=DENIED)
+            return BadInput(f"This user may not `systemctl {' '.join(words)}`.", "Use sudo.", kind=ErrorKind.DENIED)
         return NotNow(
             f"`systemctl {' '.join(words)}` failed: {said}.",
             f"See whether systemd runs here: {self.command_line('status')}",
-            kind="systemd",
+            kind=ErrorKind.SYSTEMD,
         )
 
     @property

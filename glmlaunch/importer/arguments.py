@@ -4,8 +4,9 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from glmlaunch.core import roles
-from glmlaunch.core.flags import REPLACEMENTS, Flag, FlagTable
+from glmlaunch.core.flags import Flag, FlagTable, Role
+from glmlaunch.core.secrets import is_key_name
+from glmlaunch.engine.llamacpp.flags import OWNED_VARIABLES, REPLACEMENTS, SECRET_FLAGS
 from glmlaunch.home.template import ArgValue
 from glmlaunch.importer.notes import Notes
 from glmlaunch.importer.places import Places
@@ -19,7 +20,10 @@ _SET_BY_A_ROUTER = re.compile(r"LLAMA_SERVER_(ROUTER|CHILD)_\w+")
 
 @dataclass(frozen=True)
 class Translator:
-    """`table` is the build's, or without one every flag that any known build has."""
+    """One launch's settings, turned into a profile's.
+
+    `table` is the build's, or without one every flag that any known build has.
+    """
 
     places: Places
     table: FlagTable
@@ -29,19 +33,19 @@ class Translator:
         kept = []
         for flag in self._with_load_mode(given):
             flag = self._renamed(flag)
-            names = self.table.names(flag.name)
-            if "--fit" in names:
+            spec = self.table.spec(flag.name)
+            if "--fit" in spec.names:
                 continue
-            if "--hf-repo-draft" in names:
+            if "--hf-repo-draft" in spec.names:
                 kept.append(Flag("--model-draft", (self._draft_model(flag.values[0]),)))
-            elif hint := roles.owner_hint(names):
-                self.notes.leave_out(f"{flag.name}, which a profile can't have. {hint}")
+            elif spec.has(Role.OWNED):
+                self.notes.leave_out(f"{flag.name}, which a profile can't have. {spec.detail}")
             elif not self.table.get(flag.name):
                 self.notes.leave_out(f"{flag.name}, which the build does not have")
             elif "" in flag.values:
                 self.notes.leave_out(f"{flag.name}, whose value is empty")
             else:
-                kept.append(self.places.with_full_paths(flag, names))
+                kept.append(self.places.with_full_paths(flag, spec))
         return kept
 
     def warn_of_fit(self, given: Sequence[Flag]) -> None:
@@ -75,12 +79,12 @@ class Translator:
             if flag == "--api-key" and file:
                 files.append(Flag("--api-key-file", (self.places.path(file),)))
                 continue
-            if variable == "HF_TOKEN" or roles.SECRET_FLAGS.get(flag or "") == "HF_TOKEN":
+            if variable == "HF_TOKEN" or SECRET_FLAGS.get(flag or "") == "HF_TOKEN":
                 self.notes.leave_out("the Hugging Face token, since a profile downloads nothing")
                 continue
-            if flag is None and roles.is_secret_variable(variable):
+            if flag is None and is_key_name(variable):
                 env[variable] = f"${{{variable}}}"
-            elif flag in roles.SECRET_FLAGS and self.table.get(flag):
+            elif flag in SECRET_FLAGS and self.table.get(flag):
                 keys.setdefault(flag, {})[f"${{{variable}}}"] = None
             else:
                 self.notes.leave_out(f"{flag or variable}, a secret that the build has no use for")
@@ -120,7 +124,7 @@ class Translator:
 def variables(given: Mapping[str, str], places: Places) -> dict[str, str]:
     kept = {}
     for name, value in given.items():
-        if name in roles.OWNED_VARIABLES or _SET_BY_A_ROUTER.fullmatch(name):
+        if name in OWNED_VARIABLES or _SET_BY_A_ROUTER.fullmatch(name):
             places.notes.leave_out(f"the variable {name}, which a profile can't have")
         elif name in _PATH_VARIABLES and value:
             kept[name] = ":".join(path if "$" in path else places.path(path) for path in value.split(":") if path)

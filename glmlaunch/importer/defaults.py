@@ -9,7 +9,7 @@ from glmlaunch.core.flags import Flag, FlagTable
 from glmlaunch.core.profile import DEFAULT_PORT
 from glmlaunch.core.rung import Rung, Spec
 from glmlaunch.engine.build import Build
-from glmlaunch.errors import BadInput
+from glmlaunch.errors import BadInput, ErrorKind
 from glmlaunch.importer.notes import Notes
 from glmlaunch.importer.places import NEEDS_BINARY, NEEDS_MODEL
 from glmlaunch.importer.read import FoundLaunch
@@ -38,7 +38,7 @@ class ServerDefaults:
         length = self._default("--spec-draft-n-max")
         if not length:
             message = "It gives no draft length, and builds differ: current ones draft 3 tokens, older ones 16."
-            raise BadInput(message, NEEDS_BINARY, kind="needs-binary")
+            raise BadInput(message, NEEDS_BINARY, kind=ErrorKind.NEEDS_BINARY)
         self.notes.fill(f"No draft length is given, so it is this build's {length}.")
         return rung.with_spec(Spec(rung.speculation.types, length))
 
@@ -76,7 +76,7 @@ class ServerDefaults:
             return ctx
         if not (self.weights and self.weights.training_ctx):
             message = "It leaves the context size to the model, which does not give one here."
-            raise BadInput(message, f"{NEEDS_MODEL} Or add -c to the launch.", kind="needs-model")
+            raise BadInput(message, f"{NEEDS_MODEL} Or add -c to the launch.", kind=ErrorKind.NEEDS_MODEL)
         self.notes.fill(
             f"No context size is given, so it is the model's {self.weights.training_ctx}. "
             "llama-server may have shrunk that to fit, which glmlaunch never does."

@@ -4,12 +4,14 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from glmlaunch.core.command import build_command, chosen_flags
 from glmlaunch.core.flags import Flag, FlagTable
 from glmlaunch.core.names import rung_slug, unused
 from glmlaunch.core.profile import DEFAULT_HOST, NAME, escape
 from glmlaunch.core.rung import Rung
+from glmlaunch.core.target import parse_target
+from glmlaunch.engine.arguments import chosen_flags
 from glmlaunch.engine.build import Build
+from glmlaunch.engine.llamacpp.command import build_command
 from glmlaunch.errors import BadInput
 from glmlaunch.home import Home
 from glmlaunch.home.template import ArgValue, Draft, as_args
@@ -19,14 +21,16 @@ from glmlaunch.importer.notes import Notes
 from glmlaunch.importer.places import Places
 from glmlaunch.importer.read import FoundLaunch, TableRung, known_flags
 from glmlaunch.launch.new_profile import launcher_for
-from glmlaunch.launch.targets import parse_target
 
 Args = Mapping[str, ArgValue]
 
 
 @dataclass(frozen=True)
 class Located:
-    """`build` is None where the binary is absent, and `env` holds the launch's variables."""
+    """A launch on its way to a profile.
+
+    `build` is None where the binary is absent, and `env` holds the launch's variables.
+    """
 
     binary: str
     model: str

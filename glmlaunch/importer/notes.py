@@ -5,7 +5,10 @@ from dataclasses import dataclass, field
 
 @dataclass
 class Notes:
-    """`filled` is what the file left to llama-server, and the profile has to spell out."""
+    """What an import tells the operator.
+
+    `filled` is what the file left to llama-server, and the profile has to spell out.
+    """
 
     filled: dict[str, None] = field(default_factory=dict)
     warnings: dict[str, None] = field(default_factory=dict)

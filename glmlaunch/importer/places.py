@@ -6,12 +6,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from glmlaunch.core import roles
-from glmlaunch.core.command import server_environment
-from glmlaunch.core.flags import Flag
+from glmlaunch.core.flags import Flag, FlagSpec, Role
 from glmlaunch.engine.build import Build
 from glmlaunch.engine.llamacpp import config
-from glmlaunch.errors import BadInput, NotNow
+from glmlaunch.engine.llamacpp.command import server_environment
+from glmlaunch.errors import BadInput, ErrorKind, NotNow
 from glmlaunch.home import Home
 from glmlaunch.host.cache import xdg_folder
 from glmlaunch.importer.notes import Notes
@@ -37,12 +36,14 @@ class Places:
             return _existing(find_binary(typed, self.home), "binary", NEEDS_BINARY)
         if launch.binary is None:
             why = "It names no binary" if launch.image is None else "Its binary is inside a container"
-            raise BadInput(f"{why}, and a profile needs one on this machine.", NEEDS_BINARY, kind="needs-binary")
+            raise BadInput(
+                f"{why}, and a profile needs one on this machine.", NEEDS_BINARY, kind=ErrorKind.NEEDS_BINARY
+            )
         if "/" in launch.binary:
             return self._anchored(launch.binary, "binary", NEEDS_BINARY)
         if found := shutil.which(launch.binary, path=launch.search_path or self.home.environ.get("PATH")):
             return os.path.abspath(found)
-        raise BadInput(f"{launch.binary} is not on the PATH here.", NEEDS_BINARY, kind="needs-binary")
+        raise BadInput(f"{launch.binary} is not on the PATH here.", NEEDS_BINARY, kind=ErrorKind.NEEDS_BINARY)
 
     def model(self, typed: str | None) -> str:
         launch = self.launch
@@ -52,13 +53,17 @@ class Places:
             return self.downloaded(launch.hub, "Download the model, or name its GGUF file with --model.")
         if launch.host_model is None:
             why = f"{launch.model} is inside a container" if launch.model else "It names no local model"
-            raise BadInput(f"{why}, and a profile needs a file on this machine.", NEEDS_MODEL, kind="needs-model")
+            raise BadInput(
+                f"{why}, and a profile needs a file on this machine.", NEEDS_MODEL, kind=ErrorKind.NEEDS_MODEL
+            )
         return self._anchored(launch.host_model, "model", NEEDS_MODEL)
 
     def downloaded(self, reference: HubReference, hint: str) -> str:
         found = find_in_cache(reference, self.home.environ)
         if found is None:
-            raise BadInput(f"{reference} is not in llama.cpp's cache on this machine.", hint, kind="needs-model")
+            raise BadInput(
+                f"{reference} is not in llama.cpp's cache on this machine.", hint, kind=ErrorKind.NEEDS_MODEL
+            )
         self.notes.fill(f"{reference} is {found}, in llama.cpp's cache.")
         return str(found)
 
@@ -83,10 +88,10 @@ class Places:
         self.notes.fill(f"{path} is taken to be {found}.")
         return found
 
-    def with_full_paths(self, flag: Flag, names: tuple[str, ...]) -> Flag:
-        if not flag.values or not flag.values[0] or roles.PATH_FLAGS.isdisjoint(names):
+    def with_full_paths(self, flag: Flag, spec: FlagSpec) -> Flag:
+        if not flag.values or not flag.values[0] or not spec.has(Role.PATH):
             return flag
-        paths = (self.path(path) + scale for path, scale in roles.split_paths(names, flag.values[0]))
+        paths = (self.path(path) + scale for path, scale in spec.paths(flag.values[0]))
         return Flag(flag.name, (",".join(paths), *flag.values[1:]))
 
     def build(self, binary: str, env: Mapping[str, str]) -> Build | None:
@@ -118,11 +123,13 @@ class Places:
     def _anchored(self, path: str, what: str, hint: str) -> str:
         found = self.path(path)
         if found != path and not os.path.exists(found):
-            raise BadInput(f"The {what} {path} is relative, and there is no {found}.", hint, kind=f"needs-{what}")
+            raise BadInput(
+                f"The {what} {path} is relative, and there is no {found}.", hint, kind=ErrorKind(f"needs-{what}")
+            )
         return found
 
 
 def _existing(path: str, what: str, hint: str) -> str:
     if not os.path.exists(path):
-        raise BadInput(f"The {what} {path} is absent.", hint, kind=f"needs-{what}")
+        raise BadInput(f"The {what} {path} is absent.", hint, kind=ErrorKind(f"needs-{what}"))
     return path

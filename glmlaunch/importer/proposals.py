@@ -8,7 +8,7 @@ from pathlib import Path
 
 from glmlaunch.core.flags import FlagTable
 from glmlaunch.core.names import slug, unused
-from glmlaunch.errors import BadInput, did_you_mean
+from glmlaunch.errors import BadInput, ErrorKind, did_you_mean
 from glmlaunch.home import Home
 from glmlaunch.home.template import Draft
 from glmlaunch.importer.drafting import Drafter, locate
@@ -137,5 +137,5 @@ def _propose(home: Home, name: str, launch: FoundLaunch, choices: Choices, assig
         return replace(proposal, problem=error)
     if os.path.lexists(path):
         message = f"{path} exists, and glmlaunch never rewrites a profile."
-        return replace(proposal, problem=BadInput(message, "Choose another name with --name.", kind="exists"))
+        return replace(proposal, problem=BadInput(message, "Choose another name with --name.", kind=ErrorKind.EXISTS))
     return proposal

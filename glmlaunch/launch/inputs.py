@@ -6,25 +6,24 @@ import stat
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from glmlaunch.core import roles
 from glmlaunch.core.command import Command
+from glmlaunch.core.flags import FlagSpec, Role, Setting
 from glmlaunch.core.profile import absolute
+from glmlaunch.core.secrets import keys_in
+from glmlaunch.core.variables import API_KEY
 from glmlaunch.engine.build import Build
 from glmlaunch.engine.llamacpp.log import rejected
-from glmlaunch.errors import BadInput, NotNow
+from glmlaunch.errors import BadInput, ErrorKind, NotNow
 from glmlaunch.home import Home
 from glmlaunch.host.hashes import file_hash
-
-# A probe proves every flag that binds. Paths are left out, since what they name can change under a cached answer.
-_UNPROVED_FLAGS = roles.HARMLESS_FLAGS - roles.PATH_FLAGS - {"--host", "--port", *roles.SECRET_FLAGS}
 
 
 def require_paths(command: Command) -> None:
     for flag in command.all_flags:
-        names = command.table.names(flag.name)
-        if roles.INPUT_PATH_FLAGS.isdisjoint(names):
+        spec = command.table.spec(flag.name)
+        if not spec.has(Role.INPUT):
             continue
-        path, wants_folder = flag.values[0], not roles.FOLDER_FLAGS.isdisjoint(names)
+        path, wants_folder = flag.values[0], spec.has(Role.INPUT_FOLDER)
         try:
             is_folder = stat.S_ISDIR(os.stat(os.path.join(command.cwd, path)).st_mode)
         except PermissionError:
@@ -32,7 +31,7 @@ def require_paths(command: Command) -> None:
             continue
         except OSError:
             hint = "Create it, or correct the path in the profile."
-            raise NotNow(f"{flag.name} names {path}, which is absent.", hint, kind="absent") from None
+            raise NotNow(f"{flag.name} names {path}, which is absent.", hint, kind=ErrorKind.ABSENT) from None
         if is_folder != wants_folder:
             wanted = "a folder" if wants_folder else "a file"
             raise BadInput(f"{flag.name} names {path}, which is not {wanted}.", "Correct the path in the profile.")
@@ -40,25 +39,28 @@ def require_paths(command: Command) -> None:
 
 def require_values(build: Build, command: Command) -> None:
     """Have the build parse the harmless values, which may have changed since the probe."""
-    specs = ((flag, command.table.require(flag.name)) for flag in command.all_flags)
-    unproved = [flag for flag, spec in specs if spec.value_count and not _UNPROVED_FLAGS.isdisjoint(spec.names)]
+    unproved = [flag for flag in command.all_flags if _is_unproved(command.table.require(flag.name))]
     if unproved and (problem := build.complaint_about(*(word for flag in unproved for word in flag.words))):
         raise rejected(problem)
 
 
+def _is_unproved(spec: FlagSpec) -> bool:
+    """A probe proves every other flag. Paths are left out, since what they name can change under a cached answer."""
+    return bool(spec.value_count) and spec.has(Role.HARMLESS) and not spec.has(Role.PATH | Role.OWNED | Role.SECRET)
+
+
 def has_api_key(command: Command) -> bool:
     """llama-server takes a key file with no key in it, and then asks for none."""
-    if command.env.get("LLAMA_API_KEY", "").strip(","):
+    if command.env.get(API_KEY, "").strip(","):
         return True
     for flag in command.all_flags:
-        if command.table.canonical(flag.name) == "--api-key-file":
+        if flag.name in command.table.names(Setting.API_KEY_FILE):
             path = Path(command.cwd, flag.values[0])
             try:
                 # Reading a pipe would take the key from the server.
-                lines = path.read_bytes().split(b"\n") if path.is_file() else [b"?"]
+                if not path.is_file() or keys_in(path.read_text(errors="replace")):
+                    return True
             except OSError:
-                return True
-            if any(line and not line.startswith(b"#") for line in lines):
                 return True
     return False
 

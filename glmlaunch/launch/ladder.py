@@ -1,23 +1,22 @@
 """The ladder: every rung of a profile, with its figures and how it stands in today's setup."""
 
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from glmlaunch.core.measurement import Memory, Speed, Summary
 from glmlaunch.core.rung import Rung
-from glmlaunch.core.selection import Target
+from glmlaunch.core.target import Target, target_for, targets_for
 from glmlaunch.errors import GlmlaunchError
-from glmlaunch.launch.admission import refusal, settle
 from glmlaunch.launch.launcher import Launcher
-from glmlaunch.launch.targets import named_target, selected_target, targets_for
+from glmlaunch.launch.standing import Standing, State, assess, assess_selected
 
 Status = Literal["ok", "failed", "stale", "reported", "unmeasured"]
 
 
 @dataclass(frozen=True)
 class Row:
-    """`record` is the one that the figures or the failure come from; `reason` says why the gate refuses."""
+    """One line of the ladder. `record` has its figures or its failure; `reason` says why the gate refuses it."""
 
     target: Target
     status: Status
@@ -69,55 +68,59 @@ class Row:
 
 def ladder(launcher: Launcher) -> list[Row]:
     """The measured and the named rungs, longest context first."""
-    profile, selected = launcher.profile, settled_selection(launcher)
+    profile, selected = launcher.profile, selected_launch(launcher)
     rungs = [rung for rung in launcher.records.rungs() if launcher.records.history(rung)]
     targets = [target for rung in rungs for target in targets_for(profile, rung)]
     for name, named in profile.rungs.items():
         if named.rung.spec is not None:
             targets += targets_for(profile, named.rung)
         elif not any(named.rung.includes(rung) for rung in rungs):
-            targets.append(named_target(profile, name, named.rung))
+            targets.append(target_for(profile, named.rung, name))
     if selected and not any(selected.rung.includes(target.rung) for target in targets):
         targets.append(selected)
     return [row(launcher, target, selected) for target in sorted(dict.fromkeys(targets), key=_place)]
 
 
-def settled_selection(launcher: Launcher) -> Target | None:
-    with contextlib.suppress(GlmlaunchError):
-        if target := selected_target(launcher):
-            return settle(launcher, target)
-    return None
+def selected_launch(launcher: Launcher) -> Target | None:
+    standing = assess_selected(launcher)
+    return standing.target if standing else None
 
 
 def row(launcher: Launcher, target: Target, selected: Target | None = None) -> Row:
-    history = launcher.history(target)
-    is_selected = is_same(target, selected)
-    reason: str | None
-    if not history:
-        return Row(target, "unmeasured", selected=is_selected, reason="never probed")
+    found = _row(assess(launcher, target)) if target.rung.spec else Row(target, "unmeasured", reason="never probed")
+    return replace(found, selected=target.is_same(selected))
+
+
+def _row(standing: Standing) -> Row:
+    target, decision = standing.target, standing.decision
+    if standing.state is State.NO_PASS:
+        return _without_a_pass(standing)
+    if standing.admitted:
+        status: Status = "reported" if standing.record.reported else "ok"
+        return Row(target, status, admitted=True, record=standing.record, audit=decision.audit)
+    if decision.record:
+        blame = decision.audit if standing.state is State.VETOED else decision.record
+        reason = blame.failure.message if blame and blame.failure else None
+        return Row(target, "failed", record=decision.record, audit=decision.audit, reason=reason)
+    history = standing.launcher.history(target)
     passes = history.passes(trust_reported=False) or history.passes(trust_reported=True)
-    if not passes:
-        if history.damaged and (not history.last_failure or history.last_failure.id < history.damaged[-1].id):
-            return Row(target, "stale", selected=is_selected, reason=history.damaged[-1].problem)
-        failure = history.last_failure
-        reason = failure.failure.message if failure and failure.failure else "no probe has run to its end"
-        return Row(target, "failed" if failure else "unmeasured", False, is_selected, failure, reason=reason)
-    error = refusal(launcher, target)
-    if error is None or error.kind in ("known-failure", "audit-failed"):
-        decision = launcher.decide(target) if launcher.history(target).passes(launcher.profile.trust_reported) else None
-        if decision and decision.record:
-            blame = decision.audit if decision.vetoed and decision.record.passed else decision.record
-            status: Status = "failed" if error else "reported" if decision.record.reported else "ok"
-            reason = blame.failure.message if error and blame and blame.failure else None
-            return Row(target, status, error is None, is_selected, decision.record, decision.audit, reason)
-    if all(record.name != target.name for record in passes) and _is_another_names(launcher, target):
-        return Row(target, "unmeasured", selected=is_selected, reason="never probed with this name's args")
-    record = passes[-1]
-    with contextlib.suppress(GlmlaunchError):
-        record = (None if record.reported else launcher.decide(target).nearest) or record
-    untrusted = record.reported and not launcher.profile.trust_reported
-    reason = "reported figures count only with trust_reported = true" if untrusted else _short(error)
-    return Row(target, "reported" if record.reported else "stale", False, is_selected, record, reason=reason)
+    if all(record.name != target.name for record in passes) and _is_another_names(standing.launcher, target):
+        return Row(target, "unmeasured", reason="never probed with this name's args")
+    record = passes[-1] if passes[-1].reported else decision.nearest or passes[-1]
+    return Row(target, "reported" if record.reported else "stale", record=record, reason=_short(standing.refusal))
+
+
+def _without_a_pass(standing: Standing) -> Row:
+    target, history = standing.target, standing.launcher.history(standing.target)
+    failed = history.last_failure
+    if reported := history.passes(trust_reported=True):
+        reason = "reported figures count only with trust_reported = true"
+        return Row(target, "reported", record=reported[-1], reason=reason)
+    if history.damaged and (not failed or failed.id < history.damaged[-1].id):
+        return Row(target, "stale", reason=history.damaged[-1].problem)
+    if failed and failed.failure:
+        return Row(target, "failed", record=failed, reason=failed.failure.message)
+    return Row(target, "unmeasured", reason="no probe has run to its end" if history else "never probed")
 
 
 def _is_another_names(launcher: Launcher, target: Target) -> bool:
@@ -126,10 +129,6 @@ def _is_another_names(launcher: Launcher, target: Target) -> bool:
         others = (other for other in targets_for(launcher.profile, target.rung) if other.name != target.name)
         return target.needs_name and any(launcher.decide(other).record for other in others)
     return False
-
-
-def is_same(target: Target, other: Target | None) -> bool:
-    return other is not None and target.rung == other.rung and (not target.needs_name or target.name == other.name)
 
 
 def _short(error: GlmlaunchError | None) -> str | None:

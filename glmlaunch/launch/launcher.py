@@ -6,22 +6,26 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from glmlaunch.core import roles
-from glmlaunch.core.command import Command, build_command, chosen_flags, masked, server_environment
-from glmlaunch.core.flags import MASK, Flag, spelled
-from glmlaunch.core.profile import Profile, parse_host, parse_port, refuse_owned
-from glmlaunch.core.selection import Selection, Target
+from glmlaunch.core import secrets, variables
+from glmlaunch.core.command import Command
+from glmlaunch.core.flags import Flag, Role, Setting
+from glmlaunch.core.profile import Profile, parse_host, parse_port
+from glmlaunch.core.selection import Selection
 from glmlaunch.core.setup import Gpu, Setup
+from glmlaunch.core.target import Target
+from glmlaunch.engine.arguments import chosen_flags
 from glmlaunch.engine.build import Build
 from glmlaunch.engine.llamacpp import config
+from glmlaunch.engine.llamacpp.command import build_command, server_environment
 from glmlaunch.engine.llamacpp.devices import find_gpus
+from glmlaunch.engine.llamacpp.flags import BY_NAME
 from glmlaunch.engine.llamacpp.mtp import mtp_problem
-from glmlaunch.errors import BadInput, Mismatch, NotNow
+from glmlaunch.errors import BadInput, ErrorKind, Mismatch, NotNow
 from glmlaunch.gate.decision import Decision, History, decide
 from glmlaunch.gate.differences import describe_gpu, device_choice
 from glmlaunch.home import Home
+from glmlaunch.host import gpu as host_gpu
 from glmlaunch.host import machine
-from glmlaunch.host.gpu import nvml
 from glmlaunch.launch import inputs
 from glmlaunch.models.weights import Weights, open_weights
 
@@ -44,8 +48,9 @@ class Prepared:
 
 
 class Launcher:
-    """`flags` go over the profile's. `binary` replaces the profile's and any pin; `selection` the saved choice.
+    """One profile on this machine: its build, model and GPUs.
 
+    `flags` go over the profile's. `binary` replaces the profile's and any pin; `selection` the saved choice.
     It keeps what it has seen of the machine, so make a new one to look again.
     """
 
@@ -67,13 +72,14 @@ class Launcher:
         if port is not None:
             self.profile = replace(self.profile, port=parse_port(port))
         for flag in flags:
-            refuse_owned([flag.name], flag.name)
+            BY_NAME.spec(flag.name).refuse_if_owned(flag.name)
         self.flags = tuple(flags)
         self.other_binary = os.path.abspath(binary) if binary else None
         self.records = home.records(self.profile.name)
         self._selection = selection
         self._weights: dict[tuple[str, str], Weights | BadInput] = {}
         self._gpus: dict[str | None, tuple[Gpu, ...]] = {}
+        self._fresh_devices = False
         self._prepared: dict[Target, Prepared] = {}
 
     @cached_property
@@ -119,7 +125,12 @@ class Launcher:
     def prepare(self, target: Target) -> Prepared:
         """Build the command and the setup of a rung, without judging them."""
         if target not in self._prepared:
-            self._prepared[target] = self._prepare(target)
+            prepared = self._prepare(target)
+            if not self._fresh_devices and self._lost_gpus(prepared):
+                # The remembered list of devices can be older than the driver's start.
+                self._fresh_devices, self._gpus, self._prepared = True, {}, {}
+                prepared = self._prepare(target)
+            self._prepared[target] = prepared
         return replace(self._prepared[target], target=target)
 
     def decide(self, target: Target) -> Decision:
@@ -134,6 +145,8 @@ class Launcher:
 
     def loadable(self, target: Target) -> Prepared:
         """`prepare`, and every refusal that does not depend on a measurement: what `probe` needs before a load."""
+        # An absent build or model is named before any flag that it would have judged.
+        _ = self.build.files(), self.model
         prepared = self.prepare(target)
         self.require_no_system_config()
         self.require_gpus(target)
@@ -146,42 +159,42 @@ class Launcher:
             raise BadInput(
                 f"{config.SYSTEM_CONFIG} would change this launch: it sets {', '.join(keys)}.",
                 "llama.cpp has no switch to ignore it. Move those settings into the profile's [args].",
-                kind="config",
+                kind=ErrorKind.CONFIG,
             )
 
     def require_gpus(self, target: Target) -> None:
         """A GPU that the last pass had and that is gone is a fault to wait out, never a reason to run on the CPU."""
-        setup = self.prepare(target).setup
-        choice = device_choice(setup, self.build.table)
-        passes = reversed(self.history(target).passes(self.profile.trust_reported))
-        last = next((r for r in passes if device_choice(r.setup, self.build.table) == choice), None)
-        if last is None or not _lost_gpus(last.setup.gpus, setup.gpus):
-            return
-        self._gpus = {named: find_gpus(self.build, named, fresh=True) for named in self._gpus}
-        self._prepared.clear()
-        now = self.prepare(target).setup.gpus
-        if _lost_gpus(last.setup.gpus, now):
+        prepared = self.prepare(target)
+        if then := self._lost_gpus(prepared):
+            now = prepared.setup.gpus
             seen = ", ".join(map(describe_gpu, now)) or "no GPU"
-            why = f"the build now finds {seen}" if len(now) < len(last.setup.gpus) else "NVML does not answer"
+            why = f"the build now finds {seen}" if len(now) < len(then) else "NVML does not answer"
             raise NotNow(
-                f"{target.rung} was measured on {', '.join(map(describe_gpu, last.setup.gpus))}, and {why}.",
+                f"{target.rung} was measured on {', '.join(map(describe_gpu, then))}, and {why}.",
                 "Check the driver. If the card is gone for good, name what is left with --device in [args], and probe.",
-                kind="absent",
+                kind=ErrorKind.ABSENT,
             )
 
-    def dropped_variables(self) -> list[str]:
-        """Those in glmlaunch's environment that would have changed the launch."""
+    def _lost_gpus(self, prepared: Prepared) -> Sequence[Gpu]:
+        """The GPUs of the last pass that chose its devices alike, if one of them is gone."""
+        choice = device_choice(prepared.setup, self.build.table)
+        for record in reversed(self.history(prepared.target).passes(self.profile.trust_reported)):
+            if device_choice(record.setup, self.build.table) == choice:
+                return record.setup.gpus if _is_one_gone(record.setup.gpus, prepared.setup.gpus) else ()
+        return ()
+
+    def dropped_warning(self) -> str | None:
+        """Names the variables in glmlaunch's environment that would have changed the launch."""
         known = {*self.profile.env, *self.profile.variables}
-        return sorted(name for name in self.home.environ if roles.is_influential(name) and name not in known)
+        dropped = sorted(name for name in self.home.environ if variables.is_influential(name) and name not in known)
+        if not dropped:
+            return None
+        return f"Not passed to the server: {', '.join(dropped)}. If it is needed, set it in the profile's [env]."
 
     def command_line(self, command: str, target: Target, *options: str) -> str:
         """The glmlaunch command that does `command` for this very launch."""
         binary = ["--binary", self.other_binary] if self.other_binary and command == "probe" else []
-        flags = [
-            word
-            for flag in self.flags
-            for word in ((flag.name, MASK) if spelled(flag.name) in roles.SECRET_FLAGS else flag.words)
-        ]
+        flags = [word for flag in self.flags for word in secrets.shown_flag(flag, BY_NAME).words]
         extra = ["--", *flags] if flags else []
         return self.home.command_line(command, self.profile.name, target.typed, *options, *binary, *extra)
 
@@ -200,9 +213,9 @@ class Launcher:
         table = self.build.table
         flags = chosen_flags(self.profile, target, self.flags, table, self.home.environ)
         profile = replace(self.profile, wrapper=inputs.find_wrapper(self.profile.wrapper, self.home, self.env))
-        named = Command((), self.binary, tuple(flags), self.env, table).value("--device")
+        named = Command((), self.binary, tuple(flags), self.env, table).value(Setting.DEVICE)
         if named not in self._gpus:
-            self._gpus[named] = find_gpus(self.build, named)
+            self._gpus[named] = find_gpus(self.build, named, fresh=self._fresh_devices)
         gpus = self._gpus[named]
         command = build_command(
             profile,
@@ -217,31 +230,31 @@ class Launcher:
         inputs.require_paths(command)
         inputs.require_values(self.build, command)
         # A --device that glmlaunch added is no choice of the operator's; the GPUs stand for it.
-        recorded = command if named is not None else command.without(["--device"])
+        recorded = command if named is not None else command.without([Setting.DEVICE])
         setup = Setup(
             version=self.build.version,
             architecture=weights[0].architecture,
             wrapper=command.wrapper,
             scripts=inputs.script_hashes(command, self.home),
             flags=tuple(flag.words for flag in recorded.flags),
-            env=masked({name: value for name, value in command.env.items() if name in self.profile.env}),
+            env={name: value for name, value in command.env.items() if name in self.profile.env},
             system=self._system(gpus),
             build=self.build.files(),
             weights=tuple(file for each in weights for file in each.files),
             gpus=gpus,
         )
-        return Prepared(target, command, setup, weights)
+        return Prepared(target, command, setup.sealed(self.home.salt, table), weights)
 
     def _weights_of(self, command: Command, target: Target) -> tuple[Weights, ...]:
         """Open every GGUF that the command names."""
-        weights = []
+        weights = [self.model]
         for flag in command.all_flags:
-            names = command.table.names(flag.name)
-            if role := roles.weight_role(names):
-                paths = roles.split_paths(names, flag.values[0])
-                weights += [self._open(os.path.join(command.cwd, path), role) for path, _ in paths]
+            spec = command.table.spec(flag.name)
+            if spec.has(Role.WEIGHTS) and not spec.has(Role.OWNED):
+                paths = (os.path.join(command.cwd, path) for path, _ in spec.paths(flag.values[0]))
+                weights += [self._open(path, spec.detail) for path in paths]
         needy = [name for name in target.rung.speculation.types if name.startswith("draft-")]
-        if needy and command.value("--model-draft") is None:
+        if needy and command.value(Setting.DRAFT_MODEL) is None:
             raise BadInput(f"+{needy[0]} needs a draft model.", "Name one with --model-draft in the profile's [args].")
         return tuple(weights)
 
@@ -250,10 +263,10 @@ class Launcher:
         folder = self.home.environ.get("CREDENTIALS_DIRECTORY")
         path = os.path.join(folder, CREDENTIAL) if folder else ""
         provided = os.path.isfile(path) and Path(path).read_bytes().strip()
-        return [Flag("--api-key-file", (path,))] if provided else []
+        return [Flag(self.build.table.spelling(Setting.API_KEY_FILE), (path,))] if provided else []
 
     def _system(self, gpus: Sequence[Gpu]) -> dict[str, str]:
-        driver = nvml.driver_version() if any(gpu.uuid for gpu in gpus) else None
+        driver = host_gpu.driver_version(gpus)
         return {
             "CPU": machine.cpu_name(),
             "RAM": f"{round(machine.total_ram_mib() / 1024)} GiB",
@@ -267,7 +280,7 @@ def _library_version(path: str) -> str:
     return f"{os.path.basename(path)} ({os.path.getsize(path):,} bytes)" if os.path.exists(path) else "absent"
 
 
-def _lost_gpus(then: Sequence[Gpu], now: Sequence[Gpu]) -> bool:
+def _is_one_gone(then: Sequence[Gpu], now: Sequence[Gpu]) -> bool:
     unanswered = any(
         old.uuid and not new.uuid and "NVIDIA" in (new.name or "") for old, new in zip(then, now, strict=False)
     )

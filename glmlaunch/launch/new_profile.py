@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from glmlaunch.core import roles
-from glmlaunch.core.command import chosen_flags
-from glmlaunch.core.flags import Flag, FlagTable
+from glmlaunch.core.flags import Flag, FlagTable, Role, Setting
 from glmlaunch.core.profile import Profile, escape, parse_port
 from glmlaunch.core.rung import MTP, Rung
-from glmlaunch.core.selection import Selection, Target
-from glmlaunch.errors import BadInput, NotNow
+from glmlaunch.core.selection import Selection
+from glmlaunch.core.target import Target
+from glmlaunch.engine.arguments import chosen_flags
+from glmlaunch.engine.llamacpp.flags import BY_NAME
+from glmlaunch.errors import BadInput, ErrorKind, NotNow
 from glmlaunch.home import Home
 from glmlaunch.home.template import Draft, as_args
 from glmlaunch.launch.launcher import Launcher
@@ -34,7 +35,7 @@ def launcher_for(home: Home, name: str, draft: Draft) -> Launcher:
     except UnicodeEncodeError:
         raise BadInput("A path or flag is not UTF-8 text, which a profile must be.", "Rename the file.") from None
     return Launcher(
-        home, Profile.from_toml(raw, home.profile_path(name), home.path, home.environ), selection=Selection()
+        home, Profile.from_toml(raw, home.profile_path(name), home.path, home.environ, BY_NAME), selection=Selection()
     )
 
 
@@ -52,14 +53,13 @@ def init_profile(home: Home, name: str, binary: str, model: str, flags: Sequence
     try:
         table, _ = launcher.build.table, launcher.model
     except NotNow as error:
-        raise BadInput(error.message, "Check --binary and --model.", kind="absent") from None
+        raise BadInput(error.message, "Check --binary and --model.", kind=ErrorKind.ABSENT) from None
     rest = []
     for flag in flags:
-        if flag.name in ("--host", "--port") and len(flag.values) == 1:
-            (value,) = flag.values
-            draft = (
-                replace(draft, host=escape(value)) if flag.name == "--host" else replace(draft, port=parse_port(value))
-            )
+        if flag.name in table.names(Setting.HOST) and len(flag.values) == 1:
+            draft = replace(draft, host=escape(flag.values[0]))
+        elif flag.name in table.names(Setting.PORT) and len(flag.values) == 1:
+            draft = replace(draft, port=parse_port(flag.values[0]))
         else:
             rest.append(flag)
     checked = chosen_flags(launcher.profile, _ANY_RUNG, rest, table, home.environ)
@@ -70,9 +70,9 @@ def init_profile(home: Home, name: str, binary: str, model: str, flags: Sequence
 
 
 def secret_notes(flags: Sequence[Flag], table: FlagTable) -> list[str]:
-    names = dict.fromkeys(table.canonical(flag.name) for flag in flags)
+    specs = dict.fromkeys(table.spec(flag.name) for flag in flags)
     return [
-        f"{name} is not stored: the profile takes it from ${roles.SECRET_FLAGS[name]}."
-        for name in names
-        if name in roles.SECRET_FLAGS
+        f"{spec.name} is not stored: the profile takes it from ${spec.detail}."
+        for spec in specs
+        if spec.has(Role.SECRET)
     ]

@@ -1,16 +1,16 @@
 """The words of a refusal: what was asked, why not, what is available, and what to type next."""
 
+import contextlib
 from collections.abc import Sequence
 from itertools import islice
 
 from glmlaunch.core.measurement import ALLOCATION_CAUSES, Summary
 from glmlaunch.core.rung import PLAIN, Rung
-from glmlaunch.core.selection import Target
-from glmlaunch.errors import GlmlaunchError, Mismatch, Refused
+from glmlaunch.core.target import Target, targets_for
+from glmlaunch.errors import ErrorKind, GlmlaunchError, Mismatch, Refused
 from glmlaunch.gate.decision import rung_distance
-from glmlaunch.gate.differences import Difference
+from glmlaunch.gate.differences import Difference, build_differences
 from glmlaunch.launch.launcher import Launcher
-from glmlaunch.launch.targets import targets_for
 from glmlaunch.text import mib
 
 _NEIGHBOURS = 6
@@ -42,7 +42,9 @@ def unmeasured(launcher: Launcher, target: Target) -> Refused:
     neighbours = _by_distance(launcher, target.rung)
     if not failures:
         lines += _outlook(launcher, target.rung, neighbours)
-    kind = "known-failure" if failures else "damaged" if any(h.damaged for h in histories) else "unmeasured"
+    kind = ErrorKind.DAMAGED if any(history.damaged for history in histories) else ErrorKind.UNMEASURED
+    if failures:
+        kind = ErrorKind.KNOWN_FAILURE
     return Refused("\n".join([*lines, *_available(launcher, neighbours)]), _probe(launcher, target), kind=kind)
 
 
@@ -52,7 +54,9 @@ def known_failure(launcher: Launcher, target: Target, record: Summary) -> Refuse
         *_log(launcher, record),
         *_available(launcher, _by_distance(launcher, target.rung)),
     ]
-    return Refused("\n".join(lines), _probe(launcher, target, "Once the cause is gone, measure"), kind="known-failure")
+    return Refused(
+        "\n".join(lines), _probe(launcher, target, "Once the cause is gone, measure"), kind=ErrorKind.KNOWN_FAILURE
+    )
 
 
 def vetoed(launcher: Launcher, target: Target, audit: Summary) -> Refused:
@@ -61,7 +65,7 @@ def vetoed(launcher: Launcher, target: Target, audit: Summary) -> Refused:
     offer = f"{'Serve' if measured else 'Measure'} the plain rung: "
     offer += launcher.command_line("serve" if measured else "probe", plain)
     again = f"A passing audit lifts this: {launcher.command_line('audit', target)}"
-    return Refused(describe_failure(audit), f"{offer}\n{again}", kind="audit-failed")
+    return Refused(describe_failure(audit), f"{offer}\n{again}", kind=ErrorKind.AUDIT_FAILED)
 
 
 def changed(launcher: Launcher, target: Target, nearest: Summary, found: Sequence[Difference]) -> GlmlaunchError:
@@ -73,7 +77,21 @@ def changed(launcher: Launcher, target: Target, nearest: Summary, found: Sequenc
         lines.append(f"  and {len(found) - _MOST_DIFFERENCES} more")
     lines += [damaged.problem for damaged in launcher.history(target).damaged[-3:]]
     hint = _probe(launcher, target, "Go back to that, or measure")
-    return Mismatch("\n".join(lines), hint) if files else Refused("\n".join(lines), hint, kind="setup-differs")
+    return Mismatch("\n".join(lines), hint) if files else Refused("\n".join(lines), hint, kind=ErrorKind.SETUP_DIFFERS)
+
+
+def as_change(launcher: Launcher, target: Target, error: GlmlaunchError) -> GlmlaunchError:
+    """A build or model that once passed and now can't even be read has changed."""
+    passes = launcher.history(target).passes(launcher.profile.trust_reported)
+    if not passes or error.kind not in (ErrorKind.BROKEN_BUILD, ErrorKind.BAD_MODEL):
+        return error
+    if error.kind == ErrorKind.BAD_MODEL:
+        return Mismatch(f"{error.message}\nThe model changed since {target.rung} was measured.", error.hint)
+    lines, last = [error.message, f"The build changed since {target.rung} was measured."], passes[-1]
+    with contextlib.suppress(GlmlaunchError):
+        now = launcher.build.files(md5=last.reported)
+        lines += [f"  {found}" for found in build_differences(last.setup.build, now, reported=last.reported)]
+    return Mismatch("\n".join(lines), error.hint)
 
 
 def _probe(launcher: Launcher, target: Target, verb: str = "Measure") -> str:

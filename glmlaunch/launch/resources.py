@@ -5,9 +5,9 @@ from collections.abc import Collection, Sequence
 from glmlaunch.core.setup import Gpu
 from glmlaunch.engine.build import Build
 from glmlaunch.engine.llamacpp.devices import free_vram
-from glmlaunch.errors import NotNow
+from glmlaunch.errors import ErrorKind, NotNow
 from glmlaunch.host import ports
-from glmlaunch.host.gpu.nvml import Reading
+from glmlaunch.host.gpu import Reading
 from glmlaunch.host.processes import describe
 from glmlaunch.text import mib
 
@@ -20,21 +20,16 @@ def require_address(host: str, port: int, leaving: Collection[int] = ()) -> None
             raise NotNow(
                 f"{ports.address(one, port)} is taken by {describe(holder.pid)}.",
                 "Stop that process, or choose another port.",
-                kind="port",
+                kind=ErrorKind.PORT,
             )
 
 
 def _listens(pids: Collection[int], host: str, port: int) -> bool:
     """Another user's sockets are hidden, but its command line is not."""
-    wanted = host if ports.is_unix_socket(host) else f"\0--port\0{port}\0"
-    for pid in pids:
-        try:
-            with open(f"/proc/{pid}/cmdline", errors="surrogateescape") as file:
-                if wanted in file.read():
-                    return True
-        except OSError:
-            continue
-    return False
+    from glmlaunch.engine.process import Server
+
+    servers = filter(None, map(Server.at, pids))
+    return any(host in ports.hosts(one.host) if ports.is_unix_socket(host) else one.port == port for one in servers)
 
 
 def vram_available(build: Build, gpus: Sequence[Gpu], leaving: Collection[int] = ()) -> list[int | None]:
@@ -43,10 +38,18 @@ def vram_available(build: Build, gpus: Sequence[Gpu], leaving: Collection[int] =
 
 
 def _available(gpu: Gpu, reading: Reading | None, leaving: Collection[int]) -> int | None:
-    own = [used for pid, used in reading.processes.items() if pid in leaving] if reading else []
-    if reading is None or (leaving and not any(own) and (own or gpu.uuid is None or not reading.processes)):
+    if reading is None:
+        return None
+    own = [used for pid, used in reading.processes.items() if pid in leaving]
+    if leaving and not any(own) and _may_hide_memory(gpu, reading, is_listed=bool(own)):
         return None
     return reading.free_mib + sum(used or 0 for used in own)
+
+
+def _may_hide_memory(gpu: Gpu, reading: Reading, *, is_listed: bool) -> bool:
+    """Whether a process for which the card shows no memory could still hold some."""
+    lists_processes = gpu.uuid is not None and bool(reading.processes)
+    return is_listed or not lists_processes
 
 
 def require_vram(
@@ -66,7 +69,7 @@ def require_vram(
                 f"{rung} needs {mib(need)} on {gpu.device}, and {mib(free)} are free: "
                 f"{', '.join(holders) or 'the driver does not say who holds the rest'}.",
                 "Stop what holds the memory, or choose a smaller rung.",
-                kind="vram",
+                kind=ErrorKind.VRAM,
             )
         found.append(f"{gpu.device} needs {mib(need)} of {mib(free)} free")
     return "; ".join(found)

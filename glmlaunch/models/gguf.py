@@ -9,9 +9,8 @@ import os
 import struct
 from dataclasses import dataclass
 
-from glmlaunch.errors import BadInput
+from glmlaunch.errors import BadInput, ErrorKind
 
-BAD_MODEL = "bad-model"
 MAX_HEADER_BYTES = 80 * 2**20
 # GLM-4.7 has fewer than 2,000 tensors.
 MAX_KEYS = 5_000
@@ -38,7 +37,10 @@ Scalar = int | float | bool | str
 
 @dataclass(frozen=True)
 class Header:
-    """`metadata` has the numbers and short texts; `tensors` the bytes of each, 0 for a type newer than we know."""
+    """A GGUF file's header.
+
+    `metadata` has the numbers and short texts; `tensors` the bytes of each, 0 for a type newer than we know.
+    """
 
     metadata: dict[str, Scalar]
     tensors: dict[str, int]
@@ -46,7 +48,7 @@ class Header:
 
 
 def bad_model(path: str, why: str, hint: str = "Download the file again.") -> BadInput:
-    return BadInput(f"{path} {why}.", hint, kind=BAD_MODEL)
+    return BadInput(f"{path} {why}.", hint, kind=ErrorKind.BAD_MODEL)
 
 
 def read_header(descriptor: int, path: str) -> Header:

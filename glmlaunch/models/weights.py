@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from glmlaunch.core.setup import WeightFile
-from glmlaunch.errors import BadInput, NotNow
+from glmlaunch.errors import BadInput, ErrorKind, NotNow
 from glmlaunch.host.cache import Cache
 from glmlaunch.host.files import file_error
 from glmlaunch.host.hashes import SAMPLING, sampled_hash
@@ -94,7 +94,7 @@ def _shard(path: str, role: str, cache: Cache) -> dict[str, Any]:
         raise NotNow(
             f"The {role} {path} is absent.",
             "Mount its disk, finish the download, or correct the path in the profile.",
-            kind="absent",
+            kind=ErrorKind.ABSENT,
         ) from None
     except OSError as error:
         raise file_error(f"read the {role}", path, error) from None

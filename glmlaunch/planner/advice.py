@@ -1,7 +1,7 @@
 """What a probe takes from the planner, and gives back to it."""
 
 from glmlaunch.core.measurement import Memory
-from glmlaunch.errors import NotNow, Refused
+from glmlaunch.errors import ErrorKind, NotNow, Refused
 from glmlaunch.host import machine
 from glmlaunch.launch.launcher import Launcher
 from glmlaunch.launch.resources import require_vram
@@ -31,7 +31,7 @@ def decline_hopeless(launcher: Launcher, forecast: Prediction) -> None:
             raise Refused(
                 f"{forecast.rung} can't fit: it needs at least {mib(need)} of {place}, which has {mib(size)}.",
                 f"{plan}\n{anyway}",
-                kind="too-large",
+                kind=ErrorKind.TOO_LARGE,
             )
     try:
         require_vram(launcher.build, gpus, least, f"By the planner, {forecast.rung}")

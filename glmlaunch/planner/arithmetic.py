@@ -8,7 +8,7 @@ from typing import Any
 
 from glmlaunch.core.measurement import ALLOCATION_CAUSES, Summary
 from glmlaunch.core.rung import Rung
-from glmlaunch.core.selection import Target
+from glmlaunch.core.target import Target
 from glmlaunch.engine.llamacpp.projection import Parts, Projection
 from glmlaunch.models.weights import EXPERT_TENSOR, Weights
 

@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
+from glmlaunch.core.flags import Setting
 from glmlaunch.core.rung import MTP, PLAIN, Rung, Spec
-from glmlaunch.core.selection import Target
+from glmlaunch.core.target import Target, targets_for
 from glmlaunch.engine.llamacpp.projection import Parts, Projection
 from glmlaunch.errors import RunFailed
-from glmlaunch.launch.targets import targets_for
 from glmlaunch.planner.arithmetic import Prediction, movable_experts
 from glmlaunch.planner.predict import Planner
 
@@ -25,7 +25,10 @@ _MOST_CONTEXTS = 5
 
 
 class Frontier:
-    """Without `contexts` or `kv_types` it takes the usual ones, and those of the profile's named and measured rungs."""
+    """The rungs that just fit.
+
+    Without `contexts` or `kv_types` it takes the usual ones, and those of the profile's named and measured rungs.
+    """
 
     def __init__(self, planner: Planner, contexts: Sequence[int] = (), kv_types: Sequence[Kv] = ()) -> None:
         self.planner = planner
@@ -42,7 +45,7 @@ class Frontier:
         model, sample = self.launcher.model, Target(Rung(4096, 0, "f16", "f16", PLAIN))
         head = model.number("attention.key_length")
         head = head or model.number("embedding_length") // max(model.number("attention.head_count"), 1)
-        if self.launcher.prepare(sample).command.value("--flash-attn") in ("off", "0", "false") or head % 32:
+        if self.launcher.prepare(sample).command.value(Setting.FLASH_ATTENTION) in ("off", "0", "false") or head % 32:
             return [("f16", "f16")]
         return [*((name, name) for name in _USUAL_KV_TYPES), *((r.cache_type_k, r.cache_type_v) for r in known)]
 
@@ -133,7 +136,7 @@ class Frontier:
     @cached_property
     def _experts(self) -> dict[int, float]:
         command = self.launcher.prepare(self._anchor(self.contexts[0], self.kv_types[0], PLAIN)).command
-        flags = [flag for flag in command.flags if flag.name in command.table.names("--override-tensor")]
+        flags = [flag for flag in command.flags if flag.name in command.table.names(Setting.OVERRIDE_TENSOR)]
         return movable_experts(self.launcher.model, [part for flag in flags for part in flag.values[0].split(",")])
 
     @cached_property

@@ -4,19 +4,19 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 
-from glmlaunch.core import roles
 from glmlaunch.core.command import Command
+from glmlaunch.core.flags import Role, Setting
 from glmlaunch.core.rung import Rung
-from glmlaunch.core.selection import Target
 from glmlaunch.core.setup import Gpu
+from glmlaunch.core.target import Target
 from glmlaunch.engine.llamacpp.devices import free_vram
 from glmlaunch.engine.llamacpp.projection import Parts, Projection, parse_projection, projection_log
+from glmlaunch.engine.process import Server
 from glmlaunch.errors import BadInput, RunFailed
 from glmlaunch.gate.differences import differences
 from glmlaunch.host import machine
-from glmlaunch.host.gpu import nvml
+from glmlaunch.host.gpu import Reading
 from glmlaunch.launch.launcher import Launcher, Prepared
 from glmlaunch.planner import arithmetic
 from glmlaunch.planner.arithmetic import DEFAULT_UBATCH, MIB, Lesson, Prediction, Room
@@ -27,12 +27,14 @@ DEFAULT_HEADROOM_MIB = 1024
 _DEFAULT_CACHE_RAM_MIB = 8192
 # A projection starts a driver context of about 550 MiB, which must not come out of a running server's reserve.
 _ROOM_FOR_A_CONTEXT_MIB = 1000
-_STRETCHING_FLAGS = ("--override-kv", "--rope-scale", "--rope-freq-scale")
 _HIDDEN_GPUS = {"CUDA_VISIBLE_DEVICES": "-1", "HIP_VISIBLE_DEVICES": "-1"}
 
 
 class Planner:
-    """`vram_mib` is a budget for each GPU. With `as_is`, the profile's running server does not count as free."""
+    """A predictor of one profile's memory.
+
+    `vram_mib` is a budget for each GPU. With `as_is`, the profile's running server does not count as free.
+    """
 
     def __init__(
         self,
@@ -49,7 +51,7 @@ class Planner:
         self.as_is = as_is
         self.progress = progress
         self._projections: dict[Target, Projection] = {}
-        self._readings: dict[tuple[Gpu, ...], list[nvml.Reading | None]] = {}
+        self._readings: dict[tuple[Gpu, ...], list[Reading | None]] = {}
 
     def predict(self, target: Target) -> Prediction:
         return self.prediction(target, self.project(target))
@@ -62,7 +64,7 @@ class Planner:
             [] if projection.derived else self._lessons(prepared),
             len(projection.devices),
             has_draft=target.rung.speculation.has_draft,
-            ubatch=prepared.command.number("--ubatch-size", DEFAULT_UBATCH),
+            ubatch=prepared.command.number(Setting.UBATCH, DEFAULT_UBATCH),
         )
         forecast = Prediction(target, projection, overhead, self.room(prepared))
         return replace(forecast, warnings=tuple(self._warnings(prepared, forecast)))
@@ -83,7 +85,7 @@ class Planner:
         sizes = self.budget * (len(names) // len(self.budget)) if self.budget else self._available(gpus)
         return Room(dict(zip(names, sizes, strict=True)), machine.total_ram_mib(), self.headroom_mib)
 
-    def _read(self, gpus: tuple[Gpu, ...]) -> list[nvml.Reading | None]:
+    def _read(self, gpus: tuple[Gpu, ...]) -> list[Reading | None]:
         if gpus not in self._readings:
             self._readings[gpus] = free_vram(self.launcher.build, gpus)
         return self._readings[gpus]
@@ -101,22 +103,14 @@ class Planner:
     @cached_property
     def _own_servers(self) -> list[int]:
         """The running servers of this profile's model: the planned rung would take their place."""
-        found = []
-        for path in () if self.as_is else Path("/proc").glob("[0-9]*/cmdline"):
-            try:
-                words = path.read_bytes().split(b"\0")
-            except OSError:
-                continue
-            if b"llama" in words[0].rpartition(b"/")[2] and bytes(self.launcher.profile.model) in words:
-                found.append(int(path.parent.name))
-        return found
+        return [] if self.as_is else [server.pid for server in Server.serving(self.launcher.profile.model)]
 
     def _project(self, prepared: Prepared) -> Projection:
         gpus, command = prepared.setup.gpus, prepared.command
-        if len(gpus) > 1 and command.value("--tensor-split") is None:
+        if len(gpus) > 1 and command.value(Setting.TENSOR_SPLIT) is None:
             # The default split follows free memory, so it is spelled out for the room that is planned for.
             shares = (max(size // 64, 1) for size in self.room(prepared).devices.values())
-            command = command.with_values({"--tensor-split": ",".join(map(str, shares))})
+            command = command.with_values({Setting.TENSOR_SPLIT: ",".join(map(str, shares))})
         if not gpus and not self.budget:
             return self._ask(prepared, command, ())
         if gpus:
@@ -126,8 +120,8 @@ class Planner:
             except RunFailed:
                 if roomy:
                     raise
-        on_cpu = command.without(["--override-tensor", "--tensor-split", "--device-draft"]).with_values(
-            {"--device": "none"}
+        on_cpu = command.without([Setting.OVERRIDE_TENSOR, Setting.TENSOR_SPLIT, Setting.DRAFT_DEVICE]).with_values(
+            {Setting.DEVICE: "none"}
         )
         projection = self._ask(prepared, replace(on_cpu, env=on_cpu.env | _HIDDEN_GPUS), ())
         sizes = [max(size, 1) for size in self.room(prepared).devices.values()]
@@ -143,7 +137,7 @@ class Planner:
             except RunFailed as error:
                 raise RunFailed(f"No projection of {prepared.target.rung}: {error.message}", error.hint) from None
 
-        shape = command.without(roles.HARMLESS_FLAGS)
+        shape = command.without(command.table.with_role(Role.HARMLESS))
         setup = prepared.setup
         given = [shape.argv, setup.env, [file.header_sha256 for file in setup.weights], [g.name for g in setup.gpus]]
         topic = f"projection {hashlib.sha256(repr(given).encode(errors='replace')).hexdigest()}"
@@ -162,14 +156,14 @@ class Planner:
                 if any(d.part == "gpu" or (d.part == "model" and not d.subject.startswith("draft")) for d in differing):
                     continue
                 ran = Command((), "", tuple(record.setup.passed_flags), record.setup.env, table)
-                lesson = Lesson(record, rung.speculation.has_draft, ran.number("--ubatch-size", DEFAULT_UBATCH))
+                lesson = Lesson(record, rung.speculation.has_draft, ran.number(Setting.UBATCH, DEFAULT_UBATCH))
                 by_build.setdefault(all(d.part != "build" for d in differing), []).append(lesson)
         current = by_build.get(True, [])
         return current if any(lesson.record.passed for lesson in current) else [*by_build.get(False, []), *current]
 
     def _warnings(self, prepared: Prepared, forecast: Prediction) -> list[str]:
         rung, found = forecast.rung, []
-        cache = prepared.command.number("--cache-ram", _DEFAULT_CACHE_RAM_MIB)
+        cache = prepared.command.number(Setting.PROMPT_CACHE, _DEFAULT_CACHE_RAM_MIB)
         if forecast.ram_mib + max(cache, 0) > forecast.room.ram_mib:
             found.append(
                 f"The weights on the CPU and the prompt cache (--cache-ram {cache}) exceed this machine's "
@@ -189,7 +183,9 @@ class Planner:
 
 def is_capped(prepared: Prepared) -> bool:
     """Whether the server will cut the window to the model's context, since no flag stretches that."""
-    stretched = any(prepared.command.value(name) is not None for name in _STRETCHING_FLAGS)
+    stretched = any(
+        prepared.command.value(name) is not None for name in prepared.command.table.with_role(Role.STRETCHES)
+    )
     return 0 < prepared.weights[0].training_ctx < prepared.command.window and not stretched
 
 
@@ -200,6 +196,6 @@ def _lacks_fast_kernel(rung: Rung, projection: Projection) -> bool:
 def _with_projector(projection: Projection, prepared: Prepared) -> Projection:
     """No build projects a multimodal projector. Its weights are known; its buffers are learned as overhead."""
     extra = Parts(weights=sum(file.size for file in prepared.setup.weights if file.role == "projector") / MIB)
-    if projection.devices and prepared.command.value("--no-mmproj-offload") is None:
+    if projection.devices and prepared.command.value(Setting.PROJECTOR_ON_CPU) is None:
         return replace(projection, devices=(projection.devices[0] + extra, *projection.devices[1:]))
     return replace(projection, host=projection.host + extra)

@@ -4,13 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from glmlaunch.core.measurement import Summary
-from glmlaunch.core.selection import Target
-from glmlaunch.errors import GlmlaunchError
-from glmlaunch.host.lock import measuring_lock
-from glmlaunch.launch.checks import dropped_warning
-from glmlaunch.launch.ladder import Row, ladder, row, settled_selection
+from glmlaunch.core.target import Target
+from glmlaunch.errors import ErrorKind, GlmlaunchError
+from glmlaunch.launch.ladder import Row, ladder, row, selected_launch
 from glmlaunch.launch.launcher import Launcher
-from glmlaunch.launch.targets import expand_open, parse_target
+from glmlaunch.launch.targets import measurable
 from glmlaunch.probe.run import Options, probe
 from glmlaunch.progress import SILENT, Progress
 
@@ -19,7 +17,7 @@ Job = tuple[Target, Options]
 
 @dataclass
 class Outcome:
-    """`rows` show each new record; `skipped` has the refusals of rungs that were not loaded."""
+    """What some probes came to: a row for each new record, and the refusals of rungs that were not loaded."""
 
     rows: list[Row] = field(default_factory=list)
     skipped: list[GlmlaunchError] = field(default_factory=list)
@@ -49,8 +47,7 @@ def jobs_for(
     launcher: Launcher, typed: Sequence[str], options: Options, *, stale: bool = False, progress: Progress = SILENT
 ) -> list[Job]:
     """The typed rungs, each open one as +none and, where it can work, +mtp; then with `stale` the outdated ones."""
-    asked = [parse_target(launcher.profile, text) for text in typed]
-    jobs = {target: options for each in asked for target in expand_open(launcher, each, progress)}
+    jobs = {target: options for text in typed for target in measurable(launcher, text, progress)}
     # A typing mistake in the last rung should not show up an hour into the first.
     for target in jobs:
         launcher.loadable(target)
@@ -65,27 +62,26 @@ def stale_rows(launcher: Launcher) -> list[Row]:
 
 
 def probe_all(launcher: Launcher, jobs: Sequence[Job], progress: Progress = SILENT) -> Outcome:
-    """Raises the refusal if no rung at all could be loaded."""
-    if warning := dropped_warning(launcher):
+    """Raises the refusal if no rung at all could be loaded. The caller holds `measuring_lock`."""
+    if warning := launcher.dropped_warning():
         progress.warn(warning)
     done: list[tuple[Target, Summary]] = []
     outcome = Outcome()
-    with measuring_lock(launcher.home.environ):
-        for number, (target, options) in enumerate(jobs, start=1):
-            prefix = f"[{number}/{len(jobs)}] {target.rung}" if len(jobs) > 1 else str(target.rung)
-            try:
-                record = probe(launcher, target, options, Prefixed(progress, prefix))
-            except GlmlaunchError as error:
-                if error.kind == "disk-full" or (number == len(jobs) and not done and not outcome.skipped):
-                    raise
-                outcome.skipped.append(error)
-                progress.warn(f"Skipped {target.rung}: {error.message} {error.hint}")
-            else:
-                done.append((target, record))
-                progress.note(f"{prefix}: {'passed' if record.passed else 'did not pass'}")
+    for number, (target, options) in enumerate(jobs, start=1):
+        prefix = f"[{number}/{len(jobs)}] {target.rung}" if len(jobs) > 1 else str(target.rung)
+        try:
+            record = probe(launcher, target, options, Prefixed(progress, prefix))
+        except GlmlaunchError as error:
+            if error.kind == ErrorKind.DISK_FULL or (number == len(jobs) and not done and not outcome.skipped):
+                raise
+            outcome.skipped.append(error)
+            progress.warn(f"Skipped {target.rung}: {error.message} {error.hint}")
+        else:
+            done.append((target, record))
+            progress.note(f"{prefix}: {'passed' if record.passed else 'did not pass'}")
     if outcome.skipped and not done:
         raise outcome.skipped[0]
-    selected = settled_selection(launcher)
+    selected = selected_launch(launcher)
     outcome.rows = [_with_record(row(launcher, target, selected), record) for target, record in done]
     return outcome
 

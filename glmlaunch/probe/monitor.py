@@ -1,5 +1,6 @@
 """Watch a server's memory from its start to its end."""
 
+import math
 import threading
 from collections.abc import Sequence
 
@@ -8,23 +9,23 @@ from glmlaunch.core.setup import Gpu
 from glmlaunch.engine.build import Build
 from glmlaunch.engine.llamacpp.devices import free_vram
 from glmlaunch.engine.llamacpp.log import device_buffers
+from glmlaunch.host import gpu as host_gpu
 from glmlaunch.host import machine, processes
-from glmlaunch.host.gpu import nvml
 
 INTERVAL_S = 0.1
 
 
 class _DeviceWatch:
-    def __init__(self, gpu: Gpu, before: nvml.Reading | None) -> None:
+    def __init__(self, gpu: Gpu, before: host_gpu.Reading | None) -> None:
         self.gpu = gpu
         self.before = before
         self.peak = 0
         self.others_before = self.others_peak = _total(before.processes) if before else 0
-        self.neighbours = {pid: processes.describe(pid) for pid in nvml.computing_pids(gpu.uuid)} if gpu.uuid else {}
+        self.neighbours = {pid: processes.describe(pid) for pid in host_gpu.computing_pids(gpu)}
         self.newcomers: dict[int, str] = {}
 
     def sample(self, own: set[int]) -> None:
-        if reading := nvml.read(self.gpu.uuid) if self.gpu.uuid else None:
+        if reading := host_gpu.read(self.gpu):
             used = _total({pid: mib for pid, mib in reading.processes.items() if pid in own})
             self.peak = max(self.peak, used)
             # Only while NVML shows the server: in a container it knows the server under another PID.
@@ -38,11 +39,11 @@ class _DeviceWatch:
         if self.peak:
             return DeviceMemory(name=self.gpu.device, vram_mib=self.peak, source="nvml", free_mib=free)
         size = logged.get(self.gpu.device, 0)
-        return DeviceMemory(name=self.gpu.device, vram_mib=-int(-size // 1), source="log", free_mib=free)
+        return DeviceMemory(name=self.gpu.device, vram_mib=math.ceil(size), source="log", free_mib=free)
 
 
 class MemoryMonitor:
-    """Make it before the server starts, so that it knows what was free."""
+    """A sampler of a server's VRAM and RAM. Make it before the server starts, so that it knows what was free."""
 
     def __init__(self, build: Build, gpus: Sequence[Gpu]) -> None:
         self._devices = [_DeviceWatch(*pair) for pair in zip(gpus, free_vram(build, gpus), strict=True)]

@@ -2,23 +2,23 @@
 
 from dataclasses import dataclass, replace
 
+from glmlaunch.core.flags import Setting
 from glmlaunch.core.measurement import Failure, Memory, Speed, Summary
-from glmlaunch.core.selection import Target
 from glmlaunch.core.stats import median
+from glmlaunch.core.target import Target
 from glmlaunch.engine.llamacpp.log import SLOW_ATTENTION
 from glmlaunch.errors import RunFailed
 from glmlaunch.gate.decision import highest_peaks
-from glmlaunch.gate.differences import differences
-from glmlaunch.host.gpu import nvml
+from glmlaunch.gate.differences import device_choice, differences
+from glmlaunch.host import gpu as host_gpu
 from glmlaunch.host.hashes import file_hash
-from glmlaunch.host.lock import measuring_lock
 from glmlaunch.launch.launcher import Launcher, Prepared
 from glmlaunch.launch.resources import require_vram
 from glmlaunch.planner.advice import decline_hopeless, with_projection
 from glmlaunch.planner.arithmetic import Prediction
 from glmlaunch.planner.predict import Planner
 from glmlaunch.probe.pace import Pace, nearest_timing
-from glmlaunch.probe.session import DEFAULT_TIMEOUT_S, ServerFailed, Session
+from glmlaunch.probe.session import DEFAULT_TIMEOUT_S, Findings, ServerFailed, Session
 from glmlaunch.probe.workload import DEFAULT_TOKENS, Schedule, Workload
 from glmlaunch.progress import SILENT, Progress
 
@@ -27,7 +27,10 @@ UNSTABLE_SPREAD = 0.15
 
 @dataclass(frozen=True)
 class Options:
-    """`rounds` is how often each prompt runs. `deep` hashes the weights whole. `anyway` overrides the planner."""
+    """How to probe.
+
+    `rounds` is how often each prompt runs. `deep` hashes the weights whole. `anyway` overrides the planner.
+    """
 
     quick: bool = False
     tokens: int = DEFAULT_TOKENS
@@ -36,43 +39,38 @@ class Options:
     anyway: bool = False
     timeout_s: float = DEFAULT_TIMEOUT_S
 
+    def schedule(self, prepared: Prepared) -> Schedule:
+        rung = prepared.target.rung
+        return Schedule.of(prepared.command, rung, quick=self.quick, tokens=self.tokens, rounds=self.rounds)
+
 
 def probe(launcher: Launcher, target: Target, options: Options, progress: Progress = SILENT) -> Summary:
-    """Measure `target`, whose speculation must be settled. A failure is returned like a pass; a refusal is raised."""
-    with measuring_lock(launcher.home.environ):
-        prepared = launcher.loadable(target)
-        launcher.records.require_writable()
-        require_known_need(launcher, prepared)
-        forecast = _ask_planner(launcher, target, options, progress)
-        if options.deep:
-            prepared = _with_whole_hashes(launcher, prepared, progress)
-        schedule = Schedule.of(
-            prepared.command, target.rung, quick=options.quick, tokens=options.tokens, rounds=options.rounds
-        )
-        pace = Pace.like(
-            nearest_timing(launcher, target.rung), progress, schedule.prefill_tokens, schedule.decode_tokens
-        )
-        session, workload = Session(launcher, prepared, options.timeout_s), Workload(schedule, pace)
-        try:
-            with session.running(pace.loading) as client:
-                _require_gpu_use(prepared, session.monitor.memory(session.server.log))
-                workload.run(client)
-            failure = _missing_drafts(target, workload)
-        except ServerFailed as error:
-            failure = error.failure
-        warnings = [*session.monitor.warnings(), *([] if failure else _warnings(prepared, workload, session))]
-        for warning in warnings:
-            progress.warn(f"{target.rung}: {warning}")
-        measurement = session.measurement(
-            "probe",
-            failure,
-            quick=options.quick,
-            coverage=workload.coverage,
-            samples=workload.samples,
-            warnings=warnings,
-            memory=with_projection(session.monitor.memory(session.server.log), forecast),
-        )
-        return launcher.records.add(measurement, session.server.log)
+    """Measure `target`, whose speculation must be settled. A failure is returned like a pass; a refusal is raised.
+
+    The caller holds `measuring_lock`.
+    """
+    prepared = launcher.loadable(target)
+    launcher.records.require_writable()
+    require_known_need(launcher, prepared)
+    forecast = _ask_planner(launcher, target, options, progress)
+    if options.deep:
+        prepared = _with_whole_hashes(launcher, prepared, progress)
+    schedule = options.schedule(prepared)
+    pace = Pace.like(nearest_timing(launcher, target.rung), progress, schedule.prefill_tokens, schedule.decode_tokens)
+    session, workload = Session(launcher, prepared, options.timeout_s), Workload(schedule, pace)
+    try:
+        with session.running(pace.loading) as client:
+            _require_gpu_use(prepared, session.memory())
+            workload.run(client)
+        failure = _missing_drafts(target, workload)
+    except ServerFailed as error:
+        failure = error.failure
+    warnings = [*session.monitor.warnings(), *([] if failure else _warnings(prepared, workload, session))]
+    for warning in warnings:
+        progress.warn(f"{target.rung}: {warning}")
+    memory = with_projection(session.memory(), forecast)
+    findings = Findings(failure, workload.coverage, workload.samples, warnings, memory, options.quick)
+    return launcher.records.add(session.measurement("probe", findings), session.server.log)
 
 
 def require_known_need(launcher: Launcher, prepared: Prepared) -> None:
@@ -107,17 +105,15 @@ def _with_whole_hashes(launcher: Launcher, prepared: Prepared, progress: Progres
 
 
 def _wants_gpu(prepared: Prepared) -> bool:
-    return prepared.command.value("--n-gpu-layers") not in (None, "0", "auto")
+    return prepared.command.value(Setting.GPU_LAYERS) not in (None, "0", "auto")
 
 
 def _require_gpu_use(prepared: Prepared, memory: Memory) -> None:
-    if prepared.setup.gpus and not memory.vram_mib and prepared.command.value("--n-gpu-layers") != "0":
+    if prepared.setup.gpus and not memory.vram_mib and prepared.command.value(Setting.GPU_LAYERS) != "0":
         raise ServerFailed(Failure(cause="no-gpu", message="the server put nothing on the GPU"))
     # Hiding or switching off the devices is a choice of the CPU.
-    chose_cpu = any("--device" in prepared.command.table.names(words[0]) for words in prepared.setup.flags) or any(
-        name.endswith("_VISIBLE_DEVICES") for name in prepared.setup.env
-    )
-    if not prepared.setup.gpus and _wants_gpu(prepared) and not chose_cpu and (cards := nvml.cards()):
+    chose_cpu = device_choice(prepared.setup, prepared.command.table)
+    if not prepared.setup.gpus and _wants_gpu(prepared) and not chose_cpu and (cards := host_gpu.cards()):
         message = f"the profile asks for GPU layers, and this build ran on the CPU beside a {cards[0].name}"
         raise ServerFailed(Failure(cause="no-gpu", message=message))
 

@@ -4,16 +4,17 @@ import contextlib
 import os
 import signal
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import Any
 
-from glmlaunch.core.measurement import Failure, Invocation, Kind, Measurement
+from glmlaunch.core.flags import Setting
+from glmlaunch.core.measurement import Audit, Coverage, Failure, Invocation, Kind, Measurement, Memory, Outcome, Sample
 from glmlaunch.engine.build import Build, is_own_library
 from glmlaunch.engine.client import Client, RequestFailed
 from glmlaunch.engine.llamacpp import log as server_log
 from glmlaunch.engine.server import ChildServer, private
-from glmlaunch.errors import BadInput, NotNow, RunFailed
+from glmlaunch.errors import BadInput, ErrorKind, NotNow, RunFailed
 from glmlaunch.host import processes
 from glmlaunch.launch.launcher import Launcher, Prepared
 from glmlaunch.probe.monitor import MemoryMonitor
@@ -30,8 +31,28 @@ class ServerFailed(RunFailed):
         self.failure = failure
 
 
+@dataclass(frozen=True)
+class Findings:
+    """What a probe or an audit found in a load. One that is `abandoned` decides nothing."""
+
+    failure: Failure | None = None
+    coverage: Coverage = field(default_factory=Coverage)
+    samples: Sequence[Sample] = ()
+    warnings: Sequence[str] = ()
+    memory: Memory | None = None
+    quick: bool = False
+    audit: Audit | None = None
+    abandoned: bool = False
+
+    @property
+    def outcome(self) -> Outcome:
+        if self.failure is None:
+            return "pass"
+        return "interrupted" if self.abandoned or self.failure.cause == INTERRUPTED else "fail"
+
+
 class Session:
-    """`timeout_s` bounds the load, and each silence of the server after it."""
+    """One load of a launch, on a private port. `timeout_s` bounds the load, and each silence of the server after it."""
 
     def __init__(self, launcher: Launcher, prepared: Prepared, timeout_s: float = DEFAULT_TIMEOUT_S) -> None:
         self.launcher = launcher
@@ -46,7 +67,7 @@ class Session:
     @contextlib.contextmanager
     def running(self, while_loading: Callable[[float], None] = lambda elapsed_s: None) -> Iterator[Client]:
         """A client of the loaded server. A request that fails, here or in the block, becomes ServerFailed."""
-        url = f"http://127.0.0.1:{self.command.value('--port')}{self.command.value('--api-prefix') or ''}"
+        url = f"http://127.0.0.1:{self.command.value(Setting.PORT)}{self.command.value(Setting.API_PREFIX) or ''}"
         # The client comes first: making one can take longer than a small model's load.
         with Client(url, key=self.command.env["LLAMA_API_KEY"], timeout_s=self.timeout_s) as client, self.server:
             try:
@@ -62,22 +83,28 @@ class Session:
             finally:
                 self.monitor.stop()
 
-    def measurement(self, kind: Kind, failure: Failure | None, **fields: Any) -> Measurement:
-        """A record of this load, once it is over."""
-        interrupted = failure is not None and failure.cause == INTERRUPTED
-        known = {
-            "kind": kind,
-            "rung": str(self.prepared.target.rung),
-            "name": self.prepared.target.name,
-            "time": datetime.now(UTC).replace(microsecond=0),
-            "outcome": "interrupted" if interrupted else "fail" if failure else "pass",
-            "failure": failure,
-            "load_s": self.load_s,
-            "setup": self.prepared.setup,
-            "command": Invocation(argv=tuple(self.command.argv), env=self.command.masked_env),
-            "memory": self.monitor.memory(self.server.log),
-        }
-        return Measurement.model_validate(known | fields)
+    def memory(self) -> Memory:
+        return self.monitor.memory(self.server.log)
+
+    def measurement(self, kind: Kind, findings: Findings) -> Measurement:
+        """The record of this load, once it is over."""
+        return Measurement(
+            kind=kind,
+            rung=str(self.prepared.target.rung),
+            name=self.prepared.target.name,
+            time=datetime.now(UTC).replace(microsecond=0),
+            outcome=findings.outcome,
+            failure=findings.failure,
+            quick=findings.quick,
+            load_s=self.load_s,
+            setup=self.prepared.setup,
+            command=Invocation(argv=tuple(self.command.masked_argv), env=self.command.masked_env),
+            memory=findings.memory or self.memory(),
+            coverage=findings.coverage,
+            samples=tuple(findings.samples),
+            warnings=tuple(findings.warnings),
+            audit=findings.audit,
+        )
 
     def _await_load(self, client: Client, while_loading: Callable[[float], None]) -> None:
         started = self.server.started_at
@@ -126,7 +153,7 @@ class Session:
     def _ended(self, status: int) -> Exception:
         log = self.server.log
         if server_log.PORT_TAKEN in log:
-            return NotNow("Another process took the probe's port first.", "Try again.", kind="port")
+            return NotNow("Another process took the probe's port first.", "Try again.", kind=ErrorKind.PORT)
         if self.load_s is None and (bad_argument := server_log.bad_argument(log)):
             return server_log.rejected(bad_argument)
         if status in _STOP_SIGNALS or (status == 0 and self.load_s is not None):

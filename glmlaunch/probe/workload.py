@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from glmlaunch.core.command import Command
+from glmlaunch.core.flags import Setting
 from glmlaunch.core.measurement import Coverage, Sample
 from glmlaunch.core.rung import Rung
 from glmlaunch.engine.client import GREEDY, Client, Completion, RequestFailed
@@ -48,7 +49,7 @@ class Schedule:
     def of(cls, command: Command, rung: Rung, *, quick: bool, tokens: int, rounds: int | None = None) -> "Schedule":
         window, slots = command.window, command.slots
         share = min(window, rung.ctx // slots)
-        batch = max(command.number("--batch-size", DEFAULT_BATCH), 1)
+        batch = max(command.number(Setting.BATCH, DEFAULT_BATCH), 1)
         tokens = max(min(tokens, window // 2), 2)
         single_round = quick or not _LEARNING_TYPES.isdisjoint(rung.speculation.types)
         slot_depth = math.ceil(share * FULL_WINDOW)
@@ -61,7 +62,7 @@ class Schedule:
             depths=() if quick else tuple(depths_for(window, _DEPTH_RUNS * min(tokens, _DEPTH_TOKENS))),
             slots=slots,
             slot_depth=0 if slots == 1 else min(batch, slot_depth) if quick else slot_depth,
-            image=command.value("--mmproj") is not None,
+            image=command.value(Setting.PROJECTOR) is not None,
         )
 
     @property
@@ -80,7 +81,10 @@ def filler_tokens(client: Client, count: int, seed: int = 0) -> list[int]:
 
 
 class Workload:
-    """`coverage` grows before each request, so that a failure is recorded with what brought it on."""
+    """The requests of one probe, and their samples.
+
+    `coverage` grows before each request, so that a failure is recorded with what brought it on.
+    """
 
     def __init__(self, schedule: Schedule, pace: Pace) -> None:
         self.schedule = schedule

@@ -6,10 +6,10 @@ import shlex
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from glmlaunch.core import roles
-from glmlaunch.core.flags import MASK, Flag, FlagTable
+from glmlaunch.core.flags import Flag, FlagSpec, FlagTable, Role
 from glmlaunch.core.measurement import Measurement, Summary
 from glmlaunch.core.rung import Rung
+from glmlaunch.core.secrets import MASK
 from glmlaunch.core.setup import BuildFile, Setup, WeightFile
 from glmlaunch.errors import GlmlaunchError
 from glmlaunch.export.confidential import Redactor
@@ -17,8 +17,6 @@ from glmlaunch.gate.differences import describe_gpu
 from glmlaunch.launch.ladder import Row, ladder
 from glmlaunch.launch.launcher import Launcher
 
-# Where a server listens and whom it lets in is nobody else's business, and moves no figure.
-_PRIVATE_FLAGS = frozenset({*roles.ACCESS_FLAGS, *roles.SECRET_FLAGS, "--cors-origins", "--api-prefix"})
 _SYSTEM_FACTS = ("CPU", "RAM", "driver")
 _SHOWN_DIGITS = 16
 _LOG_TAIL_BYTES, _LOG_LINES, _LOG_WIDTH = 8192, 8, 240
@@ -26,8 +24,9 @@ _LOG_TAIL_BYTES, _LOG_LINES, _LOG_WIDTH = 8192, 8, 240
 
 @dataclass(frozen=True)
 class Facts:
-    """`setups` has each distinct setup in words, and `setup_of` the place among them of each record's, from 1.
+    """All that a report says.
 
+    `setups` has each distinct setup in words, and `setup_of` the place among them of each record's, from 1.
     Text from a record or a profile goes through `redact` on its way out.
     """
 
@@ -102,23 +101,21 @@ def _described(setup: Setup, table: FlagTable) -> dict[str, str]:
 
 
 def _public(flag: Flag, table: FlagTable) -> tuple[str, ...]:
-    names = table.names(flag.name)
-    if not (_PRIVATE_FLAGS.isdisjoint(names) and roles.OWNED_FLAGS.keys().isdisjoint(names)):
+    spec = table.spec(flag.name)
+    if spec.has(Role.UNPUBLISHED | Role.OWNED):
         return ()
-    if flag.values and not roles.PATH_FLAGS.isdisjoint(names):
-        return flag.name, _file_names(names, flag.values[0])
-    return flag.words
+    return (flag.name, _file_names(spec, flag.values[0])) if flag.values and spec.has(Role.PATH) else flag.words
 
 
 def _variable(name: str, value: str, table: FlagTable) -> str:
-    names = next((spec.names for spec in table if spec.env == name), ())
-    if roles.is_secret_variable(name) or not _PRIVATE_FLAGS.isdisjoint(names):
+    spec = table.set_by(name)
+    if spec and spec.has(Role.UNPUBLISHED):
         return MASK
-    return value if roles.PATH_FLAGS.isdisjoint(names) else _file_names(names, value)
+    return _file_names(spec, value) if spec and spec.has(Role.PATH) else value
 
 
-def _file_names(names: tuple[str, ...], value: str) -> str:
-    return ",".join(os.path.basename(path.rstrip("/")) + scale for path, scale in roles.split_paths(names, value))
+def _file_names(spec: FlagSpec, value: str) -> str:
+    return ",".join(os.path.basename(path.rstrip("/")) + scale for path, scale in spec.paths(value))
 
 
 def _build_file(file: BuildFile) -> str:

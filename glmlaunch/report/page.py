@@ -4,7 +4,7 @@ from html import escape
 from importlib.resources import files
 from importlib.util import find_spec
 
-from glmlaunch.errors import BadInput
+from glmlaunch.errors import BadInput, ErrorKind
 from glmlaunch.report.facts import Facts
 from glmlaunch.report.outline import Log, Section, Table, lead, sections
 
@@ -18,7 +18,7 @@ def as_html(facts: Facts) -> str:
         raise BadInput(
             "An HTML report needs matplotlib for its plots, and it is not installed.",
             "Install it with pip install 'glmlaunch[report]', or take --format md or csv.",
-            kind="missing-extra",
+            kind=ErrorKind.MISSING_EXTRA,
         )
     from glmlaunch.report.plots import plots
 

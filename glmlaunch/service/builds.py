@@ -12,12 +12,12 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from glmlaunch.core.command import Command
-from glmlaunch.core.flags import Flag
+from glmlaunch.core.flags import Flag, Setting
 from glmlaunch.core.selection import Selection
 from glmlaunch.engine.build import Build, is_own_library, search
 from glmlaunch.engine.llamacpp.log import error_line
 from glmlaunch.engine.server import ChildServer
-from glmlaunch.errors import BadInput, GlmlaunchError, NotNow
+from glmlaunch.errors import BadInput, ErrorKind, GlmlaunchError, NotNow
 from glmlaunch.home import Home
 from glmlaunch.host import ports
 from glmlaunch.host.files import file_error, replace_file
@@ -129,7 +129,7 @@ def _verify(source: Launcher, name: str, progress: Progress) -> None:
                 f"{source.binary} can't be pinned: its copy still loads {', '.join(strays[:4])}.",
                 "An absolute RPATH, GGML_BACKEND_DIR or LD_PRELOAD does that. Remove it from the build or the "
                 "profile; for the first, build with -DCMAKE_BUILD_RPATH_USE_ORIGIN=ON.",
-                kind="not-relocatable",
+                kind=ErrorKind.NOT_RELOCATABLE,
             )
 
     require_none_old([*copy.linked.values(), *copy.backends.values()])
@@ -144,8 +144,13 @@ def _loaded_files(build: Build) -> set[str]:
     with tempfile.TemporaryDirectory(prefix="glmlaunch-") as folder:
         pipe = os.path.join(folder, "model.gguf")
         os.mkfifo(pipe)
-        values = {"--model": pipe, "--device": "none", "--host": "127.0.0.1", "--port": str(ports.free_port())}
-        flags = tuple(Flag(name, (value,)) for name, value in values.items())
+        values = {
+            Setting.MODEL: pipe,
+            Setting.DEVICE: "none",
+            Setting.HOST: "127.0.0.1",
+            Setting.PORT: str(ports.free_port()),
+        }
+        flags = tuple(Flag(build.table.spelling(name), (value,)) for name, value in values.items())
         env = {name: value for name, value in build.env.items() if not name.startswith("LLAMA_")}
         with ChildServer(Command((), build.executable, flags, env, build.table), patience_s=0) as server:
             deadline = time.monotonic() + _START_TIMEOUT_S

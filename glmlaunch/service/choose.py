@@ -1,15 +1,16 @@
 """Choose among the admitted rungs by speed, context and memory left over."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from glmlaunch.core.selection import Target
-from glmlaunch.errors import Refused
-from glmlaunch.gate.decision import clearly_faster
+from glmlaunch.core.target import Target
+from glmlaunch.errors import ErrorKind, Refused
+from glmlaunch.gate.speed import fastest, why_fastest
 from glmlaunch.host import machine
 from glmlaunch.launch.ladder import Row, ladder
 from glmlaunch.launch.launcher import Launcher
 from glmlaunch.launch.resources import vram_available
+from glmlaunch.launch.standing import assess
 from glmlaunch.text import mib
 
 
@@ -40,18 +41,20 @@ def choose(launcher: Launcher, wish: Wish, leaving: Collection[int] = ()) -> Tar
         raise Refused(
             "\n".join([f"{launcher.profile.name} has no admitted rung{wish.limits}:", *lines]),
             f"Ask for less, or find other rungs: {launcher.home.command_line('plan', launcher.profile.name)}",
-            kind="no-rung",
+            kind=ErrorKind.NO_RUNG,
         )
-    best, *others = sorted(fitting, key=lambda row: (row.rung.ctx * wish.longest, _speed(row), row.rung.ctx))[::-1]
-    if not others:
-        return replace(best.target, why=f"the only admitted rung{wish.limits}")
-    among, second = f"of {len(fitting)} admitted rungs{wish.limits}", others[0]
-    if wish.longest and best.rung.ctx > second.rung.ctx:
-        return replace(best.target, why=f"the longest {among}: {best.rung.ctx:,} tokens against {second.rung.ctx:,}")
-    why = f"the fastest {'at the longest context ' * wish.longest}{among}: "
-    why += f"{_speed(best):.2f} tok/s against {_speed(second):.2f} for {second.target.typed}"
-    is_clear = best.record and second.record and clearly_faster(best.record, second.record)
-    return replace(best.target, why=why if is_clear else f"{why}, which is within noise")
+    if len(fitting) == 1:
+        return fitting[0].target.because(f"the only admitted rung{wish.limits}")
+    among = f"of {len(fitting)} admitted rungs{wish.limits}"
+    contenders = [assess(launcher, row.target).contender for row in fitting]
+    if wish.longest:
+        longest, second = sorted((each.rung.ctx for each in contenders), reverse=True)[:2]
+        contenders = [each for each in contenders if each.rung.ctx == longest]
+        if longest > second:
+            return contenders[0].target.because(f"the longest {among}: {longest:,} tokens against {second:,}")
+        among = f"at the longest context {among}"
+    winner = fastest(contenders)
+    return winner.target.because(f"the fastest {among}: {why_fastest(winner, contenders)}")
 
 
 def admitted_rows(launcher: Launcher) -> list[Row]:
@@ -65,12 +68,8 @@ def admitted_rows(launcher: Launcher) -> list[Row]:
     raise Refused(
         "\n".join([f"{name} has no admitted rung.", *(f"  {row.target.typed}: {row.reason}" for row in rows)]),
         f"Measure: {line(*words)}",
-        kind="no-rung",
+        kind=ErrorKind.NO_RUNG,
     )
-
-
-def _speed(row: Row) -> float:
-    return row.speed.decode_tps or 0
 
 
 def _fault(launcher: Launcher, row: Row, wish: Wish, leaving: Collection[int]) -> str | None:

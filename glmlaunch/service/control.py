@@ -5,12 +5,13 @@ import subprocess
 import time
 from collections.abc import Iterator
 
-from glmlaunch.errors import GlmlaunchError
-from glmlaunch.host.systemd import DENIED
+from glmlaunch.errors import ErrorKind, GlmlaunchError, NotNow
+from glmlaunch.launch.launcher import Launcher
 from glmlaunch.progress import SILENT, Progress
 from glmlaunch.service.guardian import Guardian, starting
 from glmlaunch.service.managed import Service
 from glmlaunch.service.stops import last_stop
+from glmlaunch.service.timing import Timing
 from glmlaunch.text import duration
 
 _POLL_S = 0.5
@@ -22,7 +23,7 @@ def clear_start_limit(service: Service) -> None:
         service.manager.run("reset-failed", service.unit)
     except GlmlaunchError as error:
         # A unit that is not in memory has no limit to clear, and says so as an error.
-        if error.kind == DENIED:
+        if error.kind == ErrorKind.DENIED:
             raise _denied(service, error) from None
 
 
@@ -31,7 +32,7 @@ def stop(service: Service, progress: Progress = SILENT) -> None:
     try:
         service.manager.run("stop", service.unit)
     except GlmlaunchError as error:
-        raise _denied(service, error) if error.kind == DENIED else error from None
+        raise _denied(service, error) if error.kind == ErrorKind.DENIED else error from None
 
 
 def start(service: Service, timeout_s: float, progress: Progress = SILENT, load_s: float | None = None) -> str | None:
@@ -54,7 +55,7 @@ def start(service: Service, timeout_s: float, progress: Progress = SILENT, load_
     if not job.returncode and after.state["ActiveState"] == "active":
         return None
     error = service.manager.failure(("start", service.unit), complaint)
-    if error.kind == DENIED:
+    if error.kind == ErrorKind.DENIED:
         raise _denied(service, error)
     ending = last_stop(after)
     return ending.message if ending else error.message
@@ -96,3 +97,21 @@ def stopped(service: Service | None, progress: Progress = SILENT, timeout_s: flo
             progress.note(f"Starting {service.unit} again.")
     if timeout_s and (problem := start(service, timeout_s, progress)):
         progress.warn(f"{service.unit} did not come back: {problem}\n{service.log_hint}")
+
+
+@contextlib.contextmanager
+def room_to_measure(launcher: Launcher, progress: Progress, *, stop_unit: bool) -> Iterator[None]:
+    """With `stop_unit` the profile's unit is down for the block. Without, a refusal for its memory says how."""
+    home, name = launcher.home, launcher.profile.name
+    if stop_unit:
+        # Whatever can refuse the probe does so before the service goes down.
+        launcher.records.require_writable()
+        with stopped(Service.find(home, name), progress, Timing.of(launcher).ready_s):
+            yield
+        return
+    try:
+        yield
+    except NotNow as error:
+        if error.kind == ErrorKind.VRAM and (service := Service.find(home, name)) and service.state.is_wanted:
+            error.hint = f"Add --stop-unit to stop {service.unit} for the probe."
+        raise

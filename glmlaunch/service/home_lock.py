@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 
 from glmlaunch.engine.process import Server
-from glmlaunch.errors import GlmlaunchError, NotNow
+from glmlaunch.errors import ErrorKind, GlmlaunchError, NotNow
 from glmlaunch.home import Home
 from glmlaunch.host.files import file_error
 from glmlaunch.progress import SILENT, Progress
@@ -43,7 +43,7 @@ def _acquire(folder: int, progress: Progress) -> None:
         except BlockingIOError:
             if time.monotonic() > deadline:
                 raise NotNow(
-                    "Another `use` or `pin` is at work in this home.", "Wait for it to end.", kind="busy"
+                    "Another `use` or `pin` is at work in this home.", "Wait for it to end.", kind=ErrorKind.BUSY
                 ) from None
             progress.update("waiting for another `use` or `pin`")
             time.sleep(_POLL_S)

@@ -12,23 +12,21 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from glmlaunch.core import roles
-from glmlaunch.core.flags import Flag, spelled
+from glmlaunch.core.flags import Flag, Role, Setting, spelled
 from glmlaunch.core.profile import Profile, absolute
-from glmlaunch.errors import BadInput, GlmlaunchError
+from glmlaunch.engine.llamacpp.flags import BY_NAME
+from glmlaunch.errors import BadInput, ErrorKind, GlmlaunchError
 from glmlaunch.home import Home, operator
 from glmlaunch.host import ports, unitsyntax
 from glmlaunch.host.files import file_error, replace_file
-from glmlaunch.host.systemd import DENIED, Manager
+from glmlaunch.host.systemd import Manager
 from glmlaunch.launch.admission import admit
 from glmlaunch.launch.launcher import Launcher
-from glmlaunch.service.managed import config_folder, settings_file, unit_name, with_environment
+from glmlaunch.service.managed import config_folder, settings_file, unit_name
 from glmlaunch.service.timing import Timing
 from glmlaunch.service.unitfile import GPU_GROUPS, UnitSpec, render
 
 _ORIGIN = "Written by `glmlaunch unit`. Make your own changes with `systemctl edit`, and they outlive the next one."
-_WRITTEN_FOLDER_FLAGS = ("--slot-save-path", "--log-prompts-dir")
-_WRITTEN_FILE_FLAGS = ("--log-file", "--lookup-cache-dynamic", "-lcd")
 _PRIVATE_TMP = re.compile(r"(/var)?/tmp/[^/]+")
 _RUNTIME_FOLDER = re.compile(r"/run/(glmlaunch(?:/[\w.-]+)*)")
 _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -37,7 +35,7 @@ _FIRST_OPEN_PORT = 1024
 
 @dataclass(frozen=True)
 class Unit:
-    """`run_as` is None for a user unit, and for a user that systemd makes up."""
+    """A unit's file. `run_as` is None for a user unit, and for a user that systemd makes up."""
 
     profile: str
     manager: Manager
@@ -56,7 +54,9 @@ class Unit:
 
     def install(self) -> None:
         if not self.manager.user and os.geteuid():
-            raise BadInput(f"Only root can write {self.path}; --user needs no root.", "Use sudo.", kind=DENIED)
+            raise BadInput(
+                f"Only root can write {self.path}; --user needs no root.", "Use sudo.", kind=ErrorKind.DENIED
+            )
         self.manager.argv()
         try:
             if self.path.exists() and _ORIGIN not in self.path.read_text(errors="replace"):
@@ -80,7 +80,7 @@ class Unit:
 
 def plan_unit(home: Home, name: str, *, user: bool = False, run_as: str | None = None) -> Unit:
     if user and run_as:
-        raise BadInput("A user unit runs as its own user.", "Leave out --user or --run-as.", kind="usage")
+        raise BadInput("A user unit runs as its own user.", "Leave out --user or --run-as.", kind=ErrorKind.USAGE)
     home = operator.as_owner(home)
     launcher, manager = Launcher(home, name), Manager(user, home.environ)
     profile = launcher.profile
@@ -124,7 +124,7 @@ def _read_paths(launcher: Launcher) -> list[str]:
     for flag in _flags(profile):
         # Short spellings are known only to the build, so whatever names a file counts.
         named = [absolute(path, home.path, home.environ) for value in flag.values for path in value.split(",") if path]
-        paths += [path for path in named if flag.name in roles.PATH_FLAGS or os.path.isfile(path)]
+        paths += [path for path in named if BY_NAME.spec(flag.name).has(Role.PATH) or os.path.isfile(path)]
     with contextlib.suppress(GlmlaunchError):
         paths += launcher.build.linked.values()
     with contextlib.suppress(GlmlaunchError):
@@ -135,9 +135,9 @@ def _read_paths(launcher: Launcher) -> list[str]:
 def _written_folders(home: Home, profile: Profile) -> list[str]:
     folders = [os.path.dirname(host) for host in ports.hosts(profile.host) if ports.is_unix_socket(host)]
     for flag in _flags(profile):
-        if flag.values and flag.name in (*_WRITTEN_FOLDER_FLAGS, *_WRITTEN_FILE_FLAGS):
+        if flag.values and (spec := BY_NAME.spec(flag.name)).has(Role.OUTPUT):
             path = os.path.abspath(absolute(flag.values[0], home.path, home.environ))
-            folders.append(path if flag.name in _WRITTEN_FOLDER_FLAGS else os.path.dirname(path))
+            folders.append(path if spec.has(Role.OUTPUT_FOLDER) else os.path.dirname(path))
     return sorted({os.path.realpath(folder) for folder in folders} - {"/dev"})
 
 
@@ -192,19 +192,22 @@ def _path_settings(read: list[str], written: list[str]) -> Iterable[str]:
 def _warnings(launcher: Launcher, manager: Manager, variables: dict[str, str]) -> Iterable[str]:
     home, profile = launcher.home, launcher.profile
     env_file, key_file = (settings_file(manager, profile.name, suffix) for suffix in (".env", ".key"))
-    secrets = operator.secret_variables(profile, home.environ) | ({"LLAMA_API_KEY"} & set(home.environ))
-    if secrets and not (os.path.exists(env_file) or os.path.exists(key_file)):
-        yield (
-            f"The unit holds no secret, so it lacks {', '.join(sorted(secrets))}. "
-            f"Set that in {env_file}, or put the API key alone in {key_file}."
-        )
+    secrets = profile.private_variables | ({"LLAMA_API_KEY"} & set(home.environ))
     with contextlib.suppress(OSError):
         variables = variables | unitsyntax.parse_environment_file(env_file.read_text(errors="replace"))
+    if lacking := secrets - variables.keys() - ({"LLAMA_API_KEY"} if os.path.exists(key_file) else set()):
+        yield (
+            f"The unit holds only what is known to be a setting, so it lacks {', '.join(sorted(lacking))}. "
+            f"Set that in {env_file}, or put the API key alone in {key_file}."
+        )
     try:
-        admit(Launcher(with_environment(home, {"PATH": _SYSTEM_PATH} | variables), profile.name), strict=False)
+        admit(Launcher(home.with_environment({"PATH": _SYSTEM_PATH} | variables), profile.name), strict=False)
     except GlmlaunchError as error:
         yield f"As things stand, the unit would not start. {error.message}\n{error.hint}"
-    locks = any(flag.name == "--mlock" or "mlock" in "".join(flag.values) for flag in _flags(profile))
+    locks = any(
+        flag.name == BY_NAME.spelling(Setting.LOCK_MEMORY) or "mlock" in "".join(flag.values)
+        for flag in _flags(profile)
+    )
     limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
     if manager.user and locks and 0 <= limit < Timing.of(launcher).size:
         yield "A user unit can lock no more memory than its user may. Use the system unit, or raise that limit."

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from glmlaunch.engine.process import Server
-from glmlaunch.errors import BadInput
+from glmlaunch.errors import BadInput, ErrorKind
 from glmlaunch.home import Home
 from glmlaunch.host.cache import xdg_folder
 from glmlaunch.host.processes import family
@@ -31,16 +31,9 @@ def settings_file(manager: Manager, profile: str, suffix: str) -> Path:
     return config_folder(manager) / SETTINGS_FOLDER / f"{profile}{suffix}"
 
 
-def with_environment(home: Home, environ: dict[str, str]) -> Home:
-    """`home` under other variables, with this user's cache and way to name it."""
-    seen = Home(home.path, environ)
-    seen.cache, seen.default_path = home.cache, home.default_path
-    return seen
-
-
 @dataclass(frozen=True)
 class UnitEnvironment:
-    """`sources` say where each variable is set; `unreadable` are the files that this user can't open."""
+    """A unit's variables, where each is set, and the files of them that this user can't open."""
 
     variables: dict[str, str]
     sources: dict[str, str]
@@ -49,7 +42,7 @@ class UnitEnvironment:
 
 @dataclass(frozen=True)
 class Service:
-    """`state` is as it was when the unit was found."""
+    """A profile's unit, in the state in which it was found."""
 
     home: Home
     profile: str
@@ -75,7 +68,7 @@ class Service:
         raise BadInput(
             f"systemd has no unit {unit_name(profile)} for the home {home.path}.",
             f"Install it, with --user for a user unit: {home.command_line('unit', profile, '--install')}",
-            kind="no-unit",
+            kind=ErrorKind.NO_UNIT,
         )
 
     @property
@@ -129,7 +122,7 @@ class Service:
         variables = (shell if known.unreadable else {"PATH": shell.get("PATH", os.defpath)}) | known.variables
         if known.unreadable or _may_exist(settings_file(self.manager, self.profile, ".key")):
             variables.setdefault("LLAMA_API_KEY", "known to the unit alone")
-        return with_environment(self.home, variables)
+        return self.home.with_environment(variables)
 
     @property
     def _without_home(self) -> str:

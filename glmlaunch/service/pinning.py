@@ -2,18 +2,20 @@
 
 from dataclasses import replace
 
-from glmlaunch.core.selection import Selection, Target
-from glmlaunch.errors import BadInput, GlmlaunchError, RunFailed
+from glmlaunch.core.selection import Selection
+from glmlaunch.core.target import Target
+from glmlaunch.errors import BadInput, ErrorKind, GlmlaunchError, RunFailed
 from glmlaunch.host.lock import measuring_lock
-from glmlaunch.launch.admission import Launch, admit, refusal, settle
+from glmlaunch.launch.admission import Launch, admit
 from glmlaunch.launch.launcher import Launcher
+from glmlaunch.launch.standing import assess
 from glmlaunch.launch.targets import selected_target
+from glmlaunch.probe.batch import probe_all
 from glmlaunch.probe.run import Options
 from glmlaunch.service import control
 from glmlaunch.service.builds import build_id, make_copy
 from glmlaunch.service.choose import admitted_rows
 from glmlaunch.service.switch import Switch
-from glmlaunch.service.upgrade import probe_beside_unit
 
 
 def pin(switch: Switch) -> Launch:
@@ -30,9 +32,11 @@ def update(switch: Switch, options: Options, *, stop_unit: bool = False) -> Laun
     current, source = switch.launcher(), _source(switch)
     if not current.pinned:
         line = switch.home.command_line("pin", switch.profile)
-        raise BadInput(f"{switch.profile} is not pinned.", f"Pin its measured build first: {line}", kind="not-pinned")
+        raise BadInput(
+            f"{switch.profile} is not pinned.", f"Pin its measured build first: {line}", kind=ErrorKind.NOT_PINNED
+        )
     target = _selected(current)
-    if refusal(source, target) is None:
+    if assess(source, target).admitted:
         switch.progress.note(f"{target.rung} has already passed on {source.binary}.")
         return _move_to(switch, source, target)
     source.loadable(target)
@@ -79,7 +83,7 @@ def _source(switch: Switch) -> Launcher:
 def _selected(launcher: Launcher) -> Target:
     """Where nothing is selected yet, any admitted rung vouches for the build."""
     target = selected_target(launcher)
-    return settle(launcher, target) if target else admitted_rows(launcher)[0].target
+    return assess(launcher, target).target if target else admitted_rows(launcher)[0].target
 
 
 def _is_sound(pinned: Launcher) -> bool:
@@ -90,14 +94,15 @@ def _is_sound(pinned: Launcher) -> bool:
 
 
 def _move_to(switch: Switch, source: Launcher, target: Target) -> Launch:
-    if error := refusal(source, target):
+    if error := assess(source, target).refusal:
         raise error
     saved = switch.home.selection(switch.profile)
     return switch.to_selection(saved.then(saved.current.with_build(make_copy(source, switch.progress))), target)
 
 
 def _probe_and_move(switch: Switch, source: Launcher, target: Target, options: Options) -> Launch:
-    (row,) = probe_beside_unit(source, [(target, options)], switch.progress, stop_unit=False).rows
+    with control.room_to_measure(source, switch.progress, stop_unit=False):
+        (row,) = probe_all(source, [(target, options)], switch.progress).rows
     if row.record and not row.record.passed:
         raise RunFailed(
             f"{target.rung} failed on {source.binary}: {row.reason}. The pin stays where it was.",

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from glmlaunch.engine.client import RequestFailed
 from glmlaunch.engine.process import Server, is_alive
-from glmlaunch.errors import BadInput, RunFailed
+from glmlaunch.errors import BadInput, ErrorKind, RunFailed
 from glmlaunch.progress import SILENT, Progress
 from glmlaunch.text import duration
 
@@ -23,9 +23,9 @@ _LOADING, _UNAUTHORIZED = 503, 401
 
 
 class ServerEnded(RunFailed):
-    """`server` is None if the process ended before it became one."""
+    """A process that ended before its first token. `server` is None if the process ended before it became one."""
 
-    kind = "server-ended"
+    kind = ErrorKind.SERVER_ENDED
 
     def __init__(self, pid: int, server: Server | None) -> None:
         what = "The server" if server else "The process"
@@ -56,7 +56,7 @@ def await_token(
             raise RunFailed(
                 f"PID {pid} produced no token in {duration(timeout_s)}; its last step: {step}.",
                 "Look at its log, or allow more with --timeout.",
-                kind="timeout",
+                kind=ErrorKind.TIMEOUT,
             )
         progress.update(step)
 
@@ -118,7 +118,7 @@ def _raise_if_final(error: RequestFailed, server: Server) -> None:
         raise BadInput(
             f"The server at {server.address} wants an API key that this user can't read from its process.",
             "Set LLAMA_API_KEY, or run this as the server's user.",
-            kind="api-key",
+            kind=ErrorKind.API_KEY,
         )
     if error.status not in (None, _LOADING):
         raise RunFailed(f"The server at {server.address} can't generate: {error.message}.", error.hint)

@@ -6,20 +6,21 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from glmlaunch.core.selection import Target
+from glmlaunch.core.flags import Setting
+from glmlaunch.core.target import Target, targets_for
 from glmlaunch.engine.build import is_own_library
+from glmlaunch.engine.llamacpp.flags import BY_NAME
 from glmlaunch.engine.process import Server
 from glmlaunch.errors import GlmlaunchError
 from glmlaunch.host.processes import mapped_files
 from glmlaunch.launch.launcher import Launcher
-from glmlaunch.launch.targets import targets_for
 
 _DELETED = " (deleted)"
 
 
 @dataclass(frozen=True)
 class Change:
-    """`how` is replaced, removed, modified, or `not loaded` for a file that the next start would load."""
+    """A file of a running server that is replaced, removed, modified, or `not loaded` until the next start."""
 
     path: str
     how: str
@@ -42,8 +43,9 @@ def running_target(launcher: Launcher, server: Server) -> Target | None:
 
 def _flags(argv: list[str]) -> list[str]:
     """Without the program, and without the key file, whose path only the unit knows."""
-    words = argv[argv.index("--model") :] if "--model" in argv else argv
-    key = {index + offset for index, word in enumerate(words) if word == "--api-key-file" for offset in (0, 1)}
+    model, key_file = BY_NAME.spelling(Setting.MODEL), BY_NAME.spelling(Setting.API_KEY_FILE)
+    words = argv[argv.index(model) :] if model in argv else argv
+    key = {index + offset for index, word in enumerate(words) if word == key_file for offset in (0, 1)}
     return [word for index, word in enumerate(words) if index not in key]
 
 

@@ -4,14 +4,15 @@ import contextlib
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from glmlaunch.core.flags import Setting
 from glmlaunch.core.measurement import Summary
-from glmlaunch.core.selection import Target
+from glmlaunch.core.target import Target
 from glmlaunch.engine.client import RequestFailed
 from glmlaunch.engine.process import Server
 from glmlaunch.errors import GlmlaunchError
 from glmlaunch.home import Home
+from glmlaunch.host import gpu as host_gpu
 from glmlaunch.host import machine
-from glmlaunch.host.gpu import nvml
 from glmlaunch.host.processes import family
 from glmlaunch.launch.admission import Launch, admit
 from glmlaunch.launch.launcher import Launcher
@@ -25,7 +26,7 @@ _HEALTH = {503: "loading", 401: "answering"}
 
 @dataclass(frozen=True)
 class Running:
-    """`health` is ok, loading, answering (it wants a key that we lack), silent or error."""
+    """A server that runs now. `health` is ok, loading, answering (it wants a key that we lack), silent or error."""
 
     pid: int
     uptime_s: float
@@ -41,7 +42,7 @@ class Running:
 
 @dataclass(frozen=True)
 class Status:
-    """`restart` is what the gate would do with the next start."""
+    """A profile at this moment. `restart` is what the gate would do with the next start."""
 
     profile: str
     service: Service | None
@@ -122,7 +123,7 @@ def _running(home: Home, launcher: Launcher | None, server: Server) -> Running:
         health=_health(server, home.environ.get("LLAMA_API_KEY")),
         target=target,
         build=server.pinned_build(home.path / "builds"),
-        vram_mib=_vram(server, record),
+        vram_mib=None if server.value(Setting.DEVICE) == "none" else host_gpu.held_mib(server.pid),
         ram_mib=machine.proc_mib(f"/proc/{server.pid}/status", "VmRSS"),
         record=record,
         changes=tuple(changed_files(launcher, server)),
@@ -136,14 +137,6 @@ def _measured(launcher: Launcher, target: Target) -> Summary | None:
         if passes and (record := launcher.decide(target).record) and record.passed:
             return record
     return passes[-1] if passes else None
-
-
-def _vram(server: Server, record: Summary | None) -> int | None:
-    uuids = [gpu.uuid for gpu in record.setup.gpus if gpu.uuid] if record else []
-    if not uuids and server.value("--device") != "none":
-        uuids = [card.uuid for card in nvml.cards()]
-    held = [reading.processes.get(server.pid) for uuid in uuids if (reading := nvml.read(uuid))]
-    return sum(used or 0 for used in held) or None
 
 
 def _health(server: Server, key: str | None) -> str:

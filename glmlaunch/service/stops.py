@@ -21,7 +21,7 @@ _FIRST_SYSTEMD_EXIT = 200
 
 @dataclass(frozen=True)
 class Stop:
-    """`cause` is refused, unavailable, oom, crash, timeout, setup or stopped."""
+    """How a unit last stopped. `cause` is refused, unavailable, oom, crash, timeout, setup or stopped."""
 
     cause: str
     message: str

@@ -3,18 +3,19 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from glmlaunch.core.selection import Choice, Selection, Target
-from glmlaunch.errors import BadInput, GlmlaunchError, RollbackFailed, RolledBack
+from glmlaunch.core.selection import Choice, Selection
+from glmlaunch.core.target import Target
+from glmlaunch.errors import BadInput, ErrorKind, GlmlaunchError, RollbackFailed, RolledBack
 from glmlaunch.home import Home
 from glmlaunch.host.processes import family
-from glmlaunch.host.systemd import DENIED
-from glmlaunch.launch.admission import Launch, admit, refusal
+from glmlaunch.launch.admission import Launch, admit
 from glmlaunch.launch.launcher import Launcher
+from glmlaunch.launch.standing import assess
 from glmlaunch.launch.targets import axis_overrides, resolve
 from glmlaunch.progress import SILENT, Progress
 from glmlaunch.service import control
 from glmlaunch.service.guardian import Guardian, starting, stopping, writing
-from glmlaunch.service.managed import Service, running_server, with_environment
+from glmlaunch.service.managed import Service, running_server
 from glmlaunch.service.running import running_target
 from glmlaunch.service.timing import Timing
 
@@ -40,7 +41,7 @@ class Switch:
     @cached_property
     def other(self) -> Service | None:
         if self.replaced == self.profile:
-            raise BadInput(f"{self.profile} can't replace itself.", "Use --restart.", kind="usage")
+            raise BadInput(f"{self.profile} can't replace itself.", "Use --restart.", kind=ErrorKind.USAGE)
         return Service.require(self.home, self.replaced) if self.replaced else None
 
     @cached_property
@@ -59,7 +60,7 @@ class Switch:
             return self.service.seen_home
         if overrides := axis_overrides(Launcher(self.home, self.profile)):
             self.progress.warn(f"In this shell, `serve` follows {', '.join(overrides)} over the saved choice.")
-        return with_environment(self.home, {k: v for k, v in self.home.environ.items() if k not in overrides})
+        return self.home.with_environment({k: v for k, v in self.home.environ.items() if k not in overrides})
 
     def launcher(self, selection: Selection | None = None) -> Launcher:
         return Launcher(self.seen_home, self.profile, selection=selection)
@@ -72,11 +73,13 @@ class Switch:
             raise BadInput(
                 f"{unit} would override the choice: its ExecStart names the rung {rung}.",
                 f"Take it out: {self.service.manager.command_line('edit', unit)}",
-                kind="overridden",
+                kind=ErrorKind.OVERRIDDEN,
             )
         if overrides := {name: value for name, value in axis_overrides(self.launcher()).items() if name in sources}:
             settings = ", ".join(f"{name}={value} in {sources[name]}" for name, value in overrides.items())
-            raise BadInput(f"{unit} would override the choice: {settings}.", "Remove that first.", kind="overridden")
+            raise BadInput(
+                f"{unit} would override the choice: {settings}.", "Remove that first.", kind=ErrorKind.OVERRIDDEN
+            )
 
     def to(self, typed: str | Target) -> Launch:
         """Choose a rung, and keep the pin."""
@@ -92,7 +95,7 @@ class Switch:
             raise BadInput(
                 f"{self.profile} has no previous choice.",
                 f"Name a rung: {self.home.command_line('use', self.profile, 'RUNG')}",
-                kind="no-previous",
+                kind=ErrorKind.NO_PREVIOUS,
             )
         return self.to_selection(launcher.selection.then(previous))
 
@@ -128,7 +131,7 @@ class Switch:
                     control.stop(each, self.progress)
                 problem = self._start(service, launch.measurement.load_s) or self._wrong_rung(service, launch)
             except GlmlaunchError as error:
-                if error.kind == DENIED:
+                if error.kind == ErrorKind.DENIED:
                     guardian.dismiss()
                     self.home.save_selection(self.profile, saved)
                     raise
@@ -157,7 +160,7 @@ class Switch:
             return saved
         build = server.pinned_build(self.home.path / "builds")
         running = Choice(rung=str(target.rung), name=target.name, build=build)
-        if refusal(self.launcher(saved.then(running)), target):
+        if assess(self.launcher(saved.then(running)), target).refusal:
             self.progress.warn(f"The running {target.rung} is no longer admitted, so there is no way back to it.")
             return saved
         is_saved = (saved.rung, saved.build) == (running.rung, build) and not target.needs_name

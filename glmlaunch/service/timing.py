@@ -18,7 +18,10 @@ _ASSUMED_BYTES = 150e9
 
 @dataclass(frozen=True)
 class Timing:
-    """`load_s` is the slowest measured load, None if there is none; `size` the bytes that a load reads."""
+    """A profile's time limits.
+
+    `load_s` is the slowest measured load, None if there is none; `size` the bytes that a load reads.
+    """
 
     load_s: float | None = None
     size: float = _ASSUMED_BYTES

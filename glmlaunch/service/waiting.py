@@ -4,7 +4,7 @@ import contextlib
 import time
 
 from glmlaunch.engine.process import Server
-from glmlaunch.errors import GlmlaunchError, RunFailed
+from glmlaunch.errors import ErrorKind, GlmlaunchError, RunFailed
 from glmlaunch.home import Home
 from glmlaunch.host import ports
 from glmlaunch.host.systemd import notify_status
@@ -100,7 +100,7 @@ def _await_process(launcher: Launcher, service: Service | None, timeout_s: float
             raise RunFailed(
                 f"No server of {profile.name} appeared on {where} in {duration(timeout_s)}.",
                 f"Start one: {launcher.home.command_line('serve', profile.name)}",
-                kind="timeout",
+                kind=ErrorKind.TIMEOUT,
             )
         progress.update(f"waiting for a server of {profile.name} on {where}")
         time.sleep(_POLL_S)

@@ -10,7 +10,6 @@ from glmlaunch.models.weights import EXPERT_TENSOR, Weights
 from glmlaunch.probe.batch import Prefixed
 from glmlaunch.probe.pace import Pace, nearest_timing
 from glmlaunch.probe.run import Options, probe
-from glmlaunch.probe.workload import Schedule
 from glmlaunch.progress import SILENT, Progress
 from glmlaunch.text import duration
 from glmlaunch.tune.search import Search, Step
@@ -24,7 +23,7 @@ _START_S = 2
 
 @dataclass
 class Tuning:
-    """`left` are the loads that the budget did not reach."""
+    """The loads of one tune. `left` are the loads that the budget did not reach."""
 
     loads: list[Summary] = field(default_factory=list)
     left: list[Step] = field(default_factory=list)
@@ -34,9 +33,7 @@ def expected_s(step: Step, options: Options) -> float:
     """From an earlier probe's times, or before any from the model's size."""
     target = step.forecast.target
     prepared = step.launcher.prepare(target)
-    schedule = Schedule.of(
-        prepared.command, target.rung, quick=options.quick, tokens=options.tokens, rounds=options.rounds
-    )
+    schedule = options.schedule(prepared)
     pace = Pace.like(
         nearest_timing(step.launcher, target.rung), SILENT, schedule.prefill_tokens, schedule.decode_tokens
     )

@@ -5,19 +5,21 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from glmlaunch.core.command import Command
-from glmlaunch.core.flags import Flag
+from glmlaunch.core.flags import Flag, Setting
 from glmlaunch.core.measurement import ALLOCATION_CAUSES, Summary
 from glmlaunch.core.rung import DEFAULT_DRAFT_LENGTH, MTP, PLAIN, Rung, Spec
-from glmlaunch.core.selection import Target
+from glmlaunch.core.target import Target
+from glmlaunch.engine.llamacpp.flags import BY_NAME
+from glmlaunch.gate.speed import Contender, Goal
 from glmlaunch.home import Home
-from glmlaunch.launch.admission import refusal
 from glmlaunch.launch.launcher import Launcher
+from glmlaunch.launch.standing import assess
 from glmlaunch.planner.arithmetic import DEFAULT_UBATCH, Prediction
 from glmlaunch.planner.frontier import Frontier, Kv
 from glmlaunch.planner.predict import DEFAULT_HEADROOM_MIB, Planner, is_capped
 from glmlaunch.probe.workload import DEFAULT_BATCH
 from glmlaunch.progress import SILENT, Progress
-from glmlaunch.tune.ranking import Goal, Tuned, lengths_worth_a_load
+from glmlaunch.tune.drafts import lengths_worth_a_load
 
 # A measured rung that is this close to leaving the headroom is not worth measuring one step lower.
 _HEADROOM_SLACK_MIB = 64
@@ -31,6 +33,17 @@ class Wishes:
     ubatches: Sequence[int] = ()
     headroom_mib: int = DEFAULT_HEADROOM_MIB
     vram_mib: Sequence[int] = ()
+
+
+@dataclass(frozen=True)
+class Tuned(Contender):
+    """An admitted rung. `ubatch` is set where it was measured with a size that the profile does not have."""
+
+    ubatch: int | None = None
+
+    @property
+    def label(self) -> str:
+        return f"{self.rung}{f' -ub {self.ubatch}' if self.ubatch else ''}"
 
 
 @dataclass(frozen=True)
@@ -57,7 +70,7 @@ class Search:
         self.wishes = wishes
         self.launcher = Launcher(home, profile)
         command = self.launcher.prepare(Target(Rung(4096, 0, "f16", "f16", PLAIN))).command
-        own, batch = command.number("--ubatch-size", DEFAULT_UBATCH), command.number("--batch-size", DEFAULT_BATCH)
+        own, batch = command.number(Setting.UBATCH, DEFAULT_UBATCH), command.number(Setting.BATCH, DEFAULT_BATCH)
         self.frontiers: dict[int | None, Frontier] = {}
         for ubatch in dict.fromkeys(None if size == own else size for size in wishes.ubatches or [own]):
             launcher = Launcher(home, self.launcher.profile, flags=ubatch_flags(ubatch, batch))
@@ -110,7 +123,7 @@ class Search:
             if (rung.ctx, (rung.cache_type_k, rung.cache_type_v)) != (cell.ctx, cell.kv):
                 continue
             target = frontier.target(rung)
-            record = self._record(cell, target) if refusal(frontier.launcher, target) is None else None
+            record = self._record(cell, target) if assess(frontier.launcher, target).admitted else None
             command = frontier.launcher.prepare(target).command if record else None
             # A pasted name gives the rung another cell's --ubatch-size.
             if record and command and not (cell.ubatch is None and self._is_other_ubatch(command)):
@@ -118,7 +131,7 @@ class Search:
         return found
 
     def _is_other_ubatch(self, command: Command) -> bool:
-        return command.number("--ubatch-size", DEFAULT_UBATCH) in self.frontiers
+        return command.number(Setting.UBATCH, DEFAULT_UBATCH) in self.frontiers
 
     def _best(self, cell: Cell, spec: Spec) -> Prediction:
         return self.frontiers[cell.ubatch].best(cell.ctx, cell.kv, spec)
@@ -172,8 +185,8 @@ class Search:
 
 def ubatch_flags(ubatch: int | None, batch: int) -> list[Flag]:
     """The server caps a micro-batch at the batch, so that has to grow with it."""
-    sizes = {"--ubatch-size": ubatch, "--batch-size": ubatch if ubatch and ubatch > batch else None}
-    return [Flag(name, (str(size),)) for name, size in sizes.items() if size]
+    sizes = {Setting.UBATCH: ubatch, Setting.BATCH: ubatch if ubatch and ubatch > batch else None}
+    return [Flag(BY_NAME.spelling(name), (str(size),)) for name, size in sizes.items() if size]
 
 
 def _mtp(length: int) -> Spec:

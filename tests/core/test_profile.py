@@ -4,8 +4,8 @@ import codecs
 
 import pytest
 
+from glmlaunch.core.target import parse_target
 from glmlaunch.errors import BadInput
-from glmlaunch.launch.targets import parse_target
 
 RUNG = "512/2/q8_0+none"
 

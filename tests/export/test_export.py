@@ -75,7 +75,7 @@ def test_real_router_starts_the_measured_command(box, any_server, tiny_qwen, run
         assert client.post("/completion", request)["timings"]["draft_n"] > 0
     served = box.run("serve", "256/1/q8_0+mtp3", "--dry-run", "--json").json["argv"]
     ours, theirs = (
-        {table.canonical(flag.name): flag.values for flag in split_words(argv[1:])}
+        {table.canonical(flag.name): flag.values for flag in split_words(argv[1:], table)}
         for argv in (served, models["p-256-1-q8_0-mtp3"])
     )
     assert list(theirs).index("--n-cpu-moe") < list(theirs).index("--override-tensor"), "as the preset warns"

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from glmlaunch.core.measurement import Measurement
 from glmlaunch.core.profile import escape
+from glmlaunch.core.target import parse_target
 from glmlaunch.export import router_preset, shell_script
 from glmlaunch.home import Home
 from glmlaunch.home.template import Draft
@@ -16,7 +17,6 @@ from glmlaunch.importer import Choices, propose, write_profiles
 from glmlaunch.importer.read import read_text
 from glmlaunch.launch.admission import admit
 from glmlaunch.launch.launcher import Launcher
-from glmlaunch.launch.targets import parse_target
 
 FEW = settings(max_examples=15, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
 ANY_TEXT = st.text("ab -=,'\"\\$`{}()*;#&|<>~!\n\t\u00e9\u201c\u2013", min_size=1, max_size=12).map(escape)

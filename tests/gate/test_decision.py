@@ -2,12 +2,16 @@
 
 import pytest
 
-from glmlaunch.core.flags import FlagSpec, FlagTable
+from glmlaunch.core.flags import FlagSpec
 from glmlaunch.core.measurement import Coverage, Damaged, DeviceMemory, Failure, Memory, Speed, Summary
+from glmlaunch.core.rung import Rung
 from glmlaunch.core.setup import BuildFile, Gpu, Setup
-from glmlaunch.gate.decision import History, decide, pick_variant
+from glmlaunch.core.target import Target
+from glmlaunch.engine.llamacpp.flags import flag_table
+from glmlaunch.gate.decision import History, decide
+from glmlaunch.gate.speed import Contender, fastest
 
-TABLE = FlagTable([FlagSpec(("-ub", "--ubatch-size"), 1), FlagSpec(("-a", "--alias"), 1, env="LLAMA_ARG_ALIAS")])
+TABLE = flag_table([FlagSpec(("-ub", "--ubatch-size"), 1), FlagSpec(("-a", "--alias"), 1, env="LLAMA_ARG_ALIAS")])
 SETUP = Setup(
     flags=(("-ub", "512"),),
     build=(BuildFile(role="executable", path="/a/llama-server", size=1, sha256="aa"),),
@@ -115,8 +119,8 @@ def test_a_failed_probe_outweighs_a_reported_pass():
 
 @pytest.mark.parametrize(("runs", "winner"), [([13.0, 13.1], "mtp"), ([9.0, 12.5], "none"), ([7.0, 7.1], "none")])
 def test_speculation_must_be_faster_beyond_noise(runs, winner):
-    def variant(spec, speeds):
+    def launch(spec, speeds):
         speed = Speed(decode_tps=sum(speeds) / 2, by_prompt={"code": speeds, "prose": speeds})
-        return record(1, rung=f"4096/0/f16+{spec}", speed=speed)
+        return Contender(Target(Rung.parse(f"4096/0/f16+{spec}")), record(1, speed=speed))
 
-    assert pick_variant([variant("none", [10.0, 10.1]), variant("mtp", runs)])[0].rung.endswith(winner)
+    assert str(fastest([launch("none", [10.0, 10.1]), launch("mtp", runs)]).rung.spec) == winner

@@ -42,7 +42,7 @@ def test_speculation_is_per_rung(measured):
     measured.run("serve", "1024/4/f16+mtp", code=2)
     measured.run("serve", "512/2/q8_0+mtp3", code=2)
     launch = measured.run("serve", "1024/4/f16", "--dry-run", "--json")
-    assert "--spec-type" not in launch.json["argv"] and "the only variant that passed" in launch.err
+    assert "--spec-type" not in launch.json["argv"] and "the only one that passed" in launch.err
     assert {"profile", "rung", "argv", "env", "measurement", "warnings"} <= set(launch.json)
 
 

@@ -4,8 +4,8 @@ import pytest
 
 from glmlaunch.core.measurement import DeviceMemory, Failure, Memory, Summary
 from glmlaunch.core.rung import Rung
-from glmlaunch.core.selection import Target
 from glmlaunch.core.setup import Setup
+from glmlaunch.core.target import Target
 from glmlaunch.engine.llamacpp.projection import parse_projection
 from glmlaunch.planner.arithmetic import Lesson, Prediction, Room, learn_overhead
 from tests.support.recorded import RECORDED

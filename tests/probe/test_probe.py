@@ -7,7 +7,7 @@ import pytest
 
 from glmlaunch.core.measurement import Sample
 from glmlaunch.core.rung import Rung
-from glmlaunch.core.selection import Target
+from glmlaunch.core.target import Target
 from glmlaunch.demo.model import TINY, write_tiny
 from glmlaunch.probe.monitor import MemoryMonitor
 from glmlaunch.probe.run import Options, probe

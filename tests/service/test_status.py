@@ -75,6 +75,7 @@ def test_a_broken_profile_is_reported_beside_the_others(box, old_server, tiny_qw
     [
         ("--ctx-size 512 --cpu-moe --cache-type-k q8_0 --cache-type-v q4_0", "512/all/q8_0:q4_0+none"),
         ("-c 512 -ncmoe 3 --spec-type draft-mtp,ngram-mod --spec-draft-n-max 3", "512/3/f16+mtp3+ngram-mod"),
+        ("-c 512 --n-cpu-moe 9 -ncmoe 3", "512/9/f16+none"),
         ("--port 1", "None"),
     ],
 )

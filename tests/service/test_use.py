@@ -48,7 +48,7 @@ def test_without_a_terminal_it_lists_the_rungs(measured):
     assert SMALL in result.err and LARGE in result.err
 
 
-@pytest.mark.parametrize(("keys", "code", "rung"), [(b"\x1b[A\x1bOB\r", 0, SMALL), (b"\x1b[B\x1b", 130, LARGE)])
+@pytest.mark.parametrize(("keys", "code", "rung"), [(b"\x1bOB\x1b[A\x1b[B\r", 0, SMALL), (b"\x1b[B\x1b", 130, LARGE)])
 def test_on_a_terminal_the_arrow_keys_pick(measured, keys, code, rung):
     measured.run("use", LARGE)
     ours, theirs = pty.openpty()

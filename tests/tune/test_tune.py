@@ -4,9 +4,11 @@ import pytest
 
 from glmlaunch.core.measurement import DeviceMemory, Memory, Speed, Summary
 from glmlaunch.core.rung import Rung
-from glmlaunch.core.selection import Target
 from glmlaunch.core.setup import Setup
-from glmlaunch.tune.ranking import Goal, Tuned, fastest, lengths_worth_a_load, longest
+from glmlaunch.core.target import Target
+from glmlaunch.gate.speed import Contender, Goal, fastest
+from glmlaunch.tune.drafts import lengths_worth_a_load
+from glmlaunch.tune.results import beats, longest
 
 SHORT = ("--kv", "f16", "--tokens", "8", "--runs", "1")
 
@@ -79,7 +81,7 @@ def tuned(rung, decode, prefill=100, vram=1000):
         Speed(decode_tps=decode, prefill_tps=prefill),
     )
     record = Summary(id="1", kind="probe", rung=rung, outcome="pass", setup=Setup(), memory=memory, speed=speed)
-    return Tuned(Target(Rung.parse(rung)), record, Rung.parse(rung).ctx)
+    return Contender(Target(Rung.parse(rung)), record, Rung.parse(rung).ctx)
 
 
 def test_the_goal_decides_what_is_fastest():
@@ -95,20 +97,20 @@ def test_the_goal_decides_what_is_fastest():
 
 def test_a_rung_is_beaten_only_in_every_respect():
     good = tuned("64k/1/q8_0+none", 9)
-    assert good.beats(tuned("32k/1/q8_0+none", 8), Goal.CHAT)
+    assert beats(good, tuned("32k/1/q8_0+none", 8), Goal.CHAT)
     rivals = [good, tuned("32k/1/f16+none", 8), tuned("32k/1/q8_0+none", 10), tuned("32k/1/q8_0+none", 8, vram=900)]
-    assert not any(good.beats(rival, Goal.CHAT) for rival in rivals)
+    assert not any(beats(good, rival, Goal.CHAT) for rival in rivals)
 
 
 def test_the_fastest_is_not_beaten_by_speculation_in_a_near_tie():
     plain, mtp = tuned("32k/1/f16+none", 100), tuned("32k/1/f16+mtp", 101)
-    assert fastest([plain, mtp], Goal.CHAT) is plain and not mtp.beats(plain, Goal.CHAT)
+    assert fastest([plain, mtp], Goal.CHAT) is plain and not beats(mtp, plain, Goal.CHAT)
 
 
 def test_in_a_near_tie_the_rung_with_more_experts_on_the_gpu_wins():
     """The speeds are those of two loads on an H100."""
     lighter, fuller = tuned("32k/25/q8_0+none", 35.95, vram=4596), tuned("32k/24/q8_0+none", 35.88, vram=4798)
-    assert fastest([lighter, fuller], Goal.CHAT) is fuller and not lighter.beats(fuller, Goal.CHAT)
+    assert fastest([lighter, fuller], Goal.CHAT) is fuller and not beats(lighter, fuller, Goal.CHAT)
     assert fastest([lighter, tuned("32k/24/q8_0+none", 30)], Goal.CHAT) is lighter
 
 

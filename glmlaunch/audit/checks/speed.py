@@ -11,15 +11,14 @@ from glmlaunch.audit.checks.texts import Texts
 from glmlaunch.audit.reply import Reply, made_no_draft
 from glmlaunch.audit.result import Check, no_draft
 from glmlaunch.audit.shares import Share, chance_of_excess
-from glmlaunch.core.stats import Ratio, speed_ratio
+from glmlaunch.core.stats import speed_ratio
+from glmlaunch.gate.speed import is_clear
 
 LOW_ACCEPTANCE = 0.10
 # One kind of prompt is judged by itself from this many drafted tokens.
 _ENOUGH_DRAFTS = 100
 # Kept tokens come in runs, so chance alone is no test: a clear drop is also this large.
 _CLEAR_DROP = 0.8
-# Two loads of one rung differ by about this much, whatever the runs within each say.
-LOAD_NOISE = 0.02
 _LARGE_LOSS = 0.85
 _NOTABLE_DRIFT = 0.1
 
@@ -89,7 +88,7 @@ def gain(speculative: Runs, plain: Runs) -> dict[str, Any] | None:
     return {
         "ratio": ratio.value,
         "interval": None if ratio.low is None else [ratio.low, ratio.high],
-        "significant": is_significant(ratio),
+        "significant": ratio.significant and is_clear(ratio),
         "speculative_tps": plain_tps * ratio.value,
         "plain_tps": plain_tps,
         "acceptance": drafts["rate"],
@@ -97,10 +96,6 @@ def gain(speculative: Runs, plain: Runs) -> dict[str, Any] | None:
         "cycle_cost": cost,
         "break_even_acceptance": max(cost - 1, 0) / drafts["drafted_per_pass"] if cost else None,
     }
-
-
-def is_significant(ratio: Ratio) -> bool:
-    return ratio.significant and abs(ratio.value - 1) > LOAD_NOISE
 
 
 def speeds(runs: Runs) -> dict[str, list[float]]:

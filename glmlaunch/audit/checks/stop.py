@@ -35,7 +35,10 @@ class Trace:
 
 @dataclass
 class Case:
-    """`request` should end with `text`, if known, after `count` tokens; unhindered, it would go on as `whole`."""
+    """One way for an answer to end.
+
+    `request` should end with `text`, if known, after `count` tokens; unhindered, it would go on as `whole`.
+    """
 
     kind: str
     request: Request

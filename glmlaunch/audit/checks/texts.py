@@ -56,7 +56,10 @@ def teacher_force(server: Native, prompt: list[int], committed: list[int]) -> li
 
 
 class Texts(Trial):
-    """`noise` holds the misses of plain decode's own texts; it is measured once plain decode is seen to waver."""
+    """The texts that both servers write.
+
+    `noise` holds the misses of plain decode's own texts; it is measured once plain decode is seen to waver.
+    """
 
     label = "texts"
     serves = ("identity", "divergence", "acceptance", "payoff")

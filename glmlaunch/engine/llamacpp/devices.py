@@ -1,4 +1,4 @@
-"""The GPUs that a build sees, matched to NVML's cards."""
+"""The GPUs that a build sees, matched to the machine's cards."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 from glmlaunch.core.setup import Gpu
 from glmlaunch.engine.build import Build
-from glmlaunch.errors import NotNow, did_you_mean
+from glmlaunch.errors import ErrorKind, NotNow, did_you_mean
+from glmlaunch.host import gpu as host_gpu
 from glmlaunch.host import machine
-from glmlaunch.host.gpu import nvml
+from glmlaunch.host.gpu import Card, Reading
 
 _ROW = re.compile(r"^\s+(\S+): (.*) \((\d+) MiB, (\d+) MiB free\)$", re.MULTILINE)
 # Accelerators that compute in host memory.
@@ -58,23 +59,23 @@ def find_gpus(build: Build, named: str | None, *, fresh: bool = False) -> tuple[
             raise NotNow(
                 f"--device names {device}, which is absent: the build lists {', '.join(gpus) or 'no GPU'}.",
                 f"{did_you_mean(device, gpus)}Check the driver, or correct --device in the profile.",
-                kind="absent",
+                kind=ErrorKind.ABSENT,
             )
     return tuple(gpus[device] for device in named.split(","))
 
 
-def _gpu(row: Listed, card: nvml.Card | None) -> Gpu:
+def _gpu(row: Listed, card: Card | None) -> Gpu:
     if card is None:
         return Gpu(device=row.device, name=row.name, total_mib=row.total_mib)
     return Gpu(device=row.device, name=card.name, total_mib=card.total_mib, uuid=card.uuid, pci=card.pci)
 
 
-def _cards_by_device(build: Build, listed: Sequence[Listed], fresh: bool) -> dict[str, nvml.Card]:
+def _cards_by_device(build: Build, listed: Sequence[Listed], fresh: bool) -> dict[str, Card]:
     cuda = [row for row in listed if row.device.startswith("CUDA")]
     others = [row for row in listed if row not in cuda and "NVIDIA" in row.name]
     if not cuda and not others:
         return {}
-    cards, visible = nvml.cards(), build.env.get("CUDA_VISIBLE_DEVICES")
+    cards, visible = host_gpu.cards(), build.env.get("CUDA_VISIBLE_DEVICES")
     if visible is None or len(cards) == 1:
         return match_by_name(cuda, cards) | match_by_name(others, cards)
     # An index there counts in CUDA's order, fastest first, which only the unfiltered list shows.
@@ -88,7 +89,7 @@ def _cards_by_device(build: Build, listed: Sequence[Listed], fresh: bool) -> dic
     return matched
 
 
-def match_by_name(listed: Sequence[Listed], cards: Sequence[nvml.Card]) -> dict[str, nvml.Card]:
+def match_by_name(listed: Sequence[Listed], cards: Sequence[Card]) -> dict[str, Card]:
     """Like cards keep their PCI order in every back end, so the nth of a name is NVML's nth."""
     left, matched = list(cards), {}
     for row in listed:
@@ -98,11 +99,11 @@ def match_by_name(listed: Sequence[Listed], cards: Sequence[nvml.Card]) -> dict[
     return matched
 
 
-def free_vram(build: Build, gpus: Sequence[Gpu]) -> list[nvml.Reading | None]:
+def free_vram(build: Build, gpus: Sequence[Gpu]) -> list[Reading | None]:
     """What is free on each GPU now: from NVML, with who holds the rest, or else from the build."""
-    readings = [nvml.read(gpu.uuid) if gpu.uuid else None for gpu in gpus]
+    readings = [host_gpu.read(gpu) for gpu in gpus]
     if all(readings):
         return readings
     rows = list_devices(build, build.env, fresh=True)
-    listed = {row.device: nvml.Reading(row.free_mib, {}) for row in rows if row.total_mib}
+    listed = {row.device: Reading(row.free_mib, {}) for row in rows if row.total_mib}
     return [reading or listed.get(gpu.device) for gpu, reading in zip(gpus, readings, strict=True)]

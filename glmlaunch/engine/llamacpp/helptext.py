@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 
 from glmlaunch.core.flags import FlagSpec, FlagTable
+from glmlaunch.engine.llamacpp.flags import flag_table
 
 _DESCRIPTION_COLUMN = 40
 _NAMES = re.compile(r"(--?[A-Za-z][\w.-]*(?:,\s+--?[A-Za-z][\w.-]*)*)\s*(.*)")
@@ -11,7 +12,7 @@ _NAMES = re.compile(r"(--?[A-Za-z][\w.-]*(?:,\s+--?[A-Za-z][\w.-]*)*)\s*(.*)")
 
 def parse_help(text: str) -> FlagTable:
     entries = re.split(r"\n(?=-)", "\n" + text)
-    return FlagTable(spec for entry in entries for spec in _parse_entry(entry))
+    return flag_table(spec for entry in entries for spec in _parse_entry(entry))
 
 
 def _parse_entry(entry: str) -> Iterator[FlagSpec]:

@@ -5,12 +5,13 @@ from functools import cache
 from importlib.resources import files
 
 from glmlaunch.core.flags import FlagSpec, FlagTable
+from glmlaunch.engine.llamacpp.flags import flag_table
 
 
 @cache
 def known_flags() -> FlagTable:
     rows = json.loads(files("glmlaunch.engine.llamacpp").joinpath("known_flags.json").read_text(encoding="utf-8"))
-    return FlagTable(
+    return flag_table(
         FlagSpec(tuple(row["names"]), row["values"], env=row.get("env", ""), opposite=row.get("opposite", ""))
         for row in rows
     )

@@ -4,7 +4,7 @@ import re
 import signal
 
 from glmlaunch.core.measurement import Failure
-from glmlaunch.errors import BadInput
+from glmlaunch.errors import BadInput, ErrorKind
 from glmlaunch.text import mib
 
 _BUFFER = re.compile(r"(\w+): +(\S+) +(\w+) buffer size = *([\d.]+) MiB")
@@ -57,7 +57,9 @@ def bad_argument(log: str) -> str | None:
 
 def rejected(problem: str) -> BadInput:
     """`problem` comes from `bad_argument`."""
-    return BadInput(f"llama-server rejects its command: {problem}", "Correct that flag's value.", kind="bad-flag")
+    return BadInput(
+        f"llama-server rejects its command: {problem}", "Correct that flag's value.", kind=ErrorKind.BAD_FLAG
+    )
 
 
 def allocation_failure(log: str) -> Failure | None:

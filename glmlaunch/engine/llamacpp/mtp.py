@@ -3,7 +3,7 @@
 import re
 
 from glmlaunch.engine.build import Build
-from glmlaunch.errors import Mismatch
+from glmlaunch.errors import ErrorKind, Mismatch
 from glmlaunch.models.weights import Weights
 
 _HEAD_TENSORS = ("nextn.eh_proj.weight", "nextn.enorm.weight", "nextn.hnorm.weight")
@@ -21,20 +21,20 @@ def mtp_problem(build: Build, head: Weights) -> Mismatch | None:
         return Mismatch(
             f"{head.path} has no MTP head.",
             f"{plain}, a GGUF that was converted with its head, or a head in --model-draft.",
-            kind="mtp-head",
+            kind=ErrorKind.MTP_HEAD,
         )
     if missing := _missing_tensors(head, head.block_count - layers):
         return Mismatch(
             f"{head.path} declares an MTP head, but lacks its tensors: {', '.join(missing[:4])}.",
             f"{plain}, or a GGUF that was converted with its head.",
-            kind="mtp-head",
+            kind=ErrorKind.MTP_HEAD,
         )
     if _letters(head.architecture) not in map(_letters, build.mtp_architectures):
         return Mismatch(
             f"{build.binary} has no MTP graph for {head.architecture}: it would load, then crash on the first "
             f"request. It has MTP for {', '.join(build.mtp_architectures) or 'no architecture'}.",
             f"{plain}, or a newer llama.cpp.",
-            kind="mtp-graph",
+            kind=ErrorKind.MTP_GRAPH,
         )
     return None
 

@@ -46,8 +46,9 @@ class Parts:
 
 @dataclass(frozen=True)
 class Projection:
-    """`fast_kv` has the K-V pairs with a fast attention kernel; None where all have one, or nothing says.
+    """The build's forecast of each device and of the host.
 
+    `fast_kv` has the K-V pairs with a fast attention kernel; None where all have one, or nothing says.
     `derived` marks device figures that were worked out from a projection on the CPU.
     """
 

@@ -1,28 +1,13 @@
 """NVIDIA cards, through NVML. Every function answers with nothing where NVML does not."""
 
 import contextlib
-from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
+from glmlaunch.host.gpu.reading import Card, Reading
+
 MIB = 1024 * 1024
 _started: ModuleType | None = None
-
-
-@dataclass(frozen=True)
-class Card:
-    name: str
-    uuid: str
-    pci: str
-    total_mib: int
-
-
-@dataclass(frozen=True)
-class Reading:
-    """`processes` gives MiB by PID; None where the driver can't attribute memory, as under WSL."""
-
-    free_mib: int
-    processes: dict[int, int | None]
 
 
 def _library() -> Any:

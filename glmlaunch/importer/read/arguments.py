@@ -4,8 +4,8 @@ import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
-from glmlaunch.core.flags import REPLACEMENTS, Flag, FlagSpec, spelled
-from glmlaunch.core.roles import SECRET_FLAGS
+from glmlaunch.core.flags import Flag, FlagSpec, spelled
+from glmlaunch.engine.llamacpp.flags import REPLACEMENTS, SECRET_FLAGS
 from glmlaunch.engine.llamacpp.known import known_flags
 from glmlaunch.errors import BadInput, did_you_mean
 from glmlaunch.importer.read.context import Context
@@ -48,10 +48,14 @@ class Arguments:
         spec = self._context.flag(name)
         return spec.name if spec else spelled(name)
 
-    def take(self, name: str) -> list[str]:
-        """Remove a flag and give its values; a bare flag gives its name."""
+    def values(self, name: str) -> list[str]:
+        """A bare flag gives its name."""
         name = self.canonical(name)
-        taken = [flag.words[-1] for flag in self.flags if flag.name == name]
+        return [flag.words[-1] for flag in self.flags if flag.name == name]
+
+    def take(self, name: str) -> list[str]:
+        """Remove a flag and give its values."""
+        name, taken = self.canonical(name), self.values(name)
         self.flags = [flag for flag in self.flags if flag.name != name]
         return taken
 

@@ -33,7 +33,7 @@ Rerun = Callable[[Mapping[str, str]], Run]
 
 
 class _Row(NamedTuple):
-    """`joint` is set where one `case` tests several variables at once."""
+    """What a script's `case` allows. `joint` is set where one `case` tests several variables at once."""
 
     held: Mapping[str, str]
     launch: FoundLaunch | None

@@ -7,12 +7,13 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from glmlaunch.core.flags import FlagSpec, FlagTable
+from glmlaunch.core.secrets import looks_secret
 from glmlaunch.engine.llamacpp.known import known_flags
 from glmlaunch.errors import BadInput
 from glmlaunch.importer.read import limits
 from glmlaunch.importer.read.found import Note, Place
 from glmlaunch.importer.read.pasted import straighten
-from glmlaunch.importer.read.secrets import Secrets, is_secret_name
+from glmlaunch.importer.read.secrets import Secrets
 from glmlaunch.importer.read.shell.syntax import Script
 from glmlaunch.importer.read.unknowns import MARKER, Unknown, Unknowns
 from glmlaunch.text import decode
@@ -88,7 +89,7 @@ class Context:
             return value
         if (value := self.environ.get(name)) is None:
             self.missed.setdefault(name, place)
-        elif is_secret_name(name):
+        elif looks_secret(name):
             return self.unknowns.marker(Unknown(name, place, "it is named like a secret, so it is not read"))
         elif name not in _EVERYDAY_VARIABLES:
             self.warn(place, f"{name} is taken from the current environment.")

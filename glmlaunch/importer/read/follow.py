@@ -23,7 +23,10 @@ _SHEBANG = re.compile(rb"(\xef\xbb\xbf)?#!.*\b(ba|da|z|k|a)?sh\b")
 
 
 class Follower:
-    """`base` is where relative paths are looked for. `forced` values win over a script's own."""
+    """A reader of the scripts that a launch calls.
+
+    `base` is where relative paths are looked for. `forced` values win over a script's own.
+    """
 
     def __init__(self, context: Context, base: str, *, inherits: bool, forced: Mapping[str, str] | None = None) -> None:
         self.context = context

@@ -5,13 +5,12 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from glmlaunch.core.flags import Flag
-from glmlaunch.core.rung import Rung, Spec
+from glmlaunch.core.rung import Rung
+from glmlaunch.engine.llamacpp.rungflags import RungFlags
 from glmlaunch.importer.read.hub import HubReference
 
 Format = Literal["shell", "systemd", "llama-swap", "router", "compose", "process"]
 
-# What llama-server drafts when it is not told; a rung's own default is shorter.
-SERVER_DRAFT_LENGTH = 3
 _JSON_KEYS = (
     "name", "binary", "model", "ctx", "n_cpu_moe", "cache_type_k", "cache_type_v", "spec_type", "spec_draft_n_max",
     "port",
@@ -37,7 +36,10 @@ class Note(NamedTuple):
 
 
 class SecretReference(NamedTuple):
-    """`variable` should hold the secret at launch. `file` is set when the original read it from that file."""
+    """A secret that a launch needs.
+
+    `variable` should hold the secret at launch. `file` is set when the original read it from that file.
+    """
 
     flag: str | None
     variable: str
@@ -59,7 +61,7 @@ class TableRung(NamedTuple):
 
 
 @dataclass(frozen=True)
-class FoundLaunch:
+class FoundLaunch(RungFlags):
     """One launch as llama-server would take it. None means that the file does not say.
 
     For a container, `model`, `host` and `port` are as seen inside. The `host_*` fields and the paths in
@@ -70,12 +72,6 @@ class FoundLaunch:
     name: str | None = None
     binary: str | None = None
     model: str | None = None
-    ctx: int | None = None
-    n_cpu_moe: int | Literal["all"] | None = None
-    cache_type_k: str | None = None
-    cache_type_v: str | None = None
-    spec_type: str | None = None
-    spec_draft_n_max: int | None = None
     host: str | None = None
     port: int | None = None
     rungs: tuple[TableRung, ...] | None = None
@@ -90,18 +86,6 @@ class FoundLaunch:
     host_model: str | None = None
     host_address: str | None = None
     host_port: int | None = None
-
-    @property
-    def rung(self) -> Rung | None:
-        """With llama-server's defaults for the other axes; None without a context size."""
-        if not self.ctx or self.ctx < 0:
-            return None
-        spec = Spec.parse(self.spec_type or "none")
-        if spec.has_draft and self.spec_draft_n_max == 0:
-            spec = Spec(tuple(name for name in spec.types if name.startswith("ngram-")))
-        elif spec.has_draft:
-            spec = Spec(spec.types, self.spec_draft_n_max or SERVER_DRAFT_LENGTH)
-        return Rung(self.ctx, self.n_cpu_moe or 0, self.cache_type_k or "f16", self.cache_type_v or "f16", spec)
 
     def to_json(self) -> dict[str, object]:
         rungs = None if self.rungs is None else [str(entry.rung) for entry in self.rungs]

@@ -15,7 +15,7 @@ _NOT_THE_MODEL = re.compile(r"mmproj|imatrix|mtp-|eagle3-|dflash-|dspark-|-(?!00
 
 
 class HubReference(NamedTuple):
-    """`cache_env` holds the launch's own variables that move the cache."""
+    """A model that `-hf` names. `cache_env` holds the launch's own variables that move the cache."""
 
     repo: str
     tag: str | None = None

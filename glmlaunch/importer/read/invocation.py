@@ -10,7 +10,10 @@ from glmlaunch.importer.read.found import Place
 
 
 class Mount(NamedTuple):
-    """`source` is None for a named volume, whose folder only the container engine knows."""
+    """A folder mounted into a container.
+
+    `source` is None for a named volume, whose folder only the container engine knows.
+    """
 
     source: str | None
     target: str
@@ -40,8 +43,9 @@ class Container:
 
 @dataclass(frozen=True)
 class Invocation:
-    """`words` starts with the program, which is empty where an image or a router supplies it.
+    """A command as it would be started.
 
+    `words` starts with the program, which is empty where an image or a router supplies it.
     Any text here may hold secrets and unknown values. Two are equal when they would start the same thing.
     """
 

@@ -1,27 +1,27 @@
 """Turn a command into what a profile needs."""
 
 import re
-from dataclasses import replace
-from typing import Literal
+from dataclasses import asdict, replace
 
-from glmlaunch.core.flags import Flag
-from glmlaunch.core.roles import PATH_FLAGS, SECRET_FLAGS
-from glmlaunch.core.rung import Spec, parse_kv
-from glmlaunch.errors import BadInput
+from glmlaunch.core.flags import Flag, Role
+from glmlaunch.core.rung import Spec
+from glmlaunch.core.secrets import looks_secret
+from glmlaunch.engine.llamacpp.flags import SECRET_FLAGS
+from glmlaunch.engine.llamacpp.known import known_flags
+from glmlaunch.engine.llamacpp.rungflags import SERVER_DRAFT_LENGTH, RungFlags
+from glmlaunch.errors import BadInput, ErrorKind
 from glmlaunch.importer.read.arguments import Arguments
 from glmlaunch.importer.read.context import Context
-from glmlaunch.importer.read.found import SERVER_DRAFT_LENGTH, FoundLaunch, SecretReference
+from glmlaunch.importer.read.found import FoundLaunch, SecretReference
 from glmlaunch.importer.read.hub import CACHE_VARIABLES, HubReference
 from glmlaunch.importer.read.invocation import Invocation, located
-from glmlaunch.importer.read.secrets import is_secret_name
 from glmlaunch.importer.read.unknowns import first_marker
 
 _MATTERS = re.compile(
     r"(CUDA|GGML|LLAMA|OMP|GOMP|KMP|MKL|OPENBLAS|HIP|HSA|ROCR|ROCM|ROCBLAS|NCCL|VK|RADV|SYCL|ONEAPI|ZES|MTMD|MALLOC"
     r"|CUBLAS|LD)_\w+|GLIBC_TUNABLES|GPU_MAX_HW_QUEUES"
 )
-_PATH_FLAGS = (*PATH_FLAGS, "--models-dir", "--models-preset")
-_PATH_LIST_FLAGS = ("--lora", "--lora-scaled", "--control-vector", "--control-vector-scaled", "--shard")
+_ROUTER_PATH_FLAGS = ("--models-dir", "--models-preset")
 _DEFAULT_PORTS = ("8080", "9931")
 
 
@@ -38,7 +38,7 @@ class _Interpretation:
         for name, value in invocation.env.items():
             context.secrets.watch(name, value)
         for word, following in zip(invocation.words, invocation.words[1:], strict=False):
-            if word.startswith("-") and is_secret_name(word):
+            if word.startswith("-") and looks_secret(word):
                 context.secrets.add(following)
         self.arguments = Arguments(invocation.words[1:], invocation.env, self.place, context)
 
@@ -58,12 +58,7 @@ class _Interpretation:
             binary=self._binary(),
             model=model and self.require(located(model, invocation.folder)),
             host_model=model and self._host_path(model, "--model"),
-            ctx=self._number("--ctx-size"),
-            n_cpu_moe=self._n_cpu_moe(),
-            cache_type_k=self._cache_type("--cache-type-k"),
-            cache_type_v=self._cache_type("--cache-type-v"),
-            spec_type=self._spec_type(),
-            spec_draft_n_max=self._number("--spec-draft-n-max"),
+            **asdict(self._rung_flags()),
             host=take("--host"),
             port=self._port(),
             flags=self._remaining_flags(),
@@ -85,12 +80,12 @@ class _Interpretation:
         references = []
         for name in dict.fromkeys(flag.name for flag in self.arguments.flags):
             spec = self.context.flag(name)
-            if name in SECRET_FLAGS or (spec is None and is_secret_name(name)):
+            if name in SECRET_FLAGS or (spec is None and looks_secret(name)):
                 variable = SECRET_FLAGS.get(name) or re.sub(r"\W", "_", name.lstrip("-")).upper()
                 references += [self._reference(name, variable, value) for value in self.arguments.take(name) if value]
         flags = {variable: flag for flag, variable in SECRET_FLAGS.items()}
         for name, value in self.invocation.env.items():
-            if value and is_secret_name(name) and (name in flags or _MATTERS.fullmatch(name)):
+            if value and looks_secret(name) and (name in flags or _MATTERS.fullmatch(name)):
                 references.append(self._reference(flags.get(name), name, value))
         return tuple(dict.fromkeys(references))
 
@@ -149,49 +144,39 @@ class _Interpretation:
             raise BadInput(f"{self.place}: {port} is not a port.", "Give --port a number up to 65535.")
         return port or None
 
-    def _n_cpu_moe(self) -> int | Literal["all"] | None:
+    def _rung_flags(self) -> RungFlags:
+        self._warn_of_repeats()
+        try:
+            found = RungFlags.read(lambda name: list(map(self.require, self.arguments.take(name))))
+            Spec.parse(found.spec_type or "none")
+        except BadInput as error:
+            if error.kind == ErrorKind.UNKNOWN_VALUE:
+                raise
+            raise BadInput(f"{self.place}: {error.message}", error.hint) from None
+        if found.spec_type is None and any(self.arguments.values(name) for name in ("-md", "-hfd")):
+            self._warn("A draft model turns speculation on. It is read as draft-simple; an MTP head needs +mtp.")
+            return replace(found, spec_type="draft-simple")
+        return found
+
+    def _warn_of_repeats(self) -> None:
         layers_at, overrides_at = self.arguments.position("--n-cpu-moe"), self.arguments.position("-ot")
         if layers_at is not None and overrides_at is not None and layers_at < overrides_at:
             self._warn("--n-cpu-moe comes before -ot here. A profile passes -ot first, so -ot wins where both match.")
-        counts = set(map(int, self.arguments.take("--n-cpu-moe")))
+        counts = set(map(int, self.arguments.values("--n-cpu-moe")))
         if min(counts, default=0) < 0:
             raise BadInput(f"{self.place}: --n-cpu-moe is negative.", "Give it 0 or more.")
         if len(counts) > 1:
             self._warn(f"--n-cpu-moe is given more than once, and llama-server keeps the largest, {max(counts)}.")
-        return "all" if self.arguments.take("--cpu-moe") else max(counts, default=None)
-
-    def _cache_type(self, name: str) -> str | None:
-        value = self.arguments.take_last(name)
-        try:
-            return None if value is None else parse_kv(value)[0]
-        except BadInput as error:
-            raise BadInput(f"{self.place}: {name}: {error.message}", error.hint) from None
-
-    def _spec_type(self) -> str | None:
-        lists = [self.require(value).split(",") for value in self.arguments.take("--spec-type")]
-        types = [name for names in lists if "none" not in names for name in names]
-        if types and any("none" in names for names in lists):
+        if len({"none" in value.split(",") for value in self.arguments.values("--spec-type")}) > 1:
             self._warn("--spec-type none does not undo another --spec-type, so speculation stays on.")
-        if self.arguments.take("--spec-default"):
-            types.append("ngram-mod")
-        if not types and not lists and any(self.arguments.position(name) is not None for name in ("-md", "-hfd")):
-            self._warn("A draft model turns speculation on. It is read as draft-simple; an MTP head needs +mtp.")
-            types.append("draft-simple")
-        joined = ",".join(dict.fromkeys(types))
-        try:
-            Spec.parse(joined if types else "none")
-        except BadInput as error:
-            raise BadInput(f"{self.place}: --spec-type: {error.message}", error.hint) from None
-        return joined or ("none" if lists else None)
 
     def _remaining_flags(self) -> tuple[Flag, ...]:
-        single, listed = (set(map(self.arguments.canonical, names)) for names in (_PATH_FLAGS, _PATH_LIST_FLAGS))
         flags = []
         for name, values in self.arguments.flags:
             if any(self.context.secrets.found_in(self.require(value)) for value in values):
                 self.context.leave_out(self.place, f"{name}, whose value holds a secret")
-            elif values and (name in single or name in listed):
-                paths = values[0].split(",") if name in listed else values[:1]
+            elif values and ((spec := known_flags().spec(name)).has(Role.PATH) or name in _ROUTER_PATH_FLAGS):
+                paths = values[0].split(",") if spec.has(Role.PATH_LIST) else values[:1]
                 flags.append(Flag(name, (",".join(self._host_path(path, name) or path for path in paths), *values[1:])))
             else:
                 flags.append(Flag(name, values))
@@ -202,7 +187,7 @@ class _Interpretation:
         for name, value in self.invocation.env.items():
             if name in self.arguments.used_variables or name in SECRET_FLAGS.values() or name in ("PATH", "HOME"):
                 continue
-            if is_secret_name(name) or self.context.secrets.found_in(value):
+            if looks_secret(name) or self.context.secrets.found_in(value):
                 self.context.leave_out(self.place, f"the variable {name}, which holds a secret")
             elif name.startswith("LLAMA_ARG_") or not _MATTERS.fullmatch(name):
                 self.context.leave_out(self.place, f"the variable {name}, which does not change the launch")

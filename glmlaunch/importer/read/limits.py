@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from glmlaunch.errors import BadInput
+from glmlaunch.errors import BadInput, ErrorKind
 
 
 class Limit(NamedTuple):
@@ -17,7 +17,7 @@ class Limit(NamedTuple):
         return BadInput(
             f"{where}: this is past the limit of {self.most:,} {self.what}.",
             "Import the llama-server command alone, or the running server with --pid.",
-            kind="too-large",
+            kind=ErrorKind.TOO_LARGE,
         )
 
 

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from glmlaunch.core.flags import FlagTable
-from glmlaunch.errors import BadInput
+from glmlaunch.errors import BadInput, ErrorKind
 from glmlaunch.importer.read import limits, yamltree
 from glmlaunch.importer.read.combinations import Rerun, Run, with_table
 from glmlaunch.importer.read.compose import read_compose
@@ -122,7 +122,7 @@ def _run(find: _Find, new_follower: Callable[..., Follower], forced: Mapping[str
     try:
         return Run(find(follower), list(follower.cases.values()))
     except BadInput as error:
-        if error.kind == "too-large":
+        if error.kind == ErrorKind.TOO_LARGE:
             raise
         return Run([], list(follower.cases.values()), error)
 
@@ -192,7 +192,7 @@ def _nothing_found(source: str, kind: Format, context: Context) -> BadInput:
     return BadInput(
         f"{message} It may need a value for {listed}.",
         f"Supply one with --set {names[0]}=VALUE, or import the running server with --pid.",
-        kind="unknown-value",
+        kind=ErrorKind.UNKNOWN_VALUE,
     )
 
 

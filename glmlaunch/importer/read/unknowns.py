@@ -7,7 +7,7 @@ joining in every format, and is an error only where it reaches a launch.
 import re
 from dataclasses import dataclass
 
-from glmlaunch.errors import BadInput
+from glmlaunch.errors import BadInput, ErrorKind
 from glmlaunch.importer.read import limits
 from glmlaunch.importer.read.found import Place
 
@@ -17,7 +17,7 @@ MARKER = re.compile("[\U000f0000-\U000ffffd]")
 
 @dataclass(frozen=True)
 class Unknown:
-    """`name` is what `--set` calls it."""
+    """A value that only a run would give. `name` is what `--set` calls it."""
 
     name: str
     place: Place
@@ -36,7 +36,7 @@ class Unknown:
         return BadInput(
             f"{self.place}: {self.name} can't be known without running anything: {self.reason}.",
             f"Supply it with --set {self.name}={self.example}, or import the running server with --pid.",
-            kind="unknown-value",
+            kind=ErrorKind.UNKNOWN_VALUE,
         )
 
 

@@ -14,7 +14,10 @@ from glmlaunch.importer.read.unknowns import first_marker
 
 
 class _Wrapper(NamedTuple):
-    """`valued` lists the options that take the next word; `operands` counts the words before the command."""
+    """How a wrapper program takes its arguments.
+
+    `valued` lists the options that take the next word; `operands` counts the words before the command.
+    """
 
     valued: str = ""
     operands: int = 0

@@ -5,12 +5,12 @@ from datetime import UTC, datetime
 import pytest
 
 from glmlaunch.core.measurement import DeviceMemory, Measurement, Memory
+from glmlaunch.core.target import parse_target
 from glmlaunch.engine.llamacpp import devices
 from glmlaunch.engine.llamacpp.log import device_buffers, explain_exit
 from glmlaunch.errors import NotNow
 from glmlaunch.host.gpu import nvml
 from glmlaunch.launch.admission import admit
-from glmlaunch.launch.targets import parse_target
 from glmlaunch.probe.monitor import MemoryMonitor
 from glmlaunch.probe.run import Options, probe
 from tests.support.box import until

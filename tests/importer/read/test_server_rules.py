@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from glmlaunch.core.flags import FlagTable
+from glmlaunch.engine.llamacpp.flags import flag_table
 from glmlaunch.errors import BadInput
 from glmlaunch.importer.read import HubReference, SecretReference, find_in_cache, known_flags
 
@@ -40,7 +40,7 @@ def test_remaining_flags_keep_their_order(launch):
 
 def test_dropped_flag_is_named_with_its_replacement(read):
     assert "--load-mode none" in read(f"{RUN} --no-mmap").warnings[0].text
-    older_build = FlagTable(known_flags())
+    older_build = flag_table(known_flags())
     assert read(f"{RUN} --no-mmap", table=older_build).warnings == []
 
 

@@ -23,7 +23,7 @@ _CASES: dict[str, Callable[[str], str]] = {
 
 
 class Values(NamedTuple):
-    """`separate` keeps them apart even in quotes, as "$@" does."""
+    """The values of one expansion. `separate` keeps them apart even in quotes, as "$@" does."""
 
     texts: list[str]
     separate: bool = False

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+from glmlaunch.core.secrets import looks_secret
 from glmlaunch.importer.read import limits
 from glmlaunch.importer.read.context import Context
 from glmlaunch.importer.read.found import Place
 from glmlaunch.importer.read.invocation import located
-from glmlaunch.importer.read.secrets import is_secret_name
 from glmlaunch.importer.read.shell.state import State, Status, Variable
 from glmlaunch.importer.read.unknowns import MARKER, Unknown
 
@@ -80,7 +80,7 @@ class Variables:
         """An unknown secret is taken to be there, so that the launch keeps its reference."""
         text = self.context.unknowns.without_unset(text)
         unknown = self.context.unknowns.first(text)
-        if unknown is None or MARKER.sub("", text) or is_secret_name(unknown.name):
+        if unknown is None or MARKER.sub("", text) or looks_secret(unknown.name):
             return bool(text)
         return text[0]
 

@@ -1,0 +1,39 @@
+"""What a variable is to a launch: inherited, a setting, or one that can change without a new probe."""
+
+import re
+
+API_KEY = "LLAMA_API_KEY"
+
+_INHERITED = re.compile(rf"PATH|HOME|USER|LOGNAME|TZ|TMPDIR|LANG|LANGUAGE|LC_\w+|XDG_CACHE_HOME|{API_KEY}")
+# The families that the server, its back ends, their drivers and the loader read.
+_SETTING = re.compile(
+    r"(LLAMA|GGML|MTMD|CUDA|CUBLAS|NCCL|NVIDIA|HIP|HSA|ROCR|ROCM|ROCBLAS|AMD|RADV|MESA|ANV|VK|SYCL|ONEAPI|ZES?"
+    r"|OMP|GOMP|KMP|MKL|OPENBLAS|BLIS|MALLOC|LD|XDG)_\w+|\w+_VISIBLE_DEVICES|GLIBC_TUNABLES|GPU_MAX_HW_QUEUES"
+)
+# JSON that can hold anything.
+_FREE_TEXT = re.compile(r"LLAMA_ARG_(WEB)?UI_CONFIG")
+_HARMLESS = re.compile(r"LD_LIBRARY_PATH|GGML_BACKEND_PATH|LLAMA_LOG_\w+|LLAMA_CACHE|CUDA_CACHE_\w+")
+_INFLUENTIAL = re.compile(
+    r"(LLAMA_ARG|LLAMA_SERVER|LLAMA_ATTN|LLAMA_MOE|LLAMA_GRAPH|GGML|OMP|GOMP|KMP|HSA|VK)_\w+|\w+_VISIBLE_DEVICES"
+    r"|CUDA_(DEVICE_\w+|LAUNCH_BLOCKING|MODULE_LOADING|SCALE_LAUNCH_QUEUES|MPS_\w+)|(MKL|OPENBLAS)_NUM_THREADS"
+    r"|LD_PRELOAD|LD_LIBRARY_PATH|AIP_MODE|ONEAPI_DEVICE_SELECTOR"
+)
+
+
+def is_inherited(name: str) -> bool:
+    """Whether the server gets this variable from glmlaunch's own environment."""
+    return bool(_INHERITED.fullmatch(name))
+
+
+def is_harmless(name: str) -> bool:
+    """Whether it can change without a new probe."""
+    return is_inherited(name) or bool(_HARMLESS.fullmatch(name))
+
+
+def is_setting(name: str) -> bool:
+    return is_harmless(name) or (bool(_SETTING.fullmatch(name)) and not _FREE_TEXT.fullmatch(name))
+
+
+def is_influential(name: str) -> bool:
+    """Whether this variable would have changed the launch, had it been passed on."""
+    return bool(_INFLUENTIAL.fullmatch(name))

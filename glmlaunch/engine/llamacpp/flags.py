@@ -1,0 +1,188 @@
+"""llama-server's flags: how it spells each setting, and what each flag is to a launcher."""
+
+import re
+from collections.abc import Iterable
+
+from glmlaunch.core.flags import Dialect, FlagSpec, FlagTable, Role, Setting
+
+_SPELLINGS: dict[str, str] = {
+    Setting.MODEL: "--model",
+    Setting.DRAFT_MODEL: "--model-draft",
+    Setting.PROJECTOR: "--mmproj",
+    Setting.PROJECTOR_ON_CPU: "--no-mmproj-offload",
+    Setting.HOST: "--host",
+    Setting.PORT: "--port",
+    Setting.ALIAS: "--alias",
+    Setting.API_PREFIX: "--api-prefix",
+    Setting.API_KEY: "--api-key",
+    Setting.API_KEY_FILE: "--api-key-file",
+    Setting.CERTIFICATE: "--ssl-cert-file",
+    Setting.VERBOSITY: "--log-verbosity",
+    Setting.CONTEXT: "--ctx-size",
+    Setting.SLOTS: "--parallel",
+    Setting.UNIFIED_KV: "--kv-unified",
+    Setting.WINDOW_LIMIT: "--kv-unified-per-slot",
+    Setting.PROMPT_CACHE: "--cache-ram",
+    Setting.BATCH: "--batch-size",
+    Setting.UBATCH: "--ubatch-size",
+    Setting.FLASH_ATTENTION: "--flash-attn",
+    Setting.FIT: "--fit",
+    Setting.DEVICE: "--device",
+    Setting.DRAFT_DEVICE: "--device-draft",
+    Setting.GPU_LAYERS: "--n-gpu-layers",
+    Setting.TENSOR_SPLIT: "--tensor-split",
+    Setting.OVERRIDE_TENSOR: "--override-tensor",
+    Setting.LOAD_MODE: "--load-mode",
+    Setting.LOCK_MEMORY: "--mlock",
+}
+
+# What replaced the flags that newer builds reject.
+REPLACEMENTS = {
+    "--no-mmap": "--load-mode none",
+    "--mmap": "--load-mode mmap",
+    "--mlock": "--load-mode mmap+mlock",
+    "--direct-io": "--load-mode dio",
+    "-dio": "--load-mode dio",
+    "--draft": "the number in the rung, as in +mtp3",
+    "--draft-n": "the number in the rung, as in +mtp3",
+    "--draft-max": "the number in the rung, as in +mtp3",
+    "--draft-min": "--spec-draft-n-min",
+    "--draft-n-min": "--spec-draft-n-min",
+}
+
+_RUNG = "Set it in the rung, as in 32768/92/q5_1+mtp."
+_LOCAL = "Download the file, and name it in the profile."
+
+# Flags that a profile must leave alone, with what to do instead.
+_OWNED = {
+    **dict.fromkeys("-c --ctx-size -ncmoe --n-cpu-moe -cmoe --cpu-moe".split(), _RUNG),
+    **dict.fromkeys("-ctk --cache-type-k -ctv --cache-type-v".split(), _RUNG),
+    **dict.fromkeys("--spec-type --spec-draft-n-max --spec-default".split(), _RUNG),
+    **dict.fromkeys(("-m", "--model"), "Set the profile's `model`."),
+    "--host": "Set the profile's `host`, or pass --host to `glmlaunch serve`.",
+    "--port": "Set the profile's `port`, or pass --port to `glmlaunch serve`.",
+    **dict.fromkeys(("-fit", "--fit"), "Remove it: every launch has --fit off, so that it is the measured one."),
+    **dict.fromkeys("-hf -hfr --hf-repo -hff --hf-file -mu --model-url -dr --docker-repo".split(), _LOCAL),
+    **dict.fromkeys("-hfd -hfrd --hf-repo-draft --spec-draft-hf -mmu --mmproj-url -hfv --hf-repo-v".split(), _LOCAL),
+    "--rpc": "Remove it: glmlaunch can't verify the builds and devices of other machines.",
+    **dict.fromkeys(("--models-dir", "--models-preset"), "A profile serves one model, not a router."),
+    **dict.fromkeys(
+        "-h --help --usage --version --license --list-devices -cl --cache-list --completion-bash".split(),
+        "Remove it: with this flag llama-server prints and exits.",
+    ),
+}
+_PRESET = re.compile(r"--(fim|gpt-oss|vision|embd)-.*-(default|spec)")
+
+OWNED_VARIABLES = {
+    **{
+        f"LLAMA_ARG_{name[2:].upper().replace('-', '_')}": hint
+        for name, hint in _OWNED.items()
+        if name.startswith("--")
+    },
+    "XDG_CONFIG_HOME": "Remove it: it would let a llama.cpp config.ini change the launch.",
+    "AIP_MODE": "Remove it: it overrides the port.",
+    "LLAMA_SERVER_ROUTER_PORT": "Remove it: it makes the server a router's child.",
+}
+
+# With the variable that each travels in.
+SECRET_FLAGS = {
+    "--api-key": "LLAMA_API_KEY",
+    "-hft": "HF_TOKEN",
+    "--hf-token": "HF_TOKEN",
+    "--connect-code": "LLAMA_ARG_CONNECT_CODE",
+    # MCP servers get their keys in this text, under any name.
+    "--mcp-servers-json": "LLAMA_ARG_MCP_SERVERS_JSON",
+}
+
+_ACCESS = frozenset("--host --port --reuse-port --api-key-file --ssl-key-file --ssl-cert-file".split())
+_LOG = frozenset(
+    """--log-disable --log-file --log-colors --verbose --log-verbosity --log-prefix --no-log-prefix
+    --log-timestamps --no-log-timestamps --log-jsonl --no-log-jsonl --log-prompts-dir""".split()
+)
+_CONSTRAINT = frozenset("--grammar --grammar-file --json-schema --json-schema-file --reverse-prompt".split())
+_HARMLESS = frozenset(
+    """--api-prefix --alias --tags --timeout --metrics --props --slots --no-slots --slot-save-path --offline
+    --sse-ping-interval --cors-origins --cors-methods --cors-headers --cors-credentials --no-cors-credentials
+    --path --media-path --webui --no-webui --ui --no-ui --webui-config --ui-config --webui-config-file
+    --ui-config-file --samplers --sampler-seq --seed --temp --top-k --top-p --min-p --top-nsigma
+    --xtc-probability --xtc-threshold --typical --repeat-last-n --repeat-penalty --presence-penalty
+    --frequency-penalty --dry-multiplier --dry-base --dry-allowed-length --dry-penalty-last-n
+    --dry-sequence-breaker --adaptive-target --adaptive-decay --dynatemp-range --dynatemp-exp --mirostat
+    --mirostat-lr --mirostat-ent --logit-bias --jinja --no-jinja --chat-template --chat-template-file
+    --chat-template-kwargs --reasoning --reasoning-format --reasoning-effort --reasoning-budget
+    --reasoning-budget-message --reasoning-preserve --no-reasoning-preserve --prefill-assistant
+    --no-prefill-assistant --mcp-servers-config""".split()
+).union(_ACCESS, _LOG, _CONSTRAINT, SECRET_FLAGS)
+
+# Weights bind by their content, under these roles.
+_WEIGHT = {
+    "--model": "model",
+    "--model-draft": "draft model",
+    "--mmproj": "projector",
+    "--lora": "LoRA",
+    "--lora-scaled": "LoRA",
+    "--control-vector": "control vector",
+    "--control-vector-scaled": "control vector",
+    "--shard": "extra shard",
+}
+# These also take their repeats as one list.
+COMMA_LISTS = frozenset(
+    """--override-tensor --override-tensor-draft --override-kv --lora --lora-scaled --control-vector
+    --control-vector-scaled --shard --tags""".split()
+)
+
+# A flag has a role when any of its spellings is listed for it.
+_ROLES: dict[Role, Iterable[str]] = {
+    Role.OWNED: _OWNED,
+    Role.HARMLESS: _HARMLESS,
+    Role.SECRET: SECRET_FLAGS,
+    Role.FREE_TEXT: ["--webui-config", "--ui-config"],
+    Role.ACCESS: _ACCESS,
+    Role.UNPUBLISHED: [*_ACCESS, *SECRET_FLAGS, "--cors-origins", "--api-prefix"],
+    Role.LOG: _LOG,
+    Role.CONSTRAINT: _CONSTRAINT,
+    Role.STRETCHES: ["--override-kv", "--rope-scale", "--rope-freq-scale"],
+    Role.WEIGHTS: _WEIGHT,
+    Role.INPUT_FILE: """--chat-template-file --grammar-file --json-schema-file --mcp-servers-config --api-key-file
+        --ssl-key-file --ssl-cert-file --webui-config-file --ui-config-file --lookup-cache-static""".split(),
+    Role.INPUT_FOLDER: ["--slot-save-path", "--media-path", "--path"],
+    Role.OUTPUT_FILE: ["--log-file", "--lookup-cache-dynamic", "-lcd"],
+    Role.OUTPUT_FOLDER: ["--slot-save-path", "--log-prompts-dir"],
+    Role.PATH_LIST: ["--lora", "--lora-scaled", "--control-vector", "--control-vector-scaled", "--shard"],
+    Role.SCALED: ["--lora-scaled", "--control-vector-scaled"],
+}
+_ROLE_BY_NAME: dict[str, Role] = {}
+for _role, _names in _ROLES.items():
+    for _name in _names:
+        _ROLE_BY_NAME[_name] = _ROLE_BY_NAME.get(_name, Role.NONE) | _role
+_DETAILS = _WEIGHT | SECRET_FLAGS | _OWNED
+
+
+def _classify(spec: FlagSpec) -> FlagSpec:
+    role, detail = Role.NONE, ""
+    for name in spec.names:
+        if name in _ROLE_BY_NAME:
+            role, detail = role | _ROLE_BY_NAME[name], detail or _DETAILS.get(name, "")
+        if name.startswith("--spec-draft-") or name.endswith("-draft"):
+            role |= Role.DRAFT | Role.SPECULATION
+        elif name.startswith(("--spec-", "--no-spec-", "--lookup-cache-")):
+            role |= Role.SPECULATION
+        elif _PRESET.fullmatch(name):
+            role, detail = role | Role.OWNED, f"It is a preset that downloads a model. {_LOCAL}"
+    return spec._replace(role=role, detail=detail) if role else spec
+
+
+_DIALECT = Dialect(_SPELLINGS, _classify, REPLACEMENTS, OWNED_VARIABLES)
+
+
+def router_flags(preset: str) -> list[str]:
+    """What starts a router on a preset file, with one model loaded at a time."""
+    return ["--models-preset", preset, "--models-max", "1"]
+
+
+def flag_table(specs: Iterable[FlagSpec]) -> FlagTable:
+    return FlagTable(specs, _DIALECT)
+
+
+# For where no build is at hand: it knows a flag's role by its name, and none of its other spellings.
+BY_NAME = flag_table(())

@@ -1,0 +1,117 @@
+"""How a target stands with the gate, on an idle machine. `serve`, the ladder, `use` and `status` all read this."""
+
+import contextlib
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+from functools import cached_property
+
+from glmlaunch.core.measurement import Summary
+from glmlaunch.core.target import Target
+from glmlaunch.errors import GlmlaunchError
+from glmlaunch.gate.decision import Decision
+from glmlaunch.gate.speed import Contender, fastest, why_fastest
+from glmlaunch.launch import refusals
+from glmlaunch.launch.launcher import Launcher, Prepared
+from glmlaunch.launch.targets import candidates, selected_target
+
+
+class State(Enum):
+    ADMITTED = auto()
+    NO_PASS = auto()  # no record could admit it, in any setup
+    UNLOADABLE = auto()  # it has passed, and its build, model, flags or GPUs now stand in the way
+    CHANGED = auto()  # it has passed only in other setups
+    FAILED = auto()  # a failed probe decides
+    VETOED = auto()  # its last audit failed
+
+
+@dataclass(frozen=True)
+class Standing:
+    """The gate's answer for one target. `obstacle` is what makes it unloadable."""
+
+    launcher: Launcher = field(repr=False)
+    target: Target
+    state: State
+    decision: Decision = field(default_factory=Decision)
+    obstacle: GlmlaunchError | None = None
+
+    @property
+    def admitted(self) -> bool:
+        return self.state is State.ADMITTED
+
+    @property
+    def prepared(self) -> Prepared:
+        return self.launcher.prepare(self.target)
+
+    @property
+    def record(self) -> Summary:
+        """The probe that decides. Only an admitted, failed or vetoed target has one."""
+        assert self.decision.record, f"no probe decides a target that is {self.state.name}"
+        return self.decision.record
+
+    @property
+    def contender(self) -> Contender:
+        return Contender(self.target, self.record, self.prepared.command.window)
+
+    @cached_property
+    def refusal(self) -> GlmlaunchError | None:
+        """Worded only when asked for, since it reads the records of other rungs."""
+        launcher, target, decision = self.launcher, self.target, self.decision
+        if self.state is State.NO_PASS:
+            return refusals.unmeasured(launcher, target)
+        if self.state is State.FAILED:
+            return refusals.known_failure(launcher, target, self.record)
+        if self.state is State.VETOED and decision.audit:
+            return refusals.vetoed(launcher, target, decision.audit)
+        if self.state is State.CHANGED and decision.nearest:
+            return refusals.changed(launcher, target, decision.nearest, decision.differences)
+        return self.obstacle
+
+
+def assess(launcher: Launcher, target: Target) -> Standing:
+    """An open target is assessed as the launch that it means."""
+    if target.rung.spec is None:
+        return _assess_open(launcher, target)
+    if not launcher.history(target).passes(launcher.profile.trust_reported):
+        return Standing(launcher, target, State.NO_PASS)
+    try:
+        launcher.loadable(target)
+        decision = launcher.decide(target)
+    except GlmlaunchError as error:
+        return Standing(launcher, target, State.UNLOADABLE, obstacle=refusals.as_change(launcher, target, error))
+    return Standing(launcher, target, _state(decision), decision)
+
+
+def _state(decision: Decision) -> State:
+    if decision.record and not decision.record.passed:
+        return State.FAILED
+    if decision.vetoed:
+        return State.VETOED
+    return State.ADMITTED if decision.record else State.CHANGED
+
+
+def _assess_open(launcher: Launcher, target: Target) -> Standing:
+    """The fastest admitted speculation. If none is admitted, the one whose refusal says the most."""
+    options = candidates(launcher, target)
+    if len(options) == 1 and options[0].name and not target.name:
+        return assess(launcher, options[0].because("the profile's named rung for this triple"))
+    standings = [assess(launcher, option) for option in options]
+    admitted = {standing.target: standing for standing in standings if standing.admitted}
+    if not admitted:
+        measured = [standing for standing in standings if standing.state is not State.NO_PASS]
+        unmeasured = Standing(launcher, target, State.NO_PASS)
+        return min(measured, key=lambda standing: len(standing.target.rung.speculation.types), default=unmeasured)
+    contenders = [standing.contender for standing in admitted.values()]
+    winner = fastest(contenders)
+    reasons = [why_fastest(winner, contenders) if len(contenders) > 1 else "the only one that passed"]
+    for standing in standings:
+        if standing.state is State.NO_PASS:
+            reasons += [damaged.problem for damaged in launcher.history(standing.target).damaged[-1:]]
+    return replace(admitted[winner.target], target=winner.target.because("; ".join(reasons)))
+
+
+def assess_selected(launcher: Launcher) -> Standing | None:
+    """What `serve` would start without an argument; None where that names no rung."""
+    with contextlib.suppress(GlmlaunchError):
+        if target := selected_target(launcher):
+            return assess(launcher, target)
+    return None
