@@ -109,7 +109,7 @@ def _json_values(text: str, path: Path) -> Iterator[tuple[str, Any]]:
             value, at = decoder.raw_decode(text, start)
         except (ValueError, RecursionError) as error:
             fault, fault_line = getattr(error, "msg", "too large"), getattr(error, "lineno", line)
-            where = f", found at line {fault_line}" * (fault_line != line)
+            where = f", found at line {fault_line}" if fault_line != line else ""
             raise BadInput(f"{path}: line {line} is not JSON: {fault}{where}.", _FORMS) from None
         if isinstance(value, list) and not any(isinstance(item, dict) and "role" in item for item in value):
             yield from ((f"item {number} of the list", item) for number, item in enumerate(value, start=1))

@@ -1,5 +1,6 @@
 """An audit's report on the terminal."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -51,7 +52,7 @@ def _divergence(figures: Figures) -> Iterator[RenderableType]:
             name.replace("<=", "<= ").replace(">", ">  "),
             str(copy[name]),
             str(count),
-            "#" * -(-count * _BAR_WIDTH // most),
+            "#" * math.ceil(count * _BAR_WIDTH / most),
         )
         for name, count in counts.items()
     ]
@@ -98,8 +99,8 @@ def _draft_lengths(figures: Figures) -> Iterator[RenderableType]:
     if changed := [str(row["draft"]) for row in timed if not row["identical"]]:
         yield f"The text is not plain decode's at draft length {', '.join(changed)}."
     if best := next((row for row in timed if row["draft"] == figures["best_draft"]), None):
-        close = "; its lead is not significant" * (len(timed) > 1 and not figures["best_draft_significant"])
-        loss = " Plain decode is faster still." * (best["ratio"] < 1)
+        close = "; its lead is not significant" if len(timed) > 1 and not figures["best_draft_significant"] else ""
+        loss = " Plain decode is faster still." if best["ratio"] < 1 else ""
         yield f"Best: {best['draft']}, as {best['rung']}{close}.{loss}"
 
 

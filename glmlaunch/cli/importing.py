@@ -110,7 +110,7 @@ def _notes(plan: Proposals) -> tuple[list[str], list[str], list[str]]:
     """The warnings, what was filled in, and what was left out."""
     warnings, filled, left_out = [str(note) for note in plan.reading.warnings], [], list(_left_out(plan))
     for proposal in plan.proposals:
-        whose = f"{proposal.name}: " * (len(plan.proposals) > 1)
+        whose = f"{proposal.name}: " if len(plan.proposals) > 1 else ""
         warnings += [whose + text for text in proposal.notes.warnings]
         filled += [whose + text for text in proposal.notes.filled]
         left_out += [whose + text for text in proposal.notes.left_out]
@@ -149,9 +149,11 @@ def _show(plan: Proposals, home: Home, launches: object) -> None:
         return
     for at, proposal in enumerate(plan.proposals):
         if proposal.draft:
-            output.say("\n" * bool(at) + f"# {home.profile_path(proposal.name)}\n{proposal.draft.to_toml().rstrip()}")
+            output.say(
+                ("\n" if at else "") + f"# {home.profile_path(proposal.name)}\n{proposal.draft.to_toml().rstrip()}"
+            )
         else:
-            output.say("\n" * bool(at) + "\n".join(_as_read(proposal)))
+            output.say(("\n" if at else "") + "\n".join(_as_read(proposal)))
 
 
 def _as_read(proposal: Proposal) -> Iterator[str]:

@@ -71,7 +71,7 @@ def _unit(service: "Service") -> str:
         "starts at boot" if state.is_enabled else "does not start at boot",
     ]
     if restarts := state.number("NRestarts"):
-        parts.append(f"restarted {restarts} time{'s' * (restarts > 1)}")
+        parts.append(f"restarted {restarts} time{'s' if restarts > 1 else ''}")
     stuck = state["ActiveState"] == "failed" and state["ExecMainStatus"] not in ("2", "3") and restarts
     reset = service.manager.command_line("reset-failed", service.unit)
     return ", ".join(parts) + (f"\nIt reached its start limit. Clear that: {reset}" if stuck else "")

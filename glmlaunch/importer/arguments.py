@@ -115,7 +115,7 @@ class Translator:
         old = [flag.name for flag in given if flag.name in _LOADING_FLAGS and not self.table.get(flag.name)]
         if not old or not self.table.get("--load-mode") or any(flag.name == "--load-mode" for flag in given):
             return list(given)
-        parts = ["mmap"] * ("--no-mmap" not in old) + ["mlock"] * ("--mlock" in old)
+        parts = (["mmap"] if "--no-mmap" not in old else []) + (["mlock"] if "--mlock" in old else [])
         mode = "dio" if "--direct-io" in old else "+".join(parts) or "none"
         self.notes.warn(f"The profile has --load-mode {mode} in place of {' and '.join(old)}.")
         return [*(flag for flag in given if flag.name not in old), Flag("--load-mode", (mode,))]

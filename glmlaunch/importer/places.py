@@ -84,7 +84,7 @@ class Places:
         folders = [os.path.dirname(file)] if os.path.isabs(file) else []
         folders = [self.launch.folder] if self.launch.folder else [*folders, os.getcwd()]
         tried = [os.path.abspath(os.path.join(folder, path)) for folder in folders]
-        found = next(filter(os.path.exists, tried), tried[0]) + "/" * path.endswith("/")
+        found = next(filter(os.path.exists, tried), tried[0]) + ("/" if path.endswith("/") else "")
         self.notes.fill(f"{path} is taken to be {found}.")
         return found
 

@@ -102,7 +102,7 @@ def _chosen(reading: Reading, choices: Choices) -> dict[str, FoundLaunch]:
         )
     if choices.name is None:
         return launches
-    return {choices.name + f"-{name}" * (len(launches) > 1): launch for name, launch in launches.items()}
+    return {choices.name + (f"-{name}" if len(launches) > 1 else ""): launch for name, launch in launches.items()}
 
 
 def _own_name(launch: FoundLaunch, *, alone: bool) -> str:

@@ -27,7 +27,7 @@ def _text(line: str) -> str:
     """Anything doubtful goes into a code span, where it stays text and is still easy to read unrendered."""
     if _INERT.fullmatch(line) and "--" not in line:
         return line
-    ticks, pad = _ticks(line, 1), " " * ("`" in line)
+    ticks, pad = _ticks(line, 1), (" " if "`" in line else "")
     return f"{ticks}{pad}{line}{pad}{ticks}"
 
 

@@ -47,8 +47,8 @@ class Section:
 def lead(facts: Facts) -> str:
     rungs, admitted = len(facts.rows), sum(row.admitted for row in facts.rows)
     return (
-        f"{rungs:,} rung{'s' * (rungs != 1)}, {admitted:,} admitted on this machine now, "
-        f"from {facts.record_count:,} record{'s' * (facts.record_count != 1)}. "
+        f"{rungs:,} rung{'s' if rungs != 1 else ''}, {admitted:,} admitted on this machine now, "
+        f"from {facts.record_count:,} record{'s' if facts.record_count != 1 else ''}. "
         f"Written by glmlaunch {__version__} on {facts.written:%Y-%m-%d}."
     )
 
@@ -116,8 +116,8 @@ def _ladder_rows(facts: Facts) -> Iterator[list[str]]:
         yield [
             str(row.rung),
             row.target.name or "",
-            standing(row) + ", selected" * row.selected,
-            "" if vram == "?" else "\u2265 " * from_log + vram,
+            standing(row) + (", selected" if row.selected else ""),
+            "" if vram == "?" else ("\u2265 " if from_log else "") + vram,
             _number(memory.ram_mib if memory else None),
             _speed(speed.decode_tps),
             " to ".join(map(_speed, speed.decode_range or ())),

@@ -59,8 +59,8 @@ def _speed_plot(facts: Facts) -> Plot:
         _speed_axis(axes)
         legend_below(axes, 2)
 
-    caption = "A bar spans the slowest and the fastest run. " * any(row.speed.decode_range for row in timed)
-    caption += "Hollow marks are reported, stale or vetoed. " * any(row.status != "ok" for row in timed)
+    caption = "A bar spans the slowest and the fastest run. " if any(row.speed.decode_range for row in timed) else ""
+    caption += "Hollow marks are reported, stale or vetoed. " if any(row.status != "ok" for row in timed) else ""
     caption += "Colours tell the speculation." if by_speculation else "Colours tell the rest of the rung."
     return drawn(title, caption, draw, 3 + _LEGEND_ROW_INCHES * math.ceil(len(groups) / 2))
 
@@ -98,12 +98,14 @@ def _memory_plots(facts: Facts) -> Iterator[Plot]:
         yield Plot("VRAM against the card's limit", "No rung has a figure for its memory yet.")
     for (title, limit), uses in islice(cards.items(), _MOST_CARDS):
         caption = f"The dashed line is the limit, {mib(limit)}."
-        caption += " A cross is a failed probe, which has no peak of its own." * any(use.cause for use in uses)
+        caption += " A cross is a failed probe, which has no peak of its own." if any(use.cause for use in uses) else ""
         if len(uses) > _MOST_BARS:
             yield drawn(facts.redact(title), caption, partial(_draw_scatter, uses, limit))
         else:
-            caption += " Pale bars are reported, stale or vetoed." * any(
-                u.peak_mib and u.row.status != "ok" for u in uses
+            caption += (
+                " Pale bars are reported, stale or vetoed."
+                if any(u.peak_mib and u.row.status != "ok" for u in uses)
+                else ""
             )
             yield drawn(facts.redact(title), caption, partial(_draw_bars, uses, limit), 0.9 + 0.25 * len(uses))
 
@@ -160,7 +162,7 @@ def _depth_plot(rows: Sequence[Row]) -> Plot:
         legend_below(axes, 2 if max(len(_short(row)) for row in shown) < 24 else 1)
 
     caption = "The median of the runs at each depth."
-    caption += f" {len(shown)} of {len(deep):,} rungs are drawn; the table has all." * (len(shown) < len(deep))
+    caption += f" {len(shown)} of {len(deep):,} rungs are drawn; the table has all." if len(shown) < len(deep) else ""
     return drawn(title, caption, draw, 3 + _LEGEND_ROW_INCHES * math.ceil(len(shown) / 2))
 
 

@@ -28,7 +28,7 @@ def depths_for(window: int | None) -> list[int]:
     if window is None:
         return list(_DEPTHS[:2])
     last = window - _ROOM
-    return [depth for depth in _DEPTHS if depth + _ROOM <= last] + [last] * (last >= _SHORTEST_LONG_PROMPT)
+    return [depth for depth in _DEPTHS if depth + _ROOM <= last] + ([last] if last >= _SHORTEST_LONG_PROMPT else [])
 
 
 @dataclass

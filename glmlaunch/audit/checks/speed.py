@@ -131,7 +131,7 @@ def payoff(texts: Texts, depths: Depths, *, idle_is_free: bool = False) -> Check
     if (loses or overall["significant"]) and loses != (overall["ratio"] < drift):
         return Check("skipped", f"the two loads' timings can't be compared: {detail}", figures)
     if loses:
-        return Check("warn", f"{'likely ' * (not overall['significant'])}a net loss: {detail}", figures)
+        return Check("warn", f"{'likely ' if not overall['significant'] else ''}a net loss: {detail}", figures)
     deep = [row for row in rows[1:] if row["acceptance"] is not None or not idle_is_free]
     losses = [row for row in deep if row["significant"] and row["ratio"] < min(drift, 1)]
     if losses:

@@ -119,7 +119,7 @@ class ToolCall(Trial):
             if attempt.drafted == 0:
                 return no_draft(figures)
             same = good and attempt.calls == self.references[choice].calls
-            return Check("pass", f"a well-formed call{', the same as plain decode makes' * bool(same)}", figures)
+            return Check("pass", f"a well-formed call{', the same as plain decode makes' if same else ''}", figures)
         if good:
             return Check("fail", f"{attempt.problem}, where plain decode makes a well-formed call", figures)
         status: Status = "warn" if attempt.calls and attempt.finish != "length" else "skipped"

@@ -61,7 +61,7 @@ def _memory_policy(place: Place, pid: int, context: Context) -> tuple[str, ...]:
         return ()
     mode, _, nodes = policy.partition(":")
     if mode in _NUMA_OPTIONS:
-        return "numactl", _NUMA_OPTIONS[mode] + f"={nodes}" * bool(nodes)
+        return "numactl", _NUMA_OPTIONS[mode] + (f"={nodes}" if nodes else "")
     if mode != "default":
         context.leave_out(place, f"the memory policy {policy}; add numactl to the profile's wrapper")
     return ()

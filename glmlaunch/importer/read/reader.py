@@ -188,7 +188,7 @@ def _nothing_found(source: str, kind: Format, context: Context) -> BadInput:
     names = sorted(context.missed, key=lambda name: not name.isdigit())[:5]
     if not names or unread:
         return BadInput(" ".join((message, *unread[:1])), f"Give {_FORMATS} that does, or a running server with --pid.")
-    listed = ", ".join(f"{'$' * name.isdigit()}{name} (line {context.missed[name].line})" for name in names)
+    listed = ", ".join(f"{'$' if name.isdigit() else ''}{name} (line {context.missed[name].line})" for name in names)
     return BadInput(
         f"{message} It may need a value for {listed}.",
         f"Supply one with --set {names[0]}=VALUE, or import the running server with --pid.",
