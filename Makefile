@@ -1,9 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 DEV_CACHE := $(or $(GLMLAUNCH_DEV_CACHE),$(or $(XDG_CACHE_HOME),$(HOME)/.cache)/glmlaunch-dev)
+IK := $(DEV_CACHE)/ik-2026-04
 LLAMA := $(DEV_CACHE)/llama-f5e6915c2
 
-.PHONY: demo test lint llama test-install test-systemd bench docs
+.PHONY: demo test lint llama ik test-install test-systemd bench docs
 
 demo: .venv/.demo
 	$(BIN)/glmlaunch demo
@@ -22,6 +23,12 @@ llama: $(LLAMA)/bin/llama-server
 
 $(LLAMA)/bin/llama-server:
 	scripts/build-llama.sh cpu "$(LLAMA)"
+
+# ik_llama.cpp. Without it, the tests that need it are skipped.
+ik: $(IK)/bin/llama-server
+
+$(IK)/bin/llama-server:
+	scripts/build-ik.sh "$(IK)"
 
 test-install: .venv/.dev
 	scripts/test-install.sh

@@ -34,6 +34,13 @@ def new_server():
     return builds.NEW_SERVER
 
 
+@pytest.fixture(scope="session")
+def ik_server():
+    if not builds.IK_SERVER.exists():
+        lacking("ik_llama.cpp: make ik")
+    return builds.IK_SERVER
+
+
 @pytest.fixture(params=["old_server", "new_server"])
 def any_server(request):
     return request.getfixturevalue(request.param)
@@ -52,6 +59,13 @@ def vulkan(old_server):
     if b"llvmpipe" not in listed.stdout:
         lacking("Mesa's software Vulkan device: mesa-vulkan-drivers")
     return lambda count=1: f'[env]\nGGML_VK_VISIBLE_DEVICES = "{",".join("0" * count)}"\n'
+
+
+@pytest.fixture(scope="session")
+def emulated(new_server):
+    """`emulated("G:Card:64,I:Integrated:512")` is an [env] table under which `new_server` has those GPUs."""
+    library = builds.emulated_gpu()
+    return lambda gpus: f'[env]\nGGML_BACKEND_PATH = "{library}"\nGGML_EMULATED_GPUS = "{gpus}"\n'
 
 
 @pytest.fixture(scope="session")

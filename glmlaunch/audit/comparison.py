@@ -12,7 +12,6 @@ from glmlaunch.core.flags import FlagTable
 from glmlaunch.core.measurement import PROMPT_KINDS, Measurement, Memory, Sample
 from glmlaunch.core.rung import Rung
 from glmlaunch.core.stats import median, speed_ratio
-from glmlaunch.core.target import parse_target
 from glmlaunch.engine.llamacpp.flags import BY_NAME
 from glmlaunch.errors import BadInput, GlmlaunchError, Refused
 from glmlaunch.gate.differences import Difference, differences, system_differences
@@ -23,7 +22,7 @@ from glmlaunch.host.files import file_error
 from glmlaunch.launch.ladder import row
 from glmlaunch.launch.launcher import Launcher
 from glmlaunch.launch.standing import assess
-from glmlaunch.launch.targets import candidates
+from glmlaunch.launch.targets import candidates, resolve
 
 _SHORTEST_ID_PART = 6
 # A process's VRAM drifts by this much from one load to the next.
@@ -96,6 +95,8 @@ class Subject:
             "profile": self.profile,
             "rung": record.rung,
             "name": record.name,
+            "target": record.label,
+            "args": record.variant.words,
             "measurement": self.id,
             "kind": record.kind,
             "outcome": record.outcome,
@@ -113,6 +114,7 @@ def find_subject(home: Home, profile: str | None, typed: str) -> Subject:
     names = [home.profile_name(profile)] if profile else home.profile_names()
     if (
         "/" not in typed
+        and "@" not in typed
         and len(typed) >= _SHORTEST_ID_PART
         and not (len(names) == 1 and _is_name(home, names[0], typed))
     ):
@@ -153,9 +155,9 @@ def _from_id(home: Home, profiles: Sequence[str], part: str) -> Subject | None:
 
 def _from_rung(launcher: Launcher, typed: str) -> Subject:
     """The record that `rungs` shows, with the newest audit of the same setup."""
-    target = assess(launcher, parse_target(launcher.profile, typed)).target
+    target = assess(launcher, resolve(launcher, typed)).target
     target = next(iter(candidates(launcher, target)), target)
-    audits = [record for record in reversed(launcher.history(target).records) if record.verdict]
+    audits = [record for record in reversed(launcher.history(target).of(target.overlay).records) if record.verdict]
     record = row(launcher, target).record or next(iter(audits), None)
     if record is None:
         raise Refused(

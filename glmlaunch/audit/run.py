@@ -39,13 +39,17 @@ def speculative_target(launcher: Launcher, typed: str | None) -> Target:
         if len(known) > 1:
             names = ", ".join(one.typed for one in known)
             raise BadInput(f"{target.rung} has several kinds of speculation.", f"Name one: {names}.")
-        target = known[0] if known else target_for(launcher.profile, target.rung.with_spec(MTP), target.name)
+        target = (
+            known[0]
+            if known
+            else target_for(launcher.profile, target.rung.with_spec(MTP), target.name).with_overlay(target.overlay)
+        )
     if not target.rung.speculation.types:
         raise BadInput(
             f"{target.rung} has no speculation to audit.",
             f"Name a rung that has, such as {target.rung.triple}+mtp or {target.rung.triple}+ngram-simple.",
         )
-    return target
+    return launcher.variant(target)
 
 
 def without_speculation(prepared: Prepared) -> Prepared:

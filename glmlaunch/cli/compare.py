@@ -67,7 +67,9 @@ def _sides(words: Sequence[str]) -> list[tuple[str | None, str]]:
 
 
 def _heading(letter: str, side: Figures) -> Iterator[str | Text]:
-    title = " ".join(filter(None, [f"{letter}:", side["profile"], side["rung"], side["name"] and f"({side['name']})"]))
+    title = " ".join(
+        filter(None, [f"{letter}:", side["profile"], side["target"], side["name"] and f"({side['name']})"])
+    )
     yield Text.assemble((output.printable(title), "bold"), output.printable(f", {side['measurement']}"))
     if side["reported"]:
         yield "   reported figures, without samples"

@@ -24,7 +24,7 @@ GROUPS = {
     "Share": {"export": "export", "report": "report"},
 }
 COMMANDS = {name: (module, group) for group, modules in GROUPS.items() for name, module in modules.items()}
-TAKES_SERVER_FLAGS = ("init", "probe", "serve", "verify", "show", "plan", "audit")
+TAKES_SERVER_FLAGS = ("init", "probe", "serve", "verify", "show", "plan", "audit", "use")
 
 
 class Stopped(KeyboardInterrupt):

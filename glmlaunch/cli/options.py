@@ -10,6 +10,7 @@ import typer
 from glmlaunch.core.flags import Flag
 from glmlaunch.core.profile import match_name
 from glmlaunch.errors import BadInput, ErrorKind, GlmlaunchError, did_you_mean
+from glmlaunch.gate.speed import Goal
 from glmlaunch.home import Home
 
 # As seconds, about the most that poll(2) can wait.
@@ -28,7 +29,7 @@ def profile_and_rungs(home: Home, words: Sequence[str | None]) -> tuple[str, lis
         return home.profile_name(), typed
     if len(names) == 1:
         profile = home.profile(names[0])
-        if profile.rung_name(typed[0]):
+        if profile.rung_name(typed[0].partition("@")[0]):
             return names[0], typed
         raise BadInput(
             f"There is no profile or rung named '{typed[0]}' in {home.path}.",
@@ -51,7 +52,9 @@ def server_flags(context: typer.Context) -> list[Flag]:
 
 
 def _rung_words(home: Home, name: str) -> list[str]:
-    return [*home.profile(name).rungs, *map(str, home.records(name).rungs())]
+    records = home.records(name)
+    measured = [record.label for rung in records.rungs() for record in records.history(rung).records]
+    return [*home.profile(name).rungs, *dict.fromkeys(measured)]
 
 
 def complete_profile(ctx: typer.Context, incomplete: str) -> list[str]:
@@ -83,6 +86,15 @@ def bounded(value: float | None) -> float | None:
 HomeOption = Annotated[
     Path | None,
     typer.Option("--home", metavar="DIR", help="The home. Default: `$GLMLAUNCH_HOME`, else `~/.config/glmlaunch`."),
+]
+GoalOption = Annotated[
+    Goal | None,
+    typer.Option(
+        "--for",
+        metavar="chat|agent",
+        case_sensitive=False,
+        help="chat ranks by decode; agent by a turn of 12,000 tokens in and 500 out.",
+    ),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout.")]
 ProfileArgument = Annotated[

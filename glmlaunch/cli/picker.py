@@ -8,6 +8,7 @@ from rich.console import Console
 
 from glmlaunch.cli import output, render
 from glmlaunch.core.target import Target
+from glmlaunch.engine.overlays import short
 from glmlaunch.launch.ladder import Row
 
 
@@ -15,7 +16,8 @@ def pick(profile: str, rows: Sequence[Row]) -> Target:
     """The cursor skips what the gate refuses. Ctrl-C, Esc and q raise KeyboardInterrupt."""
     table = Console(width=10_000).render_lines(render.ladder_table(rows), pad=False)
     lines = [output.printable("".join(part.text for part in line)).rstrip() for line in table]
-    header, body = lines[: -len(rows)], lines[-len(rows) :]
+    header = lines[: -len(rows)]
+    body = [f"{line}  {short(row.target.overlay)}" for line, row in zip(lines[-len(rows) :], rows, strict=True)]
     # A separator is a line that can't be chosen.
     choices = [
         questionary.Choice(line, row) if row.admitted else questionary.Separator(line)

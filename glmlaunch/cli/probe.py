@@ -66,7 +66,7 @@ def probe(
     """Load rungs, measure them, and record the outcome.
 
     A rung without +SPEC is measured as +none and, where model and build support it, as +mtp.
-    Flags after `--` go to the server and become part of the measurement.
+    Flags after `--` go to the server and make a variant, which is typed as RUNG@TAG from then on.
     """
     place = operator.as_owner(Home(home))
     name, typed = profile_and_rungs(place, [profile, *(rungs or [])])
@@ -111,8 +111,8 @@ def _show_details(launcher: Launcher, outcome: Outcome) -> None:
     for row in outcome.rows:
         if depths := row.speed.depth_medians:
             speeds = ", ".join(f"{render.speed(speed)} at {depth:,}" for depth, speed in depths.items())
-            output.say(f"{row.rung}: tok/s by depth: {speeds}")
+            output.say(f"{row.target.label}: tok/s by depth: {speeds}")
         if row.record and not row.record.passed:
             output.say(f"Its log: {launcher.records.path(row.rung, row.record.id, '.log')}")
             if row.admitted:
-                output.say(f"{row.rung} stays admitted: this run does not outweigh its earlier pass.")
+                output.say(f"{row.target.label} stays admitted: this run does not outweigh its earlier pass.")

@@ -9,6 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from glmlaunch.cli.output import printable
+from glmlaunch.engine.overlays import short
 from glmlaunch.launch.ladder import Row
 
 STYLES = {
@@ -97,7 +98,7 @@ def _ladder_cells(row: Row) -> list[str | Text]:
     reported_failure = bool(record and record.reported and row.status != "reported")
     return [
         "*" if row.selected else "",
-        str(row.rung),
+        row.target.label,
         row.target.name or "",
         status(
             row.status, " (reported)" if reported_failure else " (quick)" if memory and record and record.quick else ""
@@ -119,8 +120,10 @@ def _spread(row: Row) -> str:
 
 
 def ladder_notes(rows: Sequence[Row]) -> list[str]:
-    """The legend, and why each refused rung is refused; rungs with one reason share a line."""
+    """The legend, each variant's settings, and why each refused rung is refused; rungs with one reason share a line."""
     notes = ["* selected"] if any(row.selected for row in rows) else []
+    settings = {row.target.overlay.suffix: short(row.target.overlay) for row in rows if row.target.overlay}
+    notes += [f"{tag}  {words}" for tag, words in settings.items()]
     if any(device.source == "log" for row in rows if row.memory for device in row.memory.devices):
         notes.append("~ the log's buffer sizes, since NVML could not attribute memory; the true peak is higher")
     reasons: dict[str, list[str]] = {}

@@ -3,7 +3,7 @@
 import contextlib
 import shlex
 from collections.abc import Iterator
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 from rich.text import Text
@@ -24,7 +24,12 @@ from glmlaunch.text import counted, duration, mib
 _SHOWN_RECORDS = 10
 
 
-def rungs(profile: ProfileArgument = None, home: HomeOption = None, as_json: JsonOption = False) -> None:
+def rungs(
+    profile: ProfileArgument = None,
+    everything: Annotated[bool, typer.Option("--all", help="Also the variants that tune tried and that lost.")] = False,
+    home: HomeOption = None,
+    as_json: JsonOption = False,
+) -> None:
     """The ladder: every rung with its figures and status.
 
     Without PROFILE it shows the ladder of each one in the home.
@@ -41,8 +46,13 @@ def rungs(profile: ProfileArgument = None, home: HomeOption = None, as_json: Jso
         if not rows:
             output.say(f"No rung is measured yet. See what should fit: {place.command_line('plan', name)}")
             continue
-        render.show(render.ladder_table(rows), *render.ladder_notes(rows))
-        if any(row.status == "stale" for row in rows):
+        shown = [row for row in rows if everything or not row.beaten_by]
+        render.show(render.ladder_table(shown), *render.ladder_notes(shown))
+        if folded := len(rows) - len(shown):
+            output.say(
+                f"Not shown: {counted(folded, 'beaten variant')}. See: {place.command_line('rungs', name, '--all')}"
+            )
+        if any(row.status == "stale" and not row.beaten_by for row in rows):
             output.say(f"Measure the stale ones again: {place.command_line('probe', name, '--stale')}")
 
 
@@ -60,8 +70,10 @@ def show(
     target = assess(launcher, resolve(launcher, typed)).target
     if target.rung.spec is None:
         target = next(iter(candidates(launcher, target)), target)
+    with contextlib.suppress(GlmlaunchError):
+        target = launcher.variant(target)
     standing, error = row(launcher, target, selected_launch(launcher)), assess(launcher, target).refusal
-    history, argv = launcher.history(target), None
+    history, argv = launcher.history(target).of(target.overlay), None
     with contextlib.suppress(GlmlaunchError):
         argv = launcher.prepare(target).command.masked_argv
     if as_json:
@@ -90,7 +102,7 @@ def show(
         ]
         entries += [(damaged.id, "damaged", damaged.problem) for damaged in history.damaged]
         newest = sorted(entries, key=lambda entry: entry[0])[-_SHOWN_RECORDS:]
-        title = f"History, in {launcher.records.folder / target.rung.folder}"
+        title = f"History, in {launcher.records.folder / target.rung.folder}{target.overlay.suffix}"
         render.show("", Text(output.printable(title), "bold"), render.table(("", "", ""), newest))
 
 
@@ -101,6 +113,8 @@ def _history_entry(record: Summary) -> dict[str, Any]:
 
 def _figure_lines(standing: Row) -> Iterator[tuple[str, str]]:
     record, memory, speed = standing.record, standing.memory, standing.speed
+    if standing.target.overlay:
+        yield "settings", shlex.join(standing.target.overlay.words)
     if not (record and memory):
         return
     for device in memory.devices:
@@ -120,6 +134,8 @@ def _figure_lines(standing: Row) -> Iterator[tuple[str, str]]:
         yield "prefill", f"{render.speed(speed.prefill_tps)} tok/s"
     if speed.acceptance is not None:
         yield "drafts kept", render.percent(speed.acceptance)
+    if record.cache_hit_rate is not None:
+        yield "expert cache hits", render.percent(record.cache_hit_rate)
     if not record.reported:
         reach = record.coverage
         parts = [f"a prompt of {reach.prompt_tokens:,} tokens", counted(reach.slots, "slot")]

@@ -77,6 +77,8 @@ def serve(
                 "measurement": launch.measurement.id,
                 "warnings": launch.warnings,
                 "name": launch.target.name,
+                "target": launch.target.typed,
+                "args": launch.target.overlay.words,
                 "why": launch.target.why,
                 "cwd": launch.command.cwd,
             }
@@ -116,7 +118,15 @@ def verify(
             }
             for check in result.checks
         }
-        output.document({"verdict": result.verdict, "checks": checks, "profile": name, "rung": str(result.target.rung)})
+        output.document(
+            {
+                "verdict": result.verdict,
+                "checks": checks,
+                "profile": name,
+                "rung": str(result.target.rung),
+                "target": result.target.typed,
+            }
+        )
     else:
         from glmlaunch.cli import render
 

@@ -106,6 +106,9 @@ def _restart(found: "Status") -> str:
     verdict, running = found.restart, found.running
     if isinstance(verdict, GlmlaunchError):
         return f"would be refused with exit {verdict.exit_code}: {verdict.message}\n{verdict.hint}"
-    differs = running and (running.target and running.target.rung, running.build) != (verdict.rung, found.pinned)
+    differs = running and (running.target and running.target.label, running.build) != (
+        verdict.target.label,
+        found.pinned,
+    )
     text = f"admitted: {verdict.target}{_on(found.pinned)}{', which is not what runs now' if differs else ''}"
     return "\n".join([text, *verdict.warnings])

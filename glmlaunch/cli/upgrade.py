@@ -30,9 +30,9 @@ def show_pairs(launcher: Launcher, pairs: Sequence[Pair]) -> None:
     render.show(render.table(_HEADERS, cells, numeric=_HEADERS[3:]), "")
     for pair in pairs:
         if pair.new.reason:
-            output.say(f"{pair.new.rung}: {pair.new.reason}")
+            output.say(f"{pair.new.target.label}: {pair.new.reason}")
         elif ratio := pair.decode_ratio:
-            output.say(f"{pair.new.rung}: decode {_change(ratio)}")
+            output.say(f"{pair.new.target.label}: decode {_change(ratio)}")
     if any(pair.new.admitted for pair in pairs) and launcher.binary != old.binary:
         steps = [] if launcher.binary == str(old.profile.binary) else [f"set `binary` in {old.profile.path}"]
         steps += [launcher.home.command_line("pin", old.profile.name, "--update")] if old.pinned else []

@@ -7,16 +7,19 @@ import typer
 
 from glmlaunch.cli import output
 from glmlaunch.cli.options import (
+    GoalOption,
     HomeOption,
     JsonOption,
     ProfileArgument,
     complete_profile,
     complete_rung,
     profile_and_rung,
+    server_flags,
 )
 from glmlaunch.core.rung import parse_ctx
 from glmlaunch.core.target import Target
 from glmlaunch.errors import BadInput, ErrorKind
+from glmlaunch.gate.speed import Goal
 from glmlaunch.home import Home
 
 if TYPE_CHECKING:
@@ -27,6 +30,7 @@ RestartOption = Annotated[bool, typer.Option("--restart", help="Restart the unit
 
 
 def use(
+    context: typer.Context,
     profile: ProfileArgument = None,
     rung: Annotated[
         str | None,
@@ -34,6 +38,7 @@ def use(
     ] = None,
     fastest: Annotated[bool, typer.Option("--fastest", help="The admitted rung that decodes fastest.")] = False,
     longest: Annotated[bool, typer.Option("--longest", help="The admitted rung with the most context.")] = False,
+    goal: GoalOption = None,
     min_ctx: Annotated[str | None, typer.Option(metavar="N", help="Only rungs with this context, as in 64k.")] = None,
     headroom: Annotated[
         int | None, typer.Option(metavar="MIB", min=0, help="Only rungs that leave this much free on each GPU.")
@@ -55,7 +60,8 @@ def use(
 ) -> None:
     """Choose the rung that `serve` and the unit start, if the gate admits it.
 
-    --min-ctx and --headroom narrow the choice, and alone take the fastest that is left.
+    RUNG@TAG, or RUNG with flags after `--`, is a variant. --min-ctx and --headroom narrow the choice,
+    and alone take the fastest that is left.
     """
     from glmlaunch.cli.progress import showing_progress
     from glmlaunch.home import operator
@@ -65,14 +71,17 @@ def use(
 
     place = operator.as_owner(Home(home))
     name, typed = profile_and_rung(place, profile, rung)
-    wish = Wish(longest, None if min_ctx is None else parse_ctx(min_ctx), headroom)
-    has_wish = fastest or wish != Wish()
+    wish = Wish(longest, None if min_ctx is None else parse_ctx(min_ctx), headroom, goal or Goal.CHAT)
+    has_wish = fastest or goal is not None or wish != Wish()
     if (fastest and longest) or sum(map(bool, (typed, has_wish, previous))) > 1:
         raise BadInput(
             "These are several ways to choose a rung.",
             "Give one of RUNG, --previous, --fastest and --longest. The last two take --min-ctx and --headroom.",
             kind=ErrorKind.USAGE,
         )
+    flags = server_flags(context)
+    if flags and not typed:
+        raise BadInput("Flags after -- make a variant of a rung, and none was named.", "Name it.", kind=ErrorKind.USAGE)
     other = place.profile_name(replace) if replace is not None else None
     restart = restart or other is not None
     target: str | Target | None = typed
@@ -85,7 +94,9 @@ def use(
     ):
         switch = Switch(place, name, restart, other, timeout, progress)
         switch.require_no_override()
-        launch = switch.back() if previous else switch.to(target or choose(switch.launcher(), wish, switch.leaving))
+        launch = (
+            switch.back() if previous else switch.to(target or choose(switch.launcher(), wish, switch.leaving), flags)
+        )
     why = "the previous choice" if previous else launch.target.why
     if as_json:
         output.document({**choice_json(switch, launch), "why": why, "replaced": other})
@@ -105,8 +116,10 @@ def _ask(switch: "Switch", as_json: bool) -> Target:
     if can_draw and sys.stdin.isatty() and not as_json:
         from glmlaunch.cli.picker import pick
 
-        return pick(switch.profile, ladder(launcher))
-    lines = [f"  {row.target}  {figures(row.record) if row.record else ''}".rstrip() for row in admitted]
+        return pick(switch.profile, [row for row in ladder(launcher) if not row.beaten_by])
+    lines = [
+        f"  {row.target}  {figures(row.record) if row.record else ''}".rstrip() for row in admitted if not row.beaten_by
+    ]
     example = switch.home.command_line("use", switch.profile, admitted[0].target.typed)
     raise BadInput(
         "\n".join(["No rung was named, and there is no terminal to pick one on. Admitted:", *lines]),
@@ -121,6 +134,8 @@ def choice_json(switch: "Switch", launch: "Launch | None") -> dict[str, Any]:
         "profile": switch.profile,
         "rung": str(launch.rung) if launch else saved.rung,
         "name": launch.target.name if launch else saved.name,
+        "target": launch and launch.target.typed,
+        "args": launch.target.overlay.words if launch else [],
         "build": saved.build,
         "measurement": launch and launch.measurement.id,
         "previous": saved.previous and saved.previous.model_dump(),

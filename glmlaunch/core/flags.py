@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from glmlaunch.errors import BadInput, ErrorKind, did_you_mean
 
+_SWITCH_WORDS = {"1": "on", "true": "on", "enabled": "on", "0": "off", "false": "off", "disabled": "off", "-1": "auto"}
+
 
 class Setting(enum.StrEnum):
     """A flag that glmlaunch reads or sets, by its meaning. A table takes one wherever it takes a spelling."""
@@ -40,6 +42,24 @@ class Setting(enum.StrEnum):
     OVERRIDE_TENSOR = enum.auto()
     LOAD_MODE = enum.auto()
     LOCK_MEMORY = enum.auto()
+    THREADS = enum.auto()
+    BATCH_THREADS = enum.auto()
+    EXPERT_CACHE = enum.auto()
+    EXPERT_CACHE_CPU_SHARE = enum.auto()
+    DRAFT_THRESHOLD = enum.auto()
+    DRAFT_K_TYPE = enum.auto()
+    DRAFT_V_TYPE = enum.auto()
+    FIT_HEADROOM = enum.auto()
+    SPLIT_MODE = enum.auto()
+    MAIN_GPU = enum.auto()
+    IDLE_SLEEP = enum.auto()
+    METRICS = enum.auto()
+    NO_SLOTS_ROUTE = enum.auto()
+    PRIORITY = enum.auto()
+    CHECKPOINTS = enum.auto()
+    EMBEDDINGS = enum.auto()
+    RERANKING = enum.auto()
+    POOLING = enum.auto()
 
 
 class Role(enum.Flag):
@@ -57,6 +77,8 @@ class Role(enum.Flag):
     DRAFT = enum.auto()  # it applies only where a head or model drafts
     SPECULATION = enum.auto()
     STRETCHES = enum.auto()  # it can take the window past the model's training context
+    SPEED_ONLY = enum.auto()  # it leaves the model's output alone but for rounding
+    CHANGES_MODEL = enum.auto()  # it is meant to change the model's output
     WEIGHTS = enum.auto()
     INPUT_FILE = enum.auto()
     INPUT_FOLDER = enum.auto()
@@ -70,12 +92,18 @@ class Role(enum.Flag):
 
 
 class Flag(NamedTuple):
+    """A flag with its values. A name without a dash is a variable, which is typed as NAME=VALUE."""
+
     name: str
     values: tuple[str, ...] = ()
 
     @property
+    def is_variable(self) -> bool:
+        return not self.name.startswith("-")
+
+    @property
     def words(self) -> tuple[str, ...]:
-        return (self.name, *self.values)
+        return (f"{self.name}={''.join(self.values)}",) if self.is_variable else (self.name, *self.values)
 
 
 class FlagSpec(NamedTuple):
@@ -109,6 +137,15 @@ class FlagSpec(NamedTuple):
             return [(item, "") for item in items]
         parts = (item.rpartition(":") for item in items)
         return [(path, colon + scale) if colon else (scale, "") for path, colon, scale in parts]
+
+    def normal(self, value: str) -> str:
+        """One spelling for each value that the server reads alike, such as `on` for 1, and 2 for 2.0."""
+        if "on|off" in self.value_hint:
+            return _SWITCH_WORDS.get(value.lower(), value)
+        number = re.fullmatch(r"\+?([0-9]{0,18})(?:\.([0-9]*?)0*)?", value)
+        if number is None or self.has(Role.PATH) or not any(map(str.isdigit, value)):
+            return value
+        return f"{int(number[1] or 0)}.{number[2]}" if number[2] else str(int(number[1] or 0))
 
     def refuse_if_owned(self, shown: str) -> None:
         if self.has(Role.OWNED):
@@ -192,7 +229,10 @@ def split_words(words: Sequence[str], table: FlagTable) -> list[Flag]:
                 raise BadInput(f"{last} has no value.", f"If its value starts with a dash, write {last}=VALUE.")
             name, equals, value = word.partition("=")
             flags.append(Flag(name, (value,) if equals else ()))
-        elif flags:
+        elif all(flag.is_variable for flag in flags) and re.match(r"[A-Z_][A-Z0-9_]*=", word):
+            name, _, value = word.partition("=")
+            flags.append(Flag(name, (value,)))
+        elif flags and not flags[-1].is_variable:
             flags[-1] = Flag(flags[-1].name, (*flags[-1].values, word))
         else:
             raise BadInput("The first word after -- is not a flag.", "Write flags as in: -- --ubatch-size 1024")

@@ -8,7 +8,8 @@ from typing import Any, Literal
 
 from pydantic import ValidationError
 
-from glmlaunch.core.schema import FORMAT, Model, first_problem, parse_toml, without_nulls
+from glmlaunch.core.overlay import Overlay, Stored
+from glmlaunch.core.schema import EXTENDED_FORMAT, FORMAT, Model, first_problem, parse_toml, without_nulls
 from glmlaunch.core.setup import Setup
 from glmlaunch.core.stats import median
 from glmlaunch.errors import BadInput
@@ -25,7 +26,8 @@ ALLOCATION_CAUSES = frozenset({"kv-cache", "weights", "compute-buffer", "mtp-con
 class Failure(Model):
     """Why a run failed.
 
-    `cause` is one of ALLOCATION_CAUSES, or crash, timeout, load, request, window, no-gpu, no-draft or audit.
+    `cause` is one of ALLOCATION_CAUSES, or crash, timeout, load, request, window, no-gpu, no-draft,
+    not-applied or audit.
     """
 
     cause: str
@@ -141,10 +143,20 @@ class Audit(Model):
     checks: dict[str, dict[str, Any]]
 
 
+class Tuning(Model):
+    """Why `tune` made a load: for which goal, and whether as the baseline, the placement that `--fit on` picks."""
+
+    goal: Literal["chat", "agent"]
+    baseline: bool = False
+
+
 class _Run(Model):
     kind: Kind
     rung: str
     name: str | None = None
+    overlay: Stored | None = None
+    tuning: Tuning | None = None
+    cache_hit_rate: float | None = None
     outcome: Outcome
     reported: bool = False
     quick: bool = False
@@ -154,6 +166,15 @@ class _Run(Model):
     coverage: Coverage = Coverage.model_construct()
     memory: Memory = Memory.model_construct()
     setup: Setup
+
+    @property
+    def variant(self) -> Overlay:
+        return Overlay.from_stored(self.overlay or ())
+
+    @property
+    def label(self) -> str:
+        """The rung, with its tag if it is a variant."""
+        return self.rung + self.variant.suffix
 
 
 class Summary(_Run):
@@ -184,6 +205,10 @@ class Measurement(_Run):
     def speed(self) -> Speed:
         return self.reported_speed if self.reported and self.reported_speed else Speed.of(self.samples)
 
+    @property
+    def format(self) -> int:
+        return EXTENDED_FORMAT if self.overlay else FORMAT
+
     def summary(self, record_id: str) -> Summary:
         shared = {field: getattr(self, field) for field in _Run.model_fields}
         return Summary(**shared, id=record_id, speed=self.speed, verdict=self.audit.verdict if self.audit else None)
@@ -192,12 +217,12 @@ class Measurement(_Run):
         import tomli_w
 
         body = without_nulls(self.model_dump(mode="json"))
-        return tomli_w.dumps({"format": FORMAT, "checksum": _checksum(body), **body})
+        return tomli_w.dumps({"format": self.format, "checksum": _checksum(body), **body})
 
     @classmethod
     def from_toml(cls, raw: bytes, source: object) -> "Measurement":
         hint = "Restore it, or probe the rung again."
-        body = parse_toml(raw, source, hint)
+        body = parse_toml(raw, source, hint, EXTENDED_FORMAT)
         version, checksum = body.pop("format", None), body.pop("checksum", None)
         try:
             measurement = cls.model_validate(body)

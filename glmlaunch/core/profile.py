@@ -42,6 +42,8 @@ class _ProfileFile(Model):
     env_prefix: str | None = None
     wrapper: list[str] = []
     trust_reported: bool = False
+    check_output: bool = True
+    fallback: list[str] = []
     args: dict[str, Any] = {}
     env: dict[str, Any] = {}
     rungs: dict[str, _RungTable] = {}
@@ -71,6 +73,8 @@ class Profile:
     env_prefix: str | None
     wrapper: tuple[str, ...]
     trust_reported: bool
+    check_output: bool
+    fallback: tuple[str, ...]
     args: Args = field(repr=False)
     env: dict[str, str] = field(repr=False)
     rungs: dict[str, NamedRung]
@@ -154,10 +158,14 @@ class _Reader:
             model=self.path(file.model, "model"),
             host=parse_host(self.text(file.host, "host"), self.home, self.environ),
             port=parse_port(self.text(file.port, "port")),
-            default=_checked_default(self.text(file.default or "", "default"), rungs),
+            default=_checked_rung(self.text(file.default or "", "default"), "default", rungs),
             env_prefix=file.env_prefix,
             wrapper=tuple(map(self.wrapper_word, file.wrapper)),
             trust_reported=file.trust_reported,
+            check_output=file.check_output,
+            fallback=tuple(
+                filter(None, (_checked_rung(self.text(one, "fallback"), "fallback", rungs) for one in file.fallback))
+            ),
             args=self.args(file.args),
             env=self.env(file.env),
             rungs=rungs,
@@ -259,6 +267,8 @@ class _Reader:
     def named_rung(self, name: str, table: _RungTable) -> NamedRung:
         if not NAME.fullmatch(name):
             raise BadInput(f"'{name}' can't name a rung.", "Use letters, digits, '.', '_' and '-'.")
+        if "@" in table.rung:
+            raise BadInput(f"rungs.{name} names a variant.", "Give it the rung, and the variant's flags as its args.")
         return NamedRung(Rung.parse(self.text(table.rung, f"rungs.{name}.rung")), self.args(table.args))
 
 
@@ -300,12 +310,13 @@ def _not_a_flag(name: str) -> BadInput:
     return BadInput(f"'{word}' is not a flag as args needs it.", f"Did you mean {example} = VALUE?")
 
 
-def _checked_default(default: str, rungs: dict[str, NamedRung]) -> str | None:
-    if "/" in default:
-        Rung.parse(default)
-    elif default and not match_name(default, rungs):
+def _checked_rung(typed: str, key: str, rungs: dict[str, NamedRung]) -> str | None:
+    untagged = typed.partition("@")[0]
+    if "/" in untagged:
+        Rung.parse(untagged)
+    elif typed and not match_name(untagged, rungs):
         raise BadInput(
-            f"default '{default}' is neither a rung nor a name under [rungs].",
-            f"{did_you_mean(default, rungs)}A rung looks like 32768/92/q5_1+mtp.",
+            f"{key} '{typed}' is neither a rung nor a name under [rungs].",
+            f"{did_you_mean(untagged, rungs)}A rung looks like 32768/92/q5_1+mtp.",
         )
-    return default or None
+    return typed or None

@@ -9,6 +9,8 @@ from glmlaunch.errors import BadInput, ErrorKind
 from glmlaunch.text import decode
 
 FORMAT = 1
+# Of a record or choice with a key that the first release would drop in silence, and of no other file.
+EXTENDED_FORMAT = 2
 
 
 class Model(BaseModel):
@@ -16,7 +18,7 @@ class Model(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True, protected_namespaces=())
 
 
-def parse_toml(raw: bytes, source: object, hint: str) -> dict[str, Any]:
+def parse_toml(raw: bytes, source: object, hint: str, newest: int = FORMAT) -> dict[str, Any]:
     """Parse a versioned file. Errors give the place and never the text, which can hold a secret."""
     try:
         data = tomllib.loads(decode(raw, source))
@@ -25,9 +27,9 @@ def parse_toml(raw: bytes, source: object, hint: str) -> dict[str, Any]:
     version = data.get("format", FORMAT)
     if type(version) is not int or version < 1:
         raise BadInput(f"{source}: format must be a whole number.", f"Write format = {FORMAT}.")
-    if version > FORMAT:
+    if version > newest:
         raise BadInput(
-            f"{source} is in format {version}, newer than this glmlaunch reads ({FORMAT}).",
+            f"{source} is in format {version}, newer than this glmlaunch reads ({newest}).",
             "Upgrade glmlaunch.",
             kind=ErrorKind.NEWER_FORMAT,
         )

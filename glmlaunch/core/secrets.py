@@ -60,6 +60,8 @@ def is_shown(name: str, value: str) -> bool:
 
 
 def is_flag_shown(flag: Flag, table: FlagTable) -> bool:
+    if flag.is_variable:
+        return is_shown(flag.name, "".join(flag.values))
     return not (table.spec(flag.name).has(Role.SECRET | Role.FREE_TEXT) or any(map(holds_credentials, flag.values)))
 
 

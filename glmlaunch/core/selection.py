@@ -2,20 +2,29 @@
 
 from pydantic import Field, ValidationError
 
+from glmlaunch.core.overlay import Stored
 from glmlaunch.core.rung import Rung
-from glmlaunch.core.schema import FORMAT, Model, first_problem, parse_toml, without_nulls
+from glmlaunch.core.schema import EXTENDED_FORMAT, FORMAT, Model, first_problem, parse_toml, without_nulls
+from glmlaunch.core.target import Target
 from glmlaunch.errors import BadInput
 
 
 class Choice(Model):
-    """A rung and a pinned build, which names a folder under builds/."""
+    """A rung, its overlay if it is a variant, and a pinned build, which names a folder under builds/."""
 
     rung: str | None = None
     name: str | None = None
+    tag: str | None = None
+    overlay: Stored | None = None
     build: str | None = Field(default=None, pattern=r"^\w+$")
 
+    @classmethod
+    def of(cls, target: Target, build: str | None) -> "Choice":
+        tag, overlay = target.overlay.tag or None, target.overlay.stored or None
+        return Choice(rung=str(target.rung), name=target.name, tag=tag, overlay=overlay, build=build)
+
     def with_build(self, build: str | None) -> "Choice":
-        return Choice(rung=self.rung, name=self.name, build=build)
+        return Choice(rung=self.rung, name=self.name, tag=self.tag, overlay=self.overlay, build=build)
 
 
 class Selection(Choice):
@@ -25,23 +34,22 @@ class Selection(Choice):
 
     @property
     def current(self) -> Choice:
-        return Choice(rung=self.rung, name=self.name, build=self.build)
+        return self.with_build(self.build)
 
     def then(self, choice: Choice) -> "Selection":
         """The selection after `choice` is made. Choosing the same again keeps the way back."""
-        if choice == self.current:
-            return self
-        return Selection(rung=choice.rung, name=choice.name, build=choice.build, previous=self.current)
+        return self if choice == self.current else Selection(**choice.model_dump(), previous=self.current)
 
     def to_toml(self) -> str:
         import tomli_w
 
-        return tomli_w.dumps({"format": FORMAT, **without_nulls(self.model_dump())})
+        has_variant = self.overlay or (self.previous and self.previous.overlay)
+        return tomli_w.dumps({"format": EXTENDED_FORMAT if has_variant else FORMAT, **without_nulls(self.model_dump())})
 
     @classmethod
     def from_toml(cls, raw: bytes, source: object) -> "Selection":
         hint = "Delete it, then choose again with `glmlaunch use`."
-        data = parse_toml(raw, source, hint)
+        data = parse_toml(raw, source, hint, EXTENDED_FORMAT)
         try:
             selection = cls.model_validate(data)
             if selection.rung:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
+from glmlaunch.core.overlay import Overlay
 from glmlaunch.core.profile import Profile
 from glmlaunch.core.rung import Rung
 from glmlaunch.errors import BadInput, did_you_mean
@@ -9,7 +10,7 @@ from glmlaunch.errors import BadInput, did_you_mean
 
 @dataclass(frozen=True)
 class Target:
-    """A rung, with the name whose `args` apply to it.
+    """A rung, with the name whose `args` apply to it, and the overlay that makes it a variant.
 
     `why` says how it was arrived at; `needs_name`, that other names share the rung with other `args`.
     """
@@ -18,25 +19,34 @@ class Target:
     name: str | None = None
     why: str = field(default="", compare=False)
     needs_name: bool = field(default=False, compare=False)
+    overlay: Overlay = field(default_factory=Overlay)
 
     @property
     def typed(self) -> str:
         """What to type on a command line for this target."""
-        return self.name if self.name and self.needs_name else str(self.rung)
+        return self.name + self.overlay.suffix if self.name and self.needs_name else self.label
+
+    @property
+    def label(self) -> str:
+        """The rung, with its tag if it is a variant."""
+        return f"{self.rung}{self.overlay.suffix}"
+
+    def with_overlay(self, overlay: Overlay) -> "Target":
+        return replace(self, overlay=overlay)
 
     def because(self, why: str) -> "Target":
         return replace(self, why="; ".join(filter(None, [self.why, why])))
 
     def is_same(self, other: "Target | None") -> bool:
         """Whether both are one launch, though perhaps under two names."""
-        return other is not None and self.rung == other.rung and (not self.needs_name or self.name == other.name)
+        return other is not None and self.label == other.label and (not self.needs_name or self.name == other.name)
 
     def __str__(self) -> str:
-        return f"{self.rung} ({self.name})" if self.name else str(self.rung)
+        return f"{self.label} ({self.name})" if self.name else self.label
 
 
 def parse_target(profile: Profile, typed: str) -> Target:
-    """A rung or a rung's name. Speculation stays open if it was left so."""
+    """A rung or a rung's name, without a tag. Speculation stays open if it was left so."""
     if "/" in typed:
         rung = Rung.parse(typed)
         return Target(rung) if rung.spec is None else target_for(profile, rung)

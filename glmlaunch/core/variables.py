@@ -13,6 +13,9 @@ _SETTING = re.compile(
 # JSON that can hold anything.
 _FREE_TEXT = re.compile(r"LLAMA_ARG_(WEB)?UI_CONFIG")
 _HARMLESS = re.compile(r"LD_LIBRARY_PATH|GGML_BACKEND_PATH|LLAMA_LOG_\w+|LLAMA_CACHE|CUDA_CACHE_\w+")
+_SPEED_ONLY = re.compile(r"GGML_OP_OFFLOAD_MIN_BATCH|GGML_CUDA_(DISABLE_GRAPHS|GRAPH_OPT|NO_PINNED)|(OMP|GOMP|KMP)_\w+")
+# These pick the libraries or the devices, which all launches of a profile share.
+_PROFILE_WIDE = re.compile(r"LD_\w+|\w+_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|ONEAPI_DEVICE_SELECTOR|LLAMA_ARG_\w+")
 _INFLUENTIAL = re.compile(
     r"(LLAMA_ARG|LLAMA_SERVER|LLAMA_ATTN|LLAMA_MOE|LLAMA_GRAPH|GGML|OMP|GOMP|KMP|HSA|VK)_\w+|\w+_VISIBLE_DEVICES"
     r"|CUDA_(DEVICE_\w+|LAUNCH_BLOCKING|MODULE_LOADING|SCALE_LAUNCH_QUEUES|MPS_\w+)|(MKL|OPENBLAS)_NUM_THREADS"
@@ -37,3 +40,13 @@ def is_setting(name: str) -> bool:
 def is_influential(name: str) -> bool:
     """Whether this variable would have changed the launch, had it been passed on."""
     return bool(_INFLUENTIAL.fullmatch(name))
+
+
+def is_speed_only(name: str) -> bool:
+    """Whether it leaves the model's output alone but for rounding."""
+    return bool(_SPEED_ONLY.fullmatch(name))
+
+
+def can_vary(name: str) -> bool:
+    """Whether a variant can set it."""
+    return is_setting(name) and not (is_harmless(name) or _PROFILE_WIDE.fullmatch(name))

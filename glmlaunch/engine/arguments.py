@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from glmlaunch.core import secrets, variables
 from glmlaunch.core.command import OFF, ON
 from glmlaunch.core.flags import Flag, FlagSpec, FlagTable, Role
 from glmlaunch.core.profile import Args, Profile, absolute
@@ -14,21 +15,44 @@ from glmlaunch.errors import BadInput, ErrorKind, did_you_mean
 def chosen_flags(
     profile: Profile, target: Target, extra: Sequence[Flag], table: FlagTable, environ: Mapping[str, str]
 ) -> list[Flag]:
-    """The operator's flags: [args], the named rung's over those, `extra` over both; checked against the build."""
-    typed: Args = {}
-    for flag in extra:
-        name = table.canonical(flag.name)
-        typed[name] = (*typed.get(name, ()), flag)
+    """The operator's flags: [args], the named rung's over those, then the variant's, then `extra`; checked."""
+    overlay, typed = _grouped(target.overlay.settings, table), _grouped(extra, table)
     home = profile.path.parent.parent
     named = profile.rungs[target.name].args if target.name else {}
     merged: Args = {}
-    for layer, base in ((profile.args, home), (named, home), (typed, None)):
+    for layer, base in ((profile.args, home), (named, home), (overlay, home), (typed, None)):
         for spec, flags in _by_spec(layer, table).items():
             merged.pop(spec.opposite, None)
             checked = (_checked(flag, spec, base, environ) for flag in flags)
             merged[spec.name] = tuple(flag for flag in checked if flag)
     drafts = target.rung.speculation.has_draft
     return [flag for name, flags in merged.items() if drafts or not table.spec(name).has(Role.DRAFT) for flag in flags]
+
+
+def checked_settings(typed: Sequence[Flag], table: FlagTable, environ: Mapping[str, str]) -> list[Flag]:
+    """What was typed after `--`, as the server gets it."""
+    by_spec = _by_spec(_grouped(typed, table), table)
+    flags = (_checked(flag, spec, None, environ) for spec, repeats in by_spec.items() for flag in repeats)
+    return [*(setting for setting in typed if setting.is_variable), *filter(None, flags)]
+
+
+def chosen_variables(target: Target, extra: Sequence[Flag], table: FlagTable) -> dict[str, str]:
+    """The variant's variables, with those in `extra` over them."""
+    chosen = {each.name: "".join(each.values) for each in (*target.overlay.settings, *extra) if each.is_variable}
+    for name, value in chosen.items():
+        owned = name in table.dialect.owned_variables
+        if owned or not (value and variables.can_vary(name) and secrets.is_shown(name, value)):
+            raise BadInput(f"{name} can't be set for one launch.", "Set it in the profile's [env], or use its flag.")
+    return chosen
+
+
+def _grouped(settings: Sequence[Flag], table: FlagTable) -> Args:
+    grouped: Args = {}
+    for flag in settings:
+        if not flag.is_variable:
+            name = table.canonical(flag.name)
+            grouped[name] = (*grouped.get(name, ()), flag)
+    return grouped
 
 
 def _by_spec(args: Args, table: FlagTable) -> dict[FlagSpec, tuple[Flag, ...]]:

@@ -91,12 +91,15 @@ class Server:
         return next(reversed(self.values(name)), None)
 
     def setting(self, name: str) -> str | None:
-        """A flag's value, or else its variable's. Another user's variables can't be read."""
-        if value := self.value(name):
-            return value
+        """A flag's value, or else its variable's."""
+        return self.value(name) or self.environ.get(known_flags().spec(name).env)
+
+    @property
+    def environ(self) -> dict[str, str]:
+        """Empty for another user's process."""
         with contextlib.suppress(psutil.Error):
-            return psutil.Process(self.pid).environ().get(known_flags().spec(name).env)
-        return None
+            return psutil.Process(self.pid).environ()
+        return {}
 
     @property
     def model(self) -> str | None:

@@ -45,6 +45,7 @@ class Entry:
             "profile": self.launcher.profile.name,
             "rung": str(self.target.rung),
             "name": self.target.name,
+            "target": self.target.typed,
             "measurement": self.record.id,
         }
 
@@ -67,8 +68,8 @@ class Export:
 
 def admitted(launcher: Launcher, taken: Sequence[Entry] = ()) -> tuple[list[Entry], list[str]]:
     """The admitted rungs, and a line for each that once passed and is refused now. None at all is a refusal."""
-    rows = ladder(launcher)
-    names = [row.target.name for row in rows if row.admitted]
+    rows = [row for row in ladder(launcher) if not row.beaten_by]
+    names = [row.target.name for row in rows if row.admitted and not row.target.overlay]
     entries: list[Entry] = []
     ids = {entry.model_id for entry in taken}
     for row in rows:
@@ -76,7 +77,8 @@ def admitted(launcher: Launcher, taken: Sequence[Entry] = ()) -> tuple[list[Entr
             name = row.target.name
             if name and names.count(name) > 1:
                 name = f"{name}-{slug(str(row.rung.speculation))}"
-            ids.add(model_id := unused(f"{launcher.profile.name}-{name or rung_slug(row.rung)}", ids))
+            parts = (launcher.profile.name, name or rung_slug(row.rung), row.target.overlay.tag)
+            ids.add(model_id := unused("-".join(filter(None, parts)), ids))
             entries.append(Entry(model_id, launcher, launcher.prepare(row.target), row.record, row.selected))
     refused = [row for row in rows if not row.admitted and row.record and row.record.passed]
     if not entries:

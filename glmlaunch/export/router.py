@@ -22,6 +22,8 @@ def router_preset(launcher: Launcher) -> Export:
     entries, sections, problems = [], [], []
     for entry in found:
         try:
+            if any(setting.is_variable for setting in entry.target.overlay.settings):
+                raise BadInput("A preset can't hold a variable.", "Export llama-swap or shell instead.")
             settings, notes = _settings(entry.command)
         except BadInput as error:
             problems.append(error)

@@ -30,7 +30,7 @@ def shell_script(launcher: Launcher) -> Export:
     patterns = _patterns(launcher, entries)
     default = _default(launcher, entries, warnings)
     heads: dict[str, str] = {}
-    variables = {name: value for name, value in own_variables(first).items() if _in_all(entries, name)}
+    variables = {name: value for name, value in own_variables(first).items() if _in_all(entries, name, value)}
     arms = [_arm(entry, patterns[entry.model_id], variables, heads) for entry in entries if patterns[entry.model_id]]
     offered = [f"  {entry.description}" for entry in entries if patterns[entry.model_id]]
     warnings += [
@@ -81,7 +81,14 @@ def _meant(launcher: Launcher, typed: str | Target) -> Target | None:
 def _patterns(launcher: Launcher, entries: Sequence[Entry]) -> dict[str, list[str]]:
     """For each entry the words that `serve` takes to mean it: names, the rung, and the rung left open."""
     rungs = [entry.target.rung for entry in entries]
-    words = dict.fromkeys([*launcher.profile.rungs, *map(str, rungs), *(str(rung.triple) for rung in rungs)])
+    words = dict.fromkeys(
+        [
+            *launcher.profile.rungs,
+            *(entry.target.typed for entry in entries),
+            *map(str, rungs),
+            *(str(rung.triple) for rung in rungs),
+        ]
+    )
     meanings = {word: _meant(launcher, word) for word in words}
     return {e.model_id: [word for word, meant in meanings.items() if e.target.is_same(meant)] for e in entries}
 
@@ -112,8 +119,8 @@ def _axes(prefix: str | None, default: Entry | None) -> str:
     )
 
 
-def _in_all(entries: Sequence[Entry], variable: str) -> bool:
-    return all(variable in entry.command.env for entry in entries)
+def _in_all(entries: Sequence[Entry], variable: str, value: str) -> bool:
+    return all(entry.command.env.get(variable) == value for entry in entries)
 
 
 def _arm(entry: Entry, patterns: Sequence[str], shared: Mapping[str, str], heads: dict[str, str]) -> str:

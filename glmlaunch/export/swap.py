@@ -86,7 +86,9 @@ def _model(entry: Entry) -> dict[str, object]:
     ]
     prefix = entry.command.value(Setting.API_PREFIX) or ""
     return {
-        "name": f"{profile.name} {entry.target.name or entry.target.rung}"[:_LONGEST_DISPLAY_NAME],
+        "name": f"{profile.name} {entry.target.name or entry.target.rung}{entry.target.overlay.suffix}"[
+            :_LONGEST_DISPLAY_NAME
+        ],
         "description": entry.description,
         "cmd": " ".join(map(_word, words)) + " --port ${PORT}",
         "proxy": "http://127.0.0.1:${PORT}" + re.sub(r"[^\w/.~-]", _percent_encoded, prefix),

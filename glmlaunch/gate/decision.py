@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from glmlaunch.core.flags import FlagTable
 from glmlaunch.core.measurement import ALLOCATION_CAUSES, Damaged, Summary
+from glmlaunch.core.overlay import Overlay
 from glmlaunch.core.rung import Rung
 from glmlaunch.core.setup import Setup
 from glmlaunch.gate.differences import Difference, differences
@@ -17,13 +18,21 @@ _FREE_RAM_NOISE_MIB = 1024
 
 @dataclass(frozen=True)
 class History:
-    """The records of one rung, oldest first."""
+    """The records of one rung and all its variants, oldest first. The gate compares whole launches, not tags."""
 
     records: tuple[Summary, ...] = ()
     damaged: tuple[Damaged, ...] = ()
 
     def __bool__(self) -> bool:
         return bool(self.records or self.damaged)
+
+    def of(self, overlay: Overlay) -> "History":
+        """Those that were measured under this overlay."""
+        return History(tuple(record for record in self.records if record.variant == overlay), self.damaged)
+
+    @property
+    def overlays(self) -> list[Overlay]:
+        return list(dict.fromkeys(record.variant for record in self.records))
 
     def passes(self, trust_reported: bool) -> list[Summary]:
         """The records that could admit a launch under some setup."""

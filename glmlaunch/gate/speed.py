@@ -81,8 +81,8 @@ def fastest(contenders: Sequence[C], goal: Goal = Goal.CHAT) -> C:
     return min(tied, key=lambda each: (_complexity(each), -each.score(goal), -each.rung.ctx))
 
 
-def _complexity(one: Contender) -> int:
-    return len(one.rung.speculation.types)
+def _complexity(one: Contender) -> tuple[int, int]:
+    return len(one.rung.speculation.types), len(one.target.overlay.settings)
 
 
 def _places_more_on_the_gpu(one: Contender, other: Contender) -> bool:

@@ -1,9 +1,10 @@
-"""The measurements of one profile: `RUNG/ID.toml` and `RUNG/ID.log`, written once and never changed."""
+"""The measurements of one profile: `RUNG[@TAG]/ID.toml` and `ID.log`, written once and never changed."""
 
 import contextlib
 import os
 import re
 from datetime import UTC, datetime, timedelta
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -36,11 +37,12 @@ class Records:
         self.folder = folder
         self.cache = cache
         self._histories: dict[Rung, History] = {}
+        self._known_places: dict[Rung, dict[str, str]] = {}
 
     def rungs(self, within: Rung | None = None) -> list[Rung]:
-        """The rungs with a folder here; with `within`, only those that it includes."""
+        """The rungs with a folder here, their own or a variant's; with `within`, only those that it includes."""
         found = []
-        for name in _listing(self.folder):
+        for name in self._folders:
             if within is None or name.startswith(f"{within.triple.folder}+"):
                 with contextlib.suppress(BadInput):
                     rung = Rung.from_folder(name)
@@ -49,11 +51,29 @@ class Records:
         return found
 
     def path(self, rung: Rung, record_id: str, suffix: str = ".toml") -> Path:
-        return self.folder / rung.folder / f"{record_id}{suffix}"
+        return self.folder / self._places(rung).get(record_id, rung.folder) / f"{record_id}{suffix}"
 
     def ids(self, rung: Rung) -> list[str]:
-        names = _listing(self.folder / rung.folder)
-        return [name[:-5] for name in names if name.endswith(".toml") and RECORD_ID.fullmatch(name[:-5])]
+        return sorted(self._places(rung))
+
+    @cached_property
+    def _folders(self) -> dict[str, list[str]]:
+        """The folders of each rung and its variants, by the rung's own."""
+        folders: dict[str, list[str]] = {}
+        for name in _listing(self.folder):
+            folders.setdefault(name.partition("@")[0], []).append(name)
+        return folders
+
+    def _places(self, rung: Rung) -> dict[str, str]:
+        """The folder of each record."""
+        if rung not in self._known_places:
+            self._known_places[rung] = {
+                name.removesuffix(".toml"): folder
+                for folder in self._folders.get(rung.folder, ())
+                for name in _listing(self.folder / folder)
+                if name.endswith(".toml") and RECORD_ID.fullmatch(name.removesuffix(".toml"))
+            }
+        return self._known_places[rung]
 
     def read(self, rung: Rung, record_id: str) -> Measurement:
         path = self.path(rung, record_id)
@@ -63,8 +83,8 @@ class Records:
             measurement = read_measurement(path, self.salt)
         except OSError as error:
             raise file_error("read", path, error) from None
-        if measurement.rung != str(rung):
-            raise BadInput(f"{path} is misplaced: it measured {measurement.rung}.", "Move it back.")
+        if measurement.rung != str(rung) or path.parent.name != rung.folder + measurement.variant.suffix:
+            raise BadInput(f"{path} is misplaced: it measured {measurement.label}.", "Move it back.")
         return measurement
 
     def history(self, rung: Rung) -> History:
@@ -75,6 +95,8 @@ class Records:
     def forget(self) -> None:
         """Look at the disk again at the next question."""
         self._histories.clear()
+        self._known_places.clear()
+        self.__dict__.pop("_folders", None)
 
     def require_writable(self) -> None:
         """Find out before a long load that its result could not be stored."""
@@ -87,8 +109,9 @@ class Records:
 
     def add(self, measurement: Measurement, log: str) -> Summary:
         rung = Rung.parse(measurement.rung)
+        self.forget()
         record_id = self._new_id(rung, measurement.kind)
-        path, log_path = self.path(rung, record_id), self.path(rung, record_id, ".log")
+        path = self.folder / (rung.folder + measurement.variant.suffix) / f"{record_id}.toml"
         text = measurement.to_toml().encode(errors="replace")
         try:
             create_file(path, text)
@@ -98,7 +121,7 @@ class Records:
             self.forget()
         # The record goes first: with room for only one of the two, it is the one to keep.
         with contextlib.suppress(OSError):
-            create_file(log_path, log.encode(errors="replace"))
+            create_file(path.with_suffix(".log"), log.encode(errors="replace"))
         return measurement.summary(record_id)
 
     def _new_id(self, rung: Rung, kind: str) -> str:
@@ -117,7 +140,7 @@ class Records:
         records, damaged, keep = [], [], {}
         for record_id in ids:
             try:
-                file = signature(f"{folder}/{record_id}.toml")
+                file = signature(f"{self.folder}/{self._places(rung)[record_id]}/{record_id}.toml")
             except OSError:
                 file = [0]
             row = cached["rows"].get(record_id)

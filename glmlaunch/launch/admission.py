@@ -71,4 +71,10 @@ def admit(
             raise check.error
         if check.status == "warn":
             warnings.append(check.detail)
-    return Launch(launcher.profile.name, standing.target, standing.prepared.command, standing.record, tuple(warnings))
+    return Launch(
+        launcher.profile.name,
+        launcher.variant(standing.target),
+        standing.prepared.command,
+        standing.record,
+        tuple(warnings),
+    )

@@ -5,18 +5,23 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from glmlaunch.core.measurement import Memory, Speed, Summary
+from glmlaunch.core.overlay import Overlay
 from glmlaunch.core.rung import Rung
 from glmlaunch.core.target import Target, target_for, targets_for
 from glmlaunch.errors import GlmlaunchError
+from glmlaunch.gate.speed import Contender, Goal, fastest
 from glmlaunch.launch.launcher import Launcher
-from glmlaunch.launch.standing import Standing, State, assess, assess_selected
+from glmlaunch.launch.standing import Standing, State, assess_exactly, assess_selected
 
 Status = Literal["ok", "failed", "stale", "reported", "unmeasured"]
 
 
 @dataclass(frozen=True)
 class Row:
-    """One line of the ladder. `record` has its figures or its failure; `reason` says why the gate refuses it."""
+    """One line of the ladder. `record` has its figures or its failure; `reason` says why the gate refuses it.
+
+    `beaten_by` is set on a variant that `tune` tried and that another launch makes needless.
+    """
 
     target: Target
     status: Status
@@ -25,6 +30,7 @@ class Row:
     record: Summary | None = None
     audit: Summary | None = None
     reason: str | None = None
+    beaten_by: Target | None = None
 
     @property
     def rung(self) -> Rung:
@@ -44,6 +50,10 @@ class Row:
         return {
             "rung": str(self.rung),
             "name": self.target.name,
+            "target": self.target.typed,
+            "args": self.target.overlay.words,
+            "beaten_by": self.beaten_by.typed if self.beaten_by else None,
+            "cache_hit_rate": record.cache_hit_rate if record else None,
             "status": self.status,
             "selected": self.selected,
             "vram_mib": memory.vram_mib if memory else None,
@@ -70,15 +80,41 @@ def ladder(launcher: Launcher) -> list[Row]:
     """The measured and the named rungs, longest context first."""
     profile, selected = launcher.profile, selected_launch(launcher)
     rungs = [rung for rung in launcher.records.rungs() if launcher.records.history(rung)]
-    targets = [target for rung in rungs for target in targets_for(profile, rung)]
+    targets = [target for rung in rungs for target in _launches_of(launcher, rung)]
     for name, named in profile.rungs.items():
         if named.rung.spec is not None:
             targets += targets_for(profile, named.rung)
         elif not any(named.rung.includes(rung) for rung in rungs):
             targets.append(target_for(profile, named.rung, name))
-    if selected and not any(selected.rung.includes(target.rung) for target in targets):
+    if selected and not any(selected.rung.includes(one.rung) and one.overlay == selected.overlay for one in targets):
         targets.append(selected)
-    return [row(launcher, target, selected) for target in sorted(dict.fromkeys(targets), key=_place)]
+    return _with_beaten(launcher, [row(launcher, target, selected) for target in sorted(set(targets), key=_place)])
+
+
+def _launches_of(launcher: Launcher, rung: Rung) -> list[Target]:
+    """The rung and its variants. The rung itself is left out where only its variants were measured."""
+    history, found = launcher.records.history(rung), []
+    for target in targets_for(launcher.profile, rung):
+        if history.of(Overlay()) or assess_exactly(launcher, target).admitted:
+            found.append(target)
+        own = [record for record in history.records if record.name == target.name or not target.needs_name]
+        found += dict.fromkeys(target.with_overlay(record.variant) for record in own if record.overlay)
+    return found
+
+
+def _with_beaten(launcher: Launcher, rows: list[Row]) -> list[Row]:
+    """Of `tune`'s variants for one context and KV type, only the best for chat and for agents stand."""
+    cells: dict[tuple[int, str], list[Contender]] = {}
+    for each in rows:
+        if each.admitted:
+            cells.setdefault((each.rung.ctx, each.rung.kv), []).append(assess_exactly(launcher, each.target).contender)
+    winners = {cell: [fastest(found, goal).target for goal in Goal] for cell, found in cells.items()}
+    marked = []
+    for each in rows:
+        best = winners.get((each.rung.ctx, each.rung.kv), [])
+        tried = each.record and each.record.tuning and each.target.overlay and not each.selected
+        marked.append(replace(each, beaten_by=best[0]) if tried and best and each.target not in best else each)
+    return marked
 
 
 def selected_launch(launcher: Launcher) -> Target | None:
@@ -87,7 +123,9 @@ def selected_launch(launcher: Launcher) -> Target | None:
 
 
 def row(launcher: Launcher, target: Target, selected: Target | None = None) -> Row:
-    found = _row(assess(launcher, target)) if target.rung.spec else Row(target, "unmeasured", reason="never probed")
+    found = (
+        _row(assess_exactly(launcher, target)) if target.rung.spec else Row(target, "unmeasured", reason="never probed")
+    )
     return replace(found, selected=target.is_same(selected))
 
 
@@ -102,16 +140,18 @@ def _row(standing: Standing) -> Row:
         blame = decision.audit if standing.state is State.VETOED else decision.record
         reason = blame.failure.message if blame and blame.failure else None
         return Row(target, "failed", record=decision.record, audit=decision.audit, reason=reason)
-    history = standing.launcher.history(target)
+    history = standing.launcher.history(target).of(target.overlay)
     passes = history.passes(trust_reported=False) or history.passes(trust_reported=True)
+    if not passes:
+        return _without_a_pass(standing)
     if all(record.name != target.name for record in passes) and _is_another_names(standing.launcher, target):
         return Row(target, "unmeasured", reason="never probed with this name's args")
-    record = passes[-1] if passes[-1].reported else decision.nearest or passes[-1]
+    record = decision.nearest if decision.nearest and decision.nearest in passes else passes[-1]
     return Row(target, "reported" if record.reported else "stale", record=record, reason=_short(standing.refusal))
 
 
 def _without_a_pass(standing: Standing) -> Row:
-    target, history = standing.target, standing.launcher.history(standing.target)
+    target, history = standing.target, standing.launcher.history(standing.target).of(standing.target.overlay)
     failed = history.last_failure
     if reported := history.passes(trust_reported=True):
         reason = "reported figures count only with trust_reported = true"
@@ -136,4 +176,4 @@ def _short(error: GlmlaunchError | None) -> str | None:
 
 
 def _place(target: Target) -> tuple[int, int, str, str]:
-    return -target.rung.ctx, -target.rung.cpu_layers, str(target.rung), target.name or ""
+    return -target.rung.ctx, -target.rung.cpu_layers, target.label, target.name or ""

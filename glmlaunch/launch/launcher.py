@@ -9,11 +9,12 @@ from pathlib import Path
 from glmlaunch.core import secrets, variables
 from glmlaunch.core.command import Command
 from glmlaunch.core.flags import Flag, Role, Setting
+from glmlaunch.core.overlay import Overlay
 from glmlaunch.core.profile import Profile, parse_host, parse_port
 from glmlaunch.core.selection import Selection
 from glmlaunch.core.setup import Gpu, Setup
 from glmlaunch.core.target import Target
-from glmlaunch.engine.arguments import chosen_flags
+from glmlaunch.engine.arguments import checked_settings, chosen_flags, chosen_variables
 from glmlaunch.engine.build import Build
 from glmlaunch.engine.llamacpp import config
 from glmlaunch.engine.llamacpp.command import build_command, server_environment
@@ -119,7 +120,17 @@ class Launcher:
     def model(self) -> Weights:
         return self._open(str(self.profile.model), "model")
 
+    def variant(self, target: Target, settings: Sequence[Flag] | None = None) -> Target:
+        """`target` with `settings` in its overlay, or else this launcher's flags."""
+        if not (settings := self.flags if settings is None else settings):
+            return target
+        from glmlaunch.engine.overlays import extended
+
+        checked = checked_settings(settings, self.build.table, self.home.environ)
+        return target.with_overlay(extended(target.overlay, checked, target.rung, self.build.table))
+
     def history(self, target: Target) -> History:
+        """With the records of every variant of its rung, any of which can be the same launch."""
         return self.records.history(target.rung)
 
     def prepare(self, target: Target) -> Prepared:
@@ -195,6 +206,9 @@ class Launcher:
         """The glmlaunch command that does `command` for this very launch."""
         binary = ["--binary", self.other_binary] if self.other_binary and command == "probe" else []
         flags = [word for flag in self.flags for word in secrets.shown_flag(flag, BY_NAME).words]
+        if target.overlay not in self.history(target).overlays:
+            # A tag can be typed only once a record has it.
+            flags, target = flags or target.overlay.words, target.with_overlay(Overlay())
         extra = ["--", *flags] if flags else []
         return self.home.command_line(command, self.profile.name, target.typed, *options, *binary, *extra)
 
@@ -212,6 +226,7 @@ class Launcher:
     def _prepare(self, target: Target) -> Prepared:
         table = self.build.table
         flags = chosen_flags(self.profile, target, self.flags, table, self.home.environ)
+        varied = chosen_variables(target, self.flags, table)
         profile = replace(self.profile, wrapper=inputs.find_wrapper(self.profile.wrapper, self.home, self.env))
         named = Command((), self.binary, tuple(flags), self.env, table).value(Setting.DEVICE)
         if named not in self._gpus:
@@ -224,7 +239,7 @@ class Launcher:
             binary=self.binary,
             table=table,
             devices=[gpu.device for gpu in gpus],
-            env=self.env,
+            env=self.env | varied,
         )
         weights = self._weights_of(command, target)
         inputs.require_paths(command)
@@ -237,7 +252,7 @@ class Launcher:
             wrapper=command.wrapper,
             scripts=inputs.script_hashes(command, self.home),
             flags=tuple(flag.words for flag in recorded.flags),
-            env={name: value for name, value in command.env.items() if name in self.profile.env},
+            env={name: value for name, value in command.env.items() if name in self.profile.env or name in varied},
             system=self._system(gpus),
             build=self.build.files(),
             weights=tuple(file for each in weights for file in each.files),

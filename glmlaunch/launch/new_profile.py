@@ -56,6 +56,8 @@ def init_profile(home: Home, name: str, binary: str, model: str, flags: Sequence
         raise BadInput(error.message, "Check --binary and --model.", kind=ErrorKind.ABSENT) from None
     rest = []
     for flag in flags:
+        if flag.is_variable:
+            raise BadInput(f"{flag.name} is a variable.", "Set it under [env] once the profile is written.")
         if flag.name in table.names(Setting.HOST) and len(flag.values) == 1:
             draft = replace(draft, host=escape(flag.values[0]))
         elif flag.name in table.names(Setting.PORT) and len(flag.values) == 1:

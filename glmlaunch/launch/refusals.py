@@ -26,14 +26,14 @@ def figures(record: Summary) -> str:
 
 def describe_failure(record: Summary) -> str:
     how = "is reported to fail" if record.reported else f"failed its {record.kind} {record.id}"
-    return f"{record.rung} {how}: {record.failure.message if record.failure else 'no cause recorded'}."
+    return f"{record.label} {how}: {record.failure.message if record.failure else 'no cause recorded'}."
 
 
 def unmeasured(launcher: Launcher, target: Target) -> Refused:
     """No build or model file is opened for this one."""
-    histories = [launcher.records.history(rung) for rung in launcher.records.rungs(target.rung)]
+    histories = [launcher.records.history(rung).of(target.overlay) for rung in launcher.records.rungs(target.rung)]
     failures = [history.last_failure for history in histories if history.last_failure]
-    asked = f"{target.rung} ({target.why})" if target.why else str(target.rung)
+    asked = f"{target.label} ({target.why})" if target.why else target.label
     lines = [f"{asked} has no passing measurement in {launcher.profile.name}."]
     lines += map(describe_failure, failures)
     lines += [damaged.problem for history in histories for damaged in history.damaged[-3:]]
@@ -71,7 +71,7 @@ def vetoed(launcher: Launcher, target: Target, audit: Summary) -> Refused:
 def changed(launcher: Launcher, target: Target, nearest: Summary, found: Sequence[Difference]) -> GlmlaunchError:
     files = [part for part in ("build", "model") if any(difference.part == part for difference in found)]
     what = f"The {' and the '.join(files)} changed since" if files else "The setup differs from the one in which"
-    lines = [f"{what} {target.rung} was {'reported' if nearest.reported else 'measured'} ({nearest.id}):"]
+    lines = [f"{what} {nearest.label} was {'reported' if nearest.reported else 'measured'} ({nearest.id}):"]
     lines += [f"  {difference}" for difference in found[:_MOST_DIFFERENCES]]
     if len(found) > _MOST_DIFFERENCES:
         lines.append(f"  and {len(found) - _MOST_DIFFERENCES} more")
@@ -118,8 +118,8 @@ def _last_word(launcher: Launcher, rung: Rung) -> Summary | None:
 def _available(launcher: Launcher, neighbours: Sequence[Rung]) -> list[str]:
     records = (_last_word(launcher, rung) for rung in neighbours)
     nearest = list(islice((record for record in records if record and record.passed), _NEIGHBOURS))
-    width = max((len(record.rung) for record in nearest), default=0)
-    rows = [f"  {record.rung:<{width}}  {figures(record)}".rstrip() for record in nearest]
+    width = max((len(record.label) for record in nearest), default=0)
+    rows = [f"  {record.label:<{width}}  {figures(record)}".rstrip() for record in nearest]
     return ["Nearest measured rungs:", *rows] if rows else ["No other rung has passed yet."]
 
 
@@ -128,6 +128,8 @@ def _outlook(launcher: Launcher, asked: Rung, neighbours: Sequence[Rung]) -> lis
     for rung in neighbours[:_OUTLOOK_NEIGHBOURS]:
         lighter, heavier = asked.needs_no_more_than(rung), rung.needs_no_more_than(asked)
         record = _last_word(launcher, rung) if lighter or heavier else None
+        if record and record.overlay:
+            continue
         if record and lighter and record.passed:
             return [f"It is likely to fit: it needs no more than {rung}, which did."]
         if record and heavier and record.failure and record.failure.cause in ALLOCATION_CAUSES:

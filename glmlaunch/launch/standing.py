@@ -9,7 +9,7 @@ from glmlaunch.core.measurement import Summary
 from glmlaunch.core.target import Target
 from glmlaunch.errors import GlmlaunchError
 from glmlaunch.gate.decision import Decision
-from glmlaunch.gate.speed import Contender, fastest, why_fastest
+from glmlaunch.gate.speed import Contender, Goal, fastest, why_fastest
 from glmlaunch.launch import refusals
 from glmlaunch.launch.launcher import Launcher, Prepared
 from glmlaunch.launch.targets import candidates, selected_target
@@ -68,9 +68,17 @@ class Standing:
 
 
 def assess(launcher: Launcher, target: Target) -> Standing:
-    """An open target is assessed as the launch that it means."""
+    """As the launch that it means: open speculation is settled, and a tuned variant can stand in."""
     if target.rung.spec is None:
         return _assess_open(launcher, target)
+    standing = assess_exactly(launcher, target)
+    if standing.state is State.CHANGED and not launcher.variant(target).overlay:
+        return _best_tuned(launcher, target) or standing
+    return standing
+
+
+def assess_exactly(launcher: Launcher, target: Target) -> Standing:
+    """This very launch, whose speculation must be settled."""
     if not launcher.history(target).passes(launcher.profile.trust_reported):
         return Standing(launcher, target, State.NO_PASS)
     try:
@@ -87,6 +95,21 @@ def _state(decision: Decision) -> State:
     if decision.vetoed:
         return State.VETOED
     return State.ADMITTED if decision.record else State.CHANGED
+
+
+def _best_tuned(launcher: Launcher, target: Target) -> Standing | None:
+    """The best admitted variant that `tune` made of a rung, by the goal of the last tune."""
+    history = launcher.history(target)
+    own = [record for record in history.of(target.overlay).records if record.outcome != "interrupted"]
+    if own and own[-1].outcome == "fail":
+        return None
+    goals = {record.variant: record.tuning.goal for record in history.records if record.tuning and record.overlay}
+    standings = (assess_exactly(launcher, target.with_overlay(overlay)) for overlay in goals)
+    admitted = {standing.target: standing for standing in standings if standing.admitted}
+    if not admitted:
+        return None
+    winner = fastest([standing.contender for standing in admitted.values()], Goal(list(goals.values())[-1])).target
+    return replace(admitted[winner], target=winner.because(f"the best of tune's variants of {target.rung}"))
 
 
 def _assess_open(launcher: Launcher, target: Target) -> Standing:

@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
+from glmlaunch.core.overlay import Overlay
 from glmlaunch.core.rung import MTP, PLAIN, Rung, parse_ctx, parse_kv, parse_n_cpu_moe
 from glmlaunch.core.target import Target, parse_target, target_for
-from glmlaunch.errors import BadInput, ErrorKind
+from glmlaunch.errors import BadInput, ErrorKind, Refused, did_you_mean
 from glmlaunch.launch.launcher import Launcher
 from glmlaunch.progress import SILENT, Progress
 
@@ -16,10 +17,24 @@ def resolve(launcher: Launcher, typed: str | Rung | Target | None) -> Target:
     if isinstance(typed, Target):
         return typed
     if typed is not None:
-        return parse_target(launcher.profile, str(typed))
+        return _typed_target(launcher, str(typed))
     if target := selected_target(launcher):
         return target
     raise _nothing_selected(launcher)
+
+
+def _typed_target(launcher: Launcher, typed: str) -> Target:
+    """A tag stands for the overlay that the rung's records have under it."""
+    untagged, at, tag = typed.partition("@")
+    target = parse_target(launcher.profile, untagged)
+    if not at:
+        return target
+    histories = map(launcher.records.history, launcher.records.rungs(target.rung))
+    known = {overlay.tag: overlay for history in histories for overlay in history.overlays if overlay}
+    if overlay := known.get(tag.strip().lower()):
+        return target.with_overlay(overlay)
+    see = launcher.home.command_line("rungs", launcher.profile.name, "--all")
+    raise Refused(f"{target.rung} has no variant @{tag}.", f"{did_you_mean(tag, known)}See them all: {see}")
 
 
 def axis_overrides(launcher: Launcher) -> dict[str, str]:
@@ -37,9 +52,10 @@ def selected_target(launcher: Launcher, *, overridden: bool = True) -> Target | 
         rung = Rung.parse(saved.rung)
         named = profile.rungs.get(saved.name or "")
         name = saved.name if named and named.rung.includes(rung) else None
-        base = target_for(profile, rung, name).because("the choice saved by `use`")
+        overlay = Overlay.from_stored(saved.overlay or ())
+        base = target_for(profile, rung, name).with_overlay(overlay).because("the choice saved by `use`")
     elif profile.default:
-        base = parse_target(profile, profile.default).because("the profile's default")
+        base = _typed_target(launcher, profile.default).because("the profile's default")
     if not overrides:
         return base
     values = {name.rpartition("_")[2]: value for name, value in overrides.items()}
@@ -52,7 +68,11 @@ def selected_target(launcher: Launcher, *, overridden: bool = True) -> Target | 
         rung = Rung(parse_ctx(values["CTX"]), parse_n_cpu_moe(values["NCMOE"]), *parse_kv(values["KV"]))
     except BadInput as error:
         raise BadInput(f"{why}: {error.message}", error.hint) from None
-    return replace(base, why=why) if base and base.needs_name and base.rung.triple == rung else Target(rung, why=why)
+    return (
+        replace(base, why=why)
+        if base and (base.needs_name or base.overlay) and base.rung.triple == rung
+        else Target(rung, why=why)
+    )
 
 
 def _nothing_selected(launcher: Launcher) -> BadInput:
@@ -73,15 +93,23 @@ def candidates(launcher: Launcher, target: Target) -> list[Target]:
     profile = launcher.profile
     named = [n.rung for n in profile.rungs.values() if n.rung.spec is not None and target.rung.includes(n.rung)]
     rungs = named if named and not target.name else launcher.records.rungs(target.rung)
-    return [target_for(profile, rung, target.name).because(target.why) for rung in dict.fromkeys(rungs)]
+    if target.overlay:
+        rungs = [rung for rung in rungs if target.overlay in launcher.records.history(rung).overlays]
+    return [_with_rung(launcher, target, rung) for rung in dict.fromkeys(rungs)]
+
+
+def _with_rung(launcher: Launcher, target: Target, rung: Rung) -> Target:
+    return target_for(launcher.profile, rung, target.name).with_overlay(target.overlay).because(target.why)
 
 
 def measurable(launcher: Launcher, typed: str, progress: Progress = SILENT) -> list[Target]:
     """What there is to measure of what was typed. An open rung is +none and, where model and build support it, +mtp."""
-    target = parse_target(launcher.profile, typed)
+    target = resolve(launcher, typed)
     if target.rung.spec is not None:
-        return [target]
-    plain, with_mtp = (target_for(launcher.profile, target.rung.with_spec(spec), target.name) for spec in (PLAIN, MTP))
+        return [launcher.variant(target)]
+    plain, with_mtp = (
+        launcher.variant(_with_rung(launcher, target, target.rung.with_spec(spec))) for spec in (PLAIN, MTP)
+    )
     if problem := launcher.mtp_problem(with_mtp):
         progress.note(f"Leaving out {with_mtp.rung}: {problem.message}")
         return [plain]

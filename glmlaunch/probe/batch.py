@@ -53,12 +53,16 @@ def jobs_for(
         launcher.loadable(target)
     for outdated in stale_rows(launcher) if stale else ():
         was_quick = bool(outdated.record and outdated.record.quick)
-        jobs.setdefault(outdated.target, replace(options, quick=options.quick or was_quick))
+        tuning = outdated.record.tuning if outdated.record else None
+        jobs.setdefault(outdated.target, replace(options, quick=options.quick or was_quick, tuning=tuning))
     return list(jobs.items())
 
 
 def stale_rows(launcher: Launcher) -> list[Row]:
-    return sorted((row for row in ladder(launcher) if row.status == "stale"), key=lambda row: not row.selected)
+    return sorted(
+        (row for row in ladder(launcher) if row.status == "stale" and not row.beaten_by),
+        key=lambda row: not row.selected,
+    )
 
 
 def probe_all(launcher: Launcher, jobs: Sequence[Job], progress: Progress = SILENT) -> Outcome:
@@ -68,14 +72,14 @@ def probe_all(launcher: Launcher, jobs: Sequence[Job], progress: Progress = SILE
     done: list[tuple[Target, Summary]] = []
     outcome = Outcome()
     for number, (target, options) in enumerate(jobs, start=1):
-        prefix = f"[{number}/{len(jobs)}] {target.rung}" if len(jobs) > 1 else str(target.rung)
+        prefix = f"[{number}/{len(jobs)}] {target.label}" if len(jobs) > 1 else target.label
         try:
             record = probe(launcher, target, options, Prefixed(progress, prefix))
         except GlmlaunchError as error:
             if error.kind == ErrorKind.DISK_FULL or (number == len(jobs) and not done and not outcome.skipped):
                 raise
             outcome.skipped.append(error)
-            progress.warn(f"Skipped {target.rung}: {error.message} {error.hint}")
+            progress.warn(f"Skipped {target.label}: {error.message} {error.hint}")
         else:
             done.append((target, record))
             progress.note(f"{prefix}: {'passed' if record.passed else 'did not pass'}")

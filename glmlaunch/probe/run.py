@@ -3,9 +3,10 @@
 from dataclasses import dataclass, replace
 
 from glmlaunch.core.flags import Setting
-from glmlaunch.core.measurement import Failure, Memory, Speed, Summary
+from glmlaunch.core.measurement import Failure, Memory, Speed, Summary, Tuning
 from glmlaunch.core.stats import median
 from glmlaunch.core.target import Target
+from glmlaunch.engine.llamacpp.expert_memory import not_applied
 from glmlaunch.engine.llamacpp.log import SLOW_ATTENTION
 from glmlaunch.errors import RunFailed
 from glmlaunch.gate.decision import highest_peaks
@@ -38,6 +39,7 @@ class Options:
     deep: bool = False
     anyway: bool = False
     timeout_s: float = DEFAULT_TIMEOUT_S
+    tuning: Tuning | None = None
 
     def schedule(self, prepared: Prepared) -> Schedule:
         rung = prepared.target.rung
@@ -61,15 +63,17 @@ def probe(launcher: Launcher, target: Target, options: Options, progress: Progre
     try:
         with session.running(pace.loading) as client:
             _require_gpu_use(prepared, session.memory())
+            if problem := not_applied(prepared.command, target.overlay, session.server.log):
+                raise ServerFailed(Failure(cause="not-applied", message=problem))
             workload.run(client)
         failure = _missing_drafts(target, workload)
     except ServerFailed as error:
         failure = error.failure
     warnings = [*session.monitor.warnings(), *([] if failure else _warnings(prepared, workload, session))]
     for warning in warnings:
-        progress.warn(f"{target.rung}: {warning}")
+        progress.warn(f"{target.label}: {warning}")
     memory = with_projection(session.memory(), forecast)
-    findings = Findings(failure, workload.coverage, workload.samples, warnings, memory, options.quick)
+    findings = Findings(failure, workload.coverage, workload.samples, warnings, memory, options.quick, options.tuning)
     return launcher.records.add(session.measurement("probe", findings), session.server.log)
 
 

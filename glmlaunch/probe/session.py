@@ -9,10 +9,22 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
 from glmlaunch.core.flags import Setting
-from glmlaunch.core.measurement import Audit, Coverage, Failure, Invocation, Kind, Measurement, Memory, Outcome, Sample
+from glmlaunch.core.measurement import (
+    Audit,
+    Coverage,
+    Failure,
+    Invocation,
+    Kind,
+    Measurement,
+    Memory,
+    Outcome,
+    Sample,
+    Tuning,
+)
 from glmlaunch.engine.build import Build, is_own_library
 from glmlaunch.engine.client import Client, RequestFailed
 from glmlaunch.engine.llamacpp import log as server_log
+from glmlaunch.engine.llamacpp.expert_memory import cache_hit_rate
 from glmlaunch.engine.server import ChildServer, private
 from glmlaunch.errors import BadInput, ErrorKind, NotNow, RunFailed
 from glmlaunch.host import processes
@@ -41,6 +53,7 @@ class Findings:
     warnings: Sequence[str] = ()
     memory: Memory | None = None
     quick: bool = False
+    tuning: Tuning | None = None
     audit: Audit | None = None
     abandoned: bool = False
 
@@ -92,6 +105,9 @@ class Session:
             kind=kind,
             rung=str(self.prepared.target.rung),
             name=self.prepared.target.name,
+            overlay=self.prepared.target.overlay.stored or None,
+            tuning=findings.tuning,
+            cache_hit_rate=cache_hit_rate(self.server.log),
             time=datetime.now(UTC).replace(microsecond=0),
             outcome=findings.outcome,
             failure=findings.failure,

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from glmlaunch.engine.overlays import short
 from glmlaunch.launch.ladder import Row
 from glmlaunch.report.facts import Facts
 from glmlaunch.version import __version__
@@ -66,7 +67,7 @@ def sections(facts: Facts) -> list[Section]:
 
 
 def label(row: Row) -> str:
-    return str(row.target) if row.target.needs_name else str(row.rung)
+    return str(row.target) if row.target.needs_name else row.target.label
 
 
 def standing(row: Row) -> str:
@@ -114,7 +115,7 @@ def _ladder_rows(facts: Facts) -> Iterator[list[str]]:
         from_log = bool(memory and any(device.source == "log" for device in memory.devices))
         vram = " + ".join(_number(device.vram_mib) or "?" for device in memory.devices) if memory else ""
         yield [
-            str(row.rung),
+            f"{row.target.label} {short(row.target.overlay)}".strip(),
             row.target.name or "",
             standing(row) + (", selected" if row.selected else ""),
             "" if vram == "?" else ("\u2265 " if from_log else "") + vram,

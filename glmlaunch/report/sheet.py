@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import shlex
 
 from glmlaunch.launch.ladder import Row
 from glmlaunch.report.facts import Facts
@@ -16,7 +17,7 @@ COLUMNS = (
     "profile", "rung", "name", "status", "admitted", "selected", "ctx", "n_cpu_moe", "cache_type_k", "cache_type_v",
     "speculation", "vram_mib", "vram_total_mib", "vram_source", "ram_mib", "decode_tps", "decode_min_tps",
     "decode_max_tps", "prefill_tps", "acceptance", "deepest_timed", "decode_deepest_tps", "load_s", "audit", "failure",
-    "reason", "method", "prompt_tokens", "slots", "measurement", *_SETUP_COLUMNS,
+    "reason", "method", "prompt_tokens", "slots", "measurement", *_SETUP_COLUMNS, "target", "args",
 )  # fmt: skip
 # A spreadsheet runs a cell that starts with one of these, and in many locales a ; starts a cell too.
 _BEFORE_A_FORMULA = re.compile(r'(?:^|(?<=;))(?=[\s"]*[-=+@\uff1d\uff0b\uff0d\uff20])')
@@ -48,6 +49,7 @@ def _values(facts: Facts, row: Row) -> dict[str, object]:
     shared = {column: value for column, value in row.to_json().items() if column in COLUMNS}
     values: dict[str, object] = shared | {
         "profile": facts.profile,
+        "args": shlex.join(row.target.overlay.words),
         "ctx": rung.ctx,
         "n_cpu_moe": rung.n_cpu_moe,
         "cache_type_k": rung.cache_type_k,

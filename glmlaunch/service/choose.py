@@ -4,8 +4,9 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from glmlaunch.core.target import Target
+from glmlaunch.engine.overlays import keeps_output
 from glmlaunch.errors import ErrorKind, Refused
-from glmlaunch.gate.speed import fastest, why_fastest
+from glmlaunch.gate.speed import Goal, fastest, why_fastest
 from glmlaunch.host import machine
 from glmlaunch.launch.ladder import Row, ladder
 from glmlaunch.launch.launcher import Launcher
@@ -21,6 +22,7 @@ class Wish:
     longest: bool = False
     min_ctx: int | None = None
     headroom_mib: int | None = None
+    goal: Goal = Goal.CHAT
 
     @property
     def limits(self) -> str:
@@ -53,8 +55,8 @@ def choose(launcher: Launcher, wish: Wish, leaving: Collection[int] = ()) -> Tar
         if longest > second:
             return contenders[0].target.because(f"the longest {among}: {longest:,} tokens against {second:,}")
         among = f"at the longest context {among}"
-    winner = fastest(contenders)
-    return winner.target.because(f"the fastest {among}: {why_fastest(winner, contenders)}")
+    winner = fastest(contenders, wish.goal)
+    return winner.target.because(f"the fastest {among}: {why_fastest(winner, contenders, wish.goal)}")
 
 
 def admitted_rows(launcher: Launcher) -> list[Row]:
@@ -73,6 +75,8 @@ def admitted_rows(launcher: Launcher) -> list[Row]:
 
 
 def _fault(launcher: Launcher, row: Row, wish: Wish, leaving: Collection[int]) -> str | None:
+    if not keeps_output(row.target.overlay, launcher.build.table):
+        return "its settings could change the model's output, so it is chosen only by name"
     if wish.min_ctx and row.rung.ctx < wish.min_ctx:
         return f"its context is {row.rung.ctx:,}"
     if wish.headroom_mib is None:

@@ -8,7 +8,7 @@ from glmlaunch.errors import BadInput, ErrorKind, GlmlaunchError, RunFailed
 from glmlaunch.host.lock import measuring_lock
 from glmlaunch.launch.admission import Launch, admit
 from glmlaunch.launch.launcher import Launcher
-from glmlaunch.launch.standing import assess
+from glmlaunch.launch.standing import assess, assess_exactly
 from glmlaunch.launch.targets import selected_target
 from glmlaunch.probe.batch import probe_all
 from glmlaunch.probe.run import Options
@@ -36,11 +36,11 @@ def update(switch: Switch, options: Options, *, stop_unit: bool = False) -> Laun
             f"{switch.profile} is not pinned.", f"Pin its measured build first: {line}", kind=ErrorKind.NOT_PINNED
         )
     target = _selected(current)
-    if assess(source, target).admitted:
-        switch.progress.note(f"{target.rung} has already passed on {source.binary}.")
+    if assess_exactly(source, target).admitted:
+        switch.progress.note(f"{target.label} has already passed on {source.binary}.")
         return _move_to(switch, source, target)
     source.loadable(target)
-    passes = current.history(target).passes(trust_reported=False)
+    passes = current.history(target).of(target.overlay).passes(trust_reported=False)
     options = replace(options, quick=options.quick or bool(passes and passes[-1].quick))
     with measuring_lock(switch.home.environ):
         if not stop_unit:
@@ -76,7 +76,7 @@ def _source(switch: Switch) -> Launcher:
         switch.seen_home,
         switch.profile,
         binary=switch.launcher().profile.binary,
-        selection=Selection(rung=saved.rung, name=saved.name),
+        selection=Selection(**saved.with_build(None).model_dump()),
     )
 
 
@@ -105,7 +105,7 @@ def _probe_and_move(switch: Switch, source: Launcher, target: Target, options: O
         (row,) = probe_all(source, [(target, options)], switch.progress).rows
     if row.record and not row.record.passed:
         raise RunFailed(
-            f"{target.rung} failed on {source.binary}: {row.reason}. The pin stays where it was.",
+            f"{target.label} failed on {source.binary}: {row.reason}. The pin stays where it was.",
             f"Its log: {source.records.path(target.rung, row.record.id, '.log')}",
         )
     return _move_to(switch, source, target)

@@ -6,7 +6,9 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from glmlaunch.core import variables
 from glmlaunch.core.flags import Setting
+from glmlaunch.core.overlay import Overlay
 from glmlaunch.core.target import Target, targets_for
 from glmlaunch.engine.build import is_own_library
 from glmlaunch.engine.llamacpp.flags import BY_NAME
@@ -27,25 +29,40 @@ class Change:
 
 
 def running_target(launcher: Launcher, server: Server) -> Target | None:
-    """Where several names share the rung, its flags tell which one runs."""
+    """Where names or variants share the rung, the server's flags and variables tell which one runs."""
     rung = server.rung
     if rung is None:
         return None
-    targets = targets_for(launcher.profile, rung)
+    named = targets_for(launcher.profile, rung)
+    overlays = [
+        Overlay(),
+        *launcher.records.history(rung).overlays,
+        Overlay.from_stored(launcher.selection.overlay or ()),
+    ]
+    targets = [target.with_overlay(overlay) for overlay in dict.fromkeys(overlays) for target in named]
     if len(targets) == 1:
         return targets[0]
-    with contextlib.suppress(GlmlaunchError):
-        for target in targets:
-            if _flags(launcher.prepare(target).command.argv) == _flags(list(server.argv)):
-                return target
-    return Target(rung)
+    matching = [target for target in targets if _runs(launcher, target, server)]
+    # An overlay that only repeats the profile is the same launch as the rung.
+    chosen = [target for target in matching if target.overlay.tag == (launcher.selection.tag or "")]
+    return next(iter(chosen or matching), named[0] if len(named) == 1 else Target(rung))
+
+
+def _runs(launcher: Launcher, target: Target, server: Server) -> bool:
+    try:
+        command = launcher.prepare(target).command
+    except GlmlaunchError:
+        return False
+    varied = {name: value for name, value in server.environ.items() if variables.can_vary(name)}
+    same_variables = not server.environ or varied == {k: v for k, v in command.env.items() if variables.can_vary(k)}
+    return same_variables and _flags(command.argv) == _flags(list(server.argv))
 
 
 def _flags(argv: list[str]) -> list[str]:
-    """Without the program, and without the key file, whose path only the unit knows."""
-    model, key_file = BY_NAME.spelling(Setting.MODEL), BY_NAME.spelling(Setting.API_KEY_FILE)
+    """Without the program, the address, and the key file, whose path only the unit knows."""
+    model, *local = map(BY_NAME.spelling, (Setting.MODEL, Setting.API_KEY_FILE, Setting.HOST, Setting.PORT))
     words = argv[argv.index(model) :] if model in argv else argv
-    key = {index + offset for index, word in enumerate(words) if word == key_file for offset in (0, 1)}
+    key = {index + offset for index, word in enumerate(words) if word in local for offset in (0, 1)}
     return [word for index, word in enumerate(words) if index not in key]
 
 

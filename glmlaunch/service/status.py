@@ -75,6 +75,8 @@ class Status:
             "health": running and running.health,
             "rung": target and str(target.rung),
             "name": target and target.name,
+            "target": target and target.typed,
+            "args": target and target.overlay.words,
             "build": running and running.build,
             "vram_mib": running and running.vram_mib,
             "peak_vram_mib": record.memory.vram_mib if record and record.memory.devices else None,
@@ -88,9 +90,22 @@ class Status:
     def _restart_json(self) -> dict[str, Any]:
         verdict = self.restart
         if isinstance(verdict, Launch):
-            found = {"rung": str(verdict.rung), "exit": 0, "reason": None, "hint": None, "warnings": verdict.warnings}
+            found = {
+                "rung": str(verdict.rung),
+                "target": verdict.target.typed,
+                "exit": 0,
+                "reason": None,
+                "hint": None,
+                "warnings": verdict.warnings,
+            }
         else:
-            found = {"rung": None, "exit": verdict.exit_code, "reason": verdict.message, "hint": verdict.hint}
+            found = {
+                "rung": None,
+                "target": None,
+                "exit": verdict.exit_code,
+                "reason": verdict.message,
+                "hint": verdict.hint,
+            }
         return {"admitted": isinstance(verdict, Launch), "build": self.pinned, "warnings": [], **found}
 
 
@@ -132,7 +147,7 @@ def _running(home: Home, launcher: Launcher | None, server: Server) -> Running:
 
 def _measured(launcher: Launcher, target: Target) -> Summary | None:
     """The record that admits the rung now, or else its last pass, since the files may have changed."""
-    passes = launcher.history(target).passes(trust_reported=True)
+    passes = launcher.history(target).of(target.overlay).passes(trust_reported=True)
     with contextlib.suppress(GlmlaunchError):
         if passes and (record := launcher.decide(target).record) and record.passed:
             return record

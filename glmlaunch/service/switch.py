@@ -1,8 +1,10 @@
 """Save a choice, and restart on it in a way that can't leave the operator without a server."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from glmlaunch.core.flags import Flag
 from glmlaunch.core.selection import Choice, Selection
 from glmlaunch.core.target import Target
 from glmlaunch.errors import BadInput, ErrorKind, GlmlaunchError, RollbackFailed, RolledBack
@@ -81,11 +83,14 @@ class Switch:
                 f"{unit} would override the choice: {settings}.", "Remove that first.", kind=ErrorKind.OVERRIDDEN
             )
 
-    def to(self, typed: str | Target) -> Launch:
-        """Choose a rung, and keep the pin."""
+    def to(self, typed: str | Target, flags: Sequence[Flag] = ()) -> Launch:
+        """Choose a rung, or with `flags` a variant of it, and keep the pin."""
         launcher = self.launcher()
-        launch = self._admitted(launcher, resolve(launcher, typed))
-        choice = Choice(rung=str(launch.rung), name=launch.target.name, build=launcher.selection.build)
+        target = resolve(launcher, typed)
+        if flags:
+            target = admit(Launcher(self.seen_home, self.profile, flags=flags), target, strict=False).target
+        launch = self._admitted(launcher, target)
+        choice = Choice.of(launch.target, launcher.selection.build)
         return self._apply(launcher.selection.then(choice), launch)
 
     def back(self) -> Launch:
@@ -141,8 +146,10 @@ class Switch:
                 raise
             failure = None
             if problem:
-                self.progress.warn(f"{launch.rung} did not come up: {problem}")
-                failure = self._roll_back(service, way_back, f"{self.profile} {launch.rung} did not come up: {problem}")
+                self.progress.warn(f"{launch.target.label} did not come up: {problem}")
+                failure = self._roll_back(
+                    service, way_back, f"{self.profile} {launch.target.label} did not come up: {problem}"
+                )
             guardian.dismiss()
         if failure:
             raise failure
@@ -159,11 +166,11 @@ class Switch:
         if server is None or target is None:
             return saved
         build = server.pinned_build(self.home.path / "builds")
-        running = Choice(rung=str(target.rung), name=target.name, build=build)
+        running = Choice.of(target, build)
         if assess(self.launcher(saved.then(running)), target).refusal:
             self.progress.warn(f"The running {target.rung} is no longer admitted, so there is no way back to it.")
             return saved
-        is_saved = (saved.rung, saved.build) == (running.rung, build) and not target.needs_name
+        is_saved = (saved.rung, saved.tag, saved.build) == (running.rung, running.tag, build) and not target.needs_name
         return saved if is_saved else saved.then(running)
 
     def _start(self, service: Service, load_s: float | None = None) -> str | None:
@@ -172,8 +179,9 @@ class Switch:
 
     def _wrong_rung(self, service: Service, launch: Launch) -> str | None:
         server = service.now().server
-        if server and server.rung and server.rung != launch.rung:
-            return f"the unit started {server.rung} instead, so something in it overrides the choice"
+        running = running_target(self.launcher(), server) if server else None
+        if running and running.rung != launch.rung:
+            return f"the unit started {running.label} instead, so something in it overrides the choice"
         return None
 
     def _before(self, service: Service) -> list[Service]:

@@ -32,7 +32,7 @@ def add_again(box):
         (lambda text: "", "damaged"),
         (lambda text: "\0" * 100, "not valid TOML"),
         (lambda text: f"<<<<<<< HEAD\n{text}", "not valid TOML"),
-        (lambda text: text.replace("format = 1", "format = 2"), "newer than this glmlaunch"),
+        (lambda text: text.replace("format = 1", "format = 3"), "newer than this glmlaunch"),
     ],
     ids=["cut", "edited", "empty", "zeros", "conflict", "newer"],
 )

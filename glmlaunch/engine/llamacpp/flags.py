@@ -34,7 +34,33 @@ _SPELLINGS: dict[str, str] = {
     Setting.OVERRIDE_TENSOR: "--override-tensor",
     Setting.LOAD_MODE: "--load-mode",
     Setting.LOCK_MEMORY: "--mlock",
+    Setting.THREADS: "--threads",
+    Setting.BATCH_THREADS: "--threads-batch",
+    Setting.EXPERT_CACHE: "--moe-cache-mib",
+    Setting.EXPERT_CACHE_CPU_SHARE: "--moe-cache-cpu-share",
+    Setting.DRAFT_THRESHOLD: "--spec-draft-p-min",
+    Setting.DRAFT_K_TYPE: "--spec-draft-type-k",
+    Setting.DRAFT_V_TYPE: "--spec-draft-type-v",
+    Setting.FIT_HEADROOM: "--fit-target",
+    Setting.SPLIT_MODE: "--split-mode",
+    Setting.MAIN_GPU: "--main-gpu",
+    Setting.IDLE_SLEEP: "--sleep-idle-seconds",
+    Setting.METRICS: "--metrics",
+    Setting.NO_SLOTS_ROUTE: "--no-slots",
+    Setting.PRIORITY: "--prio",
+    Setting.CHECKPOINTS: "--ctx-checkpoints",
+    Setting.EMBEDDINGS: "--embeddings",
+    Setting.RERANKING: "--reranking",
+    Setting.POOLING: "--pooling",
 }
+
+# How a variant's settings are shown in a table.
+SHORT_NAMES = {
+    "--ubatch-size": "ub", "--batch-size": "b", "--threads": "t", "--threads-batch": "tb", "--load-mode": "lm",
+    "--moe-cache-mib": "cache", "--moe-cache-cpu-share": "share", "--spec-draft-p-min": "p-min", "--gpu-layers": "ngl",
+    "--spec-draft-type-k": "ctkd", "--spec-draft-type-v": "ctvd", "--override-tensor": "ot", "--tensor-split": "ts",
+    "--flash-attn": "fa", "GGML_OP_OFFLOAD_MIN_BATCH": "offload",
+}  # fmt: skip
 
 # What replaced the flags that newer builds reject.
 REPLACEMENTS = {
@@ -142,6 +168,18 @@ _ROLES: dict[Role, Iterable[str]] = {
     Role.LOG: _LOG,
     Role.CONSTRAINT: _CONSTRAINT,
     Role.STRETCHES: ["--override-kv", "--rope-scale", "--rope-freq-scale"],
+    Role.SPEED_ONLY: """--threads --threads-batch --threads-draft --threads-batch-draft --cpu-mask --cpu-range
+        --cpu-strict --cpu-mask-batch --cpu-range-batch --cpu-strict-batch --prio --prio-batch --poll --poll-batch
+        --numa --batch-size --ubatch-size --flash-attn --load-mode --lazy-mode --mmap --no-mmap --mlock --direct-io
+        --no-direct-io --repack --no-repack --no-host --device --n-gpu-layers --override-tensor --tensor-split
+        --split-mode --main-gpu --n-cpu-ffn --moe-cache-mib --moe-cache-cpu-share --op-offload --no-op-offload
+        --kv-offload --no-kv-offload --swa-full --cache-ram --ctx-checkpoints --warmup --no-warmup --parallel
+        --kv-unified --no-kv-unified --spec-draft-p-min --spec-draft-n-min --spec-draft-n-ubatch --spec-draft-type-k
+        --spec-draft-type-v --device-draft --n-gpu-layers-draft --model-draft --spec-ngram-simple-size-n
+        --spec-ngram-simple-size-m --spec-ngram-mod-n-min --spec-ngram-mod-n-max --spec-ngram-mod-n-match""".split(),
+    Role.CHANGES_MODEL: """--rope-scaling --rope-scale --rope-freq-base --rope-freq-scale --yarn-orig-ctx
+        --yarn-ext-factor --yarn-attn-factor --yarn-beta-slow --yarn-beta-fast --override-kv --lora --lora-scaled
+        --lora-init-without-apply --control-vector --control-vector-scaled --control-vector-layer-range""".split(),
     Role.WEIGHTS: _WEIGHT,
     Role.INPUT_FILE: """--chat-template-file --grammar-file --json-schema-file --mcp-servers-config --api-key-file
         --ssl-key-file --ssl-cert-file --webui-config-file --ui-config-file --lookup-cache-static""".split(),

@@ -1,0 +1,43 @@
+"""What the log says of the experts in host memory: whether they are pinned and cached, and the cache's hit rate."""
+
+import re
+
+from glmlaunch.core.command import Command
+from glmlaunch.core.flags import Setting
+from glmlaunch.core.overlay import Overlay
+
+# The load mode that copies the host's experts into memory which the GPU can read directly.
+PINNED = "none"
+
+_CACHE_SIZE = re.compile(r"(\S+) MoE cache size = +([\d.]+) MiB")
+_CACHE_LEFT_OUT = re.compile(
+    r"no layer has all of its experts in host memory|MoE cache budget is too small for \d+ layers"
+)
+_HITS = re.compile(r"llama_moe_cache: [^\n]*?hits = (\d+), misses = (\d+)")
+_HOST_WEIGHTS = re.compile(r"(CPU|\w+_Host) +model buffer size = *([\d.]+) MiB")
+_PINNING_BACK_ENDS = ("CUDA", "ROCm", "Vulkan", "SYCL")
+
+
+def cache_hit_rate(log: str) -> float | None:
+    """The server logs it at a clean exit."""
+    counts = [(int(hits), int(misses)) for hits, misses in _HITS.findall(log)]
+    asked = sum(map(sum, counts))
+    return round(sum(hits for hits, _ in counts) / asked, 4) if asked else None
+
+
+def not_applied(command: Command, overlay: Overlay, log: str) -> str | None:
+    """Why a loaded server is not the variant: it goes on in silence without the cache, or without pinning."""
+    varied = {command.table.canonical(setting.name) for setting in overlay.settings}
+    if command.table.canonical(Setting.EXPERT_CACHE) in varied and command.number(Setting.EXPERT_CACHE, 0):
+        if left_out := _CACHE_LEFT_OUT.search(log):
+            return f"the server ran without its expert cache: {left_out[0]}"
+        if not _CACHE_SIZE.search(log):
+            return "the server made no expert cache"
+    can_pin = (command.value(Setting.DEVICE) or "").startswith(_PINNING_BACK_ENDS)
+    if can_pin and command.table.canonical(Setting.LOAD_MODE) in varied and command.value(Setting.LOAD_MODE) == PINNED:
+        sizes = _HOST_WEIGHTS.findall(log)
+        pageable = sum(float(size) for kind, size in sizes if kind == "CPU")
+        pinned = sum(float(size) for kind, size in sizes if kind != "CPU")
+        if pageable > pinned:
+            return "the experts in host memory were not pinned"
+    return None
