@@ -30,6 +30,7 @@ class Contender:
     target: Target
     record: Summary
     window: int = AGENT_TURN_TOKENS
+    passes: tuple[Summary, ...] = ()
 
     @property
     def rung(self) -> Rung:

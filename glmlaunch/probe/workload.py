@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from glmlaunch.core.command import Command
 from glmlaunch.core.flags import Setting
-from glmlaunch.core.measurement import Coverage, Sample
+from glmlaunch.core.measurement import Coverage, Sample, Tuning
 from glmlaunch.core.rung import Rung
 from glmlaunch.engine.client import GREEDY, Client, Completion, RequestFailed
 from glmlaunch.probe import prompts
@@ -46,7 +46,16 @@ class Schedule:
     image: bool
 
     @classmethod
-    def of(cls, command: Command, rung: Rung, *, quick: bool, tokens: int, rounds: int | None = None) -> "Schedule":
+    def of(
+        cls,
+        command: Command,
+        rung: Rung,
+        *,
+        quick: bool,
+        tokens: int,
+        rounds: int | None = None,
+        tuning: Tuning | None = None,
+    ) -> "Schedule":
         window, slots = command.window, command.slots
         share = min(window, rung.ctx // slots)
         batch = max(command.number(Setting.BATCH, DEFAULT_BATCH), 1)

@@ -127,7 +127,7 @@ class Search:
             command = frontier.launcher.prepare(target).command if record else None
             # A pasted name gives the rung another cell's --ubatch-size.
             if record and command and not (cell.ubatch is None and self._is_other_ubatch(command)):
-                found.append(Tuned(target, record, command.window, cell.ubatch))
+                found.append(Tuned(target, record, command.window, ubatch=cell.ubatch))
         return found
 
     def _is_other_ubatch(self, command: Command) -> bool:
