@@ -99,15 +99,19 @@ class Speed(Model):
     acceptance: float | None = None
     by_prompt: dict[str, list[float]] = {}
     by_depth: dict[int, list[float]] = {}
+    short_prompt_ms: dict[int, float] = {}
 
     @classmethod
     def of(cls, samples: Iterable[Sample]) -> "Speed":
         by_prompt: dict[str, list[float]] = {}
         by_depth: dict[int, list[float]] = {}
+        short_prompt_ms: dict[int, float] = {}
         prefills, drafted, accepted = [], 0, 0
         for sample in samples:
             if sample.workload == "prefill" and sample.prefill_tps:
                 prefills.append(sample.prefill_tps)
+            elif sample.workload == "short-prompt":
+                short_prompt_ms[sample.depth] = sample.prompt_ms
             elif sample.workload == "depth" and sample.decode_tps:
                 by_depth.setdefault(sample.depth, []).append(sample.decode_tps)
             elif sample.workload in PROMPT_KINDS and sample.decode_tps:
@@ -119,6 +123,7 @@ class Speed(Model):
             acceptance=accepted / drafted if drafted else None,
             by_prompt=by_prompt,
             by_depth=by_depth,
+            short_prompt_ms=short_prompt_ms,
         )
 
     @property

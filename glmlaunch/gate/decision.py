@@ -49,7 +49,7 @@ class Decision:
     """What the records say of one setup.
 
     With no `record`, none matches this setup, and `differences` are those from the `nearest` pass.
-    `need_mib` is the highest peak on each device that any pass with this setup has seen.
+    `need_mib` is the highest peak on each device that any pass with this setup has seen, and `passes` are those.
     """
 
     record: Summary | None = None
@@ -57,6 +57,7 @@ class Decision:
     need_mib: tuple[int, ...] = ()
     nearest: Summary | None = None
     differences: tuple[Difference, ...] = ()
+    passes: tuple[Summary, ...] = ()
 
     @property
     def vetoed(self) -> bool:
@@ -84,7 +85,8 @@ def decide(history: History, setup: Setup, table: FlagTable, *, trust_reported: 
         probes = [record for record in matching if record.kind == "probe" and record.reported == reported]
         record = _deciding_probe(probes)
         if record and (not record.passed or record.id in usable):
-            return Decision(record, audit, highest_peaks([probe for probe in probes if probe.passed]))
+            passed = tuple(probe for probe in probes if probe.passed)
+            return Decision(record, audit, highest_peaks(passed), passes=passed)
     if not passes:
         return Decision(audit=audit)
     nearest = min(reversed(passes), key=lambda record: _distance(differing(record)))

@@ -50,7 +50,7 @@ class Standing:
 
     @property
     def contender(self) -> Contender:
-        return Contender(self.target, self.record, self.prepared.command.window)
+        return Contender(self.target, self.record, self.prepared.command.window, self.decision.passes)
 
     @cached_property
     def refusal(self) -> GlmlaunchError | None:
