@@ -4,13 +4,16 @@ DEV_CACHE := $(or $(GLMLAUNCH_DEV_CACHE),$(or $(XDG_CACHE_HOME),$(HOME)/.cache)/
 IK := $(DEV_CACHE)/ik-2026-04
 LLAMA := $(DEV_CACHE)/llama-f5e6915c2
 
-.PHONY: demo test lint llama ik test-install test-systemd bench docs
+.PHONY: demo test test-slow lint llama ik test-install test-systemd bench docs
 
 demo: .venv/.demo
 	$(BIN)/glmlaunch demo
 
 test: .venv/.dev
-	$(BIN)/pytest -n auto --maxprocesses 4
+	$(BIN)/pytest -n auto --maxprocesses 4 -m "not slow"
+
+test-slow: .venv/.dev llama ik
+	$(BIN)/pytest -n auto --maxprocesses 4 -m slow
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
