@@ -41,7 +41,9 @@ def import_(
         list[str] | None, typer.Option(metavar="NAME", help="Of several launches, take this one. Repeatable.")
     ] = None,
     binary: Annotated[str | None, typer.Option(metavar="B", help="llama-server on this machine.")] = None,
-    model: Annotated[str | None, typer.Option(metavar="M", help="The GGUF file on this machine.")] = None,
+    model: Annotated[
+        str | None, typer.Option(metavar="M", help="A GGUF file, or ORG/REPO[:QUANT] on Hugging Face.")
+    ] = None,
     settings: Annotated[
         list[str] | None,
         typer.Option("--set", metavar="NAME=VALUE", help="A value that the file leaves to its run. Repeatable."),
@@ -54,11 +56,13 @@ def import_(
 
     The file is read, never run. Each launch in it gives one profile, and none is ever overwritten.
     """
+    from glmlaunch.cli.progress import showing_progress
     from glmlaunch.importer import Choices, propose, write_profiles
 
     place = Home(home)
     read = _reader(file, pid, _settings(settings or ()), place)
-    plan = propose(place, read, Choices(name, binary, model, only or ()))
+    with showing_progress() as progress:
+        plan = propose(place, read, Choices(name, binary, model, only or (), None if dry_run else progress))
     paths = [] if dry_run else write_profiles(place, plan)
     warnings, filled, left_out = _notes(plan)
     for warning in warnings:

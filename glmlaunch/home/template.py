@@ -84,6 +84,12 @@ def as_args(flags: Sequence[Flag], table: FlagTable) -> dict[str, ArgValue]:
     return {name: repeats[0] if len(repeats) == 1 else repeats for name, repeats in values.items()}
 
 
+def as_path(path: str, environ: Mapping[str, str]) -> str:
+    """An absolute path as a profile value. One below HOME starts with `~`, so that the profile can be shared."""
+    home = environ.get("HOME", "").rstrip("/")
+    return escape(f"~{path.removeprefix(home)}" if home and path.startswith(f"{home}/") else path)
+
+
 def _pair(key: str, value: object) -> str:
     if isinstance(value, list):
         items = ", ".join(_pair("item", item).removeprefix("item = ") for item in value)

@@ -10,7 +10,8 @@ from glmlaunch.engine.llamacpp.flags import OWNED_VARIABLES, REPLACEMENTS, SECRE
 from glmlaunch.home.template import ArgValue
 from glmlaunch.importer.notes import Notes
 from glmlaunch.importer.places import Places
-from glmlaunch.importer.read import HubReference, known_flags
+from glmlaunch.importer.read import known_flags
+from glmlaunch.models.hub import HubReference
 
 _LOADING_FLAGS = ("--mmap", "--no-mmap", "--mlock", "--direct-io", "--no-direct-io")
 _PLACEMENT_FLAGS = ("--n-gpu-layers", "--override-tensor")
@@ -97,7 +98,7 @@ class Translator:
         repo, _, tag = named.partition(":")
         hub = self.places.launch.hub
         reference = HubReference(repo, tag or None, None, hub.cache_env if hub else ())
-        return self.places.downloaded(reference, "Download the draft model, or name its file with -md in the launch.")
+        return self.places.downloaded(reference, "Or name its file with -md in the launch.")
 
     def _renamed(self, flag: Flag) -> Flag:
         """Under a name that this build has for it."""

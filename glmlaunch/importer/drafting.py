@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from glmlaunch.core.flags import Flag, FlagTable
 from glmlaunch.core.names import rung_slug, unused
@@ -14,7 +14,7 @@ from glmlaunch.engine.build import Build
 from glmlaunch.engine.llamacpp.command import build_command
 from glmlaunch.errors import BadInput
 from glmlaunch.home import Home
-from glmlaunch.home.template import ArgValue, Draft, as_args
+from glmlaunch.home.template import ArgValue, Draft, as_args, as_path
 from glmlaunch.importer.arguments import Translator, variables
 from glmlaunch.importer.defaults import ServerDefaults
 from glmlaunch.importer.notes import Notes
@@ -41,11 +41,13 @@ class Located:
 def locate(places: Places, binary: str | None, model: str | None) -> Located:
     """Asks for the binary and the model in one go where both are lacking."""
     found, problems = [], []
-    for find, typed in ((places.binary, binary), (places.model, model)):
+    for find, typed in ((Places.binary, binary), (Places.model, model)):
         try:
-            found.append(find(typed))
+            found.append(find(places, typed))
         except BadInput as error:
             problems.append(error)
+            # Nothing is downloaded for a launch that has no binary.
+            places = replace(places, downloads=None)
     if problems:
         message, hint = " ".join(e.message for e in problems), " ".join(e.hint for e in problems)
         raise BadInput(message, hint, kind=problems[0].kind)
@@ -85,8 +87,8 @@ class Drafter:
             args, default = as_args(flags, self.table), str(self.defaults.rung(launch, flags))
         host = launch.host_address or DEFAULT_HOST
         draft = Draft(
-            binary=escape(located.binary),
-            model=escape(located.model),
+            binary=as_path(located.binary, self.places.home.environ),
+            model=as_path(located.model, self.places.home.environ),
             host=escape(self.places.path(host) if host.endswith(".sock") else host),
             port=self.defaults.port(launch, assigned=self.assigned_port),
             default=default,

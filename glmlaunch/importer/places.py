@@ -14,9 +14,12 @@ from glmlaunch.errors import BadInput, ErrorKind, NotNow
 from glmlaunch.home import Home
 from glmlaunch.host.cache import xdg_folder
 from glmlaunch.importer.notes import Notes
-from glmlaunch.importer.read import FoundLaunch, HubReference, find_in_cache
+from glmlaunch.importer.read import FoundLaunch
 from glmlaunch.launch.new_profile import find_binary
+from glmlaunch.models.download import download
+from glmlaunch.models.hub import HubReference, find_in_cache
 from glmlaunch.models.weights import Weights, open_weights
+from glmlaunch.progress import Progress
 
 NEEDS_BINARY = "Name this machine's llama-server with --binary."
 NEEDS_MODEL = "Name the GGUF file on this machine with --model."
@@ -24,11 +27,15 @@ NEEDS_MODEL = "Name the GGUF file on this machine with --model."
 
 @dataclass(frozen=True)
 class Places:
-    """A path that the file names may be absent, as on a disk that is not mounted. One that was typed may not."""
+    """A path that the file names may be absent, as on a disk that is not mounted. One that was typed may not.
+
+    A model is downloaded only where there are `downloads` to report it to.
+    """
 
     home: Home
     launch: FoundLaunch
     notes: Notes
+    downloads: Progress | None = None
 
     def binary(self, typed: str | None) -> str:
         launch = self.launch
@@ -47,10 +54,12 @@ class Places:
 
     def model(self, typed: str | None) -> str:
         launch = self.launch
+        if typed and (named := HubReference.parse(typed)):
+            return self.downloaded(named, "")
         if typed:
             return _existing(os.path.abspath(os.path.expanduser(typed)), "model", NEEDS_MODEL)
         if launch.hub:
-            return self.downloaded(launch.hub, "Download the model, or name its GGUF file with --model.")
+            return self.downloaded(launch.hub, "Or name its GGUF file with --model.", projector=wants_projector(launch))
         if launch.host_model is None:
             why = f"{launch.model} is inside a container" if launch.model else "It names no local model"
             raise BadInput(
@@ -58,13 +67,17 @@ class Places:
             )
         return self._anchored(launch.host_model, "model", NEEDS_MODEL)
 
-    def downloaded(self, reference: HubReference, hint: str) -> str:
+    def downloaded(self, reference: HubReference, hint: str, *, projector: bool = False) -> str:
         found = find_in_cache(reference, self.home.environ)
+        if found is None and self.downloads:
+            found = download(reference, self.home.environ, self.downloads, projector=projector)
         if found is None:
             raise BadInput(
-                f"{reference} is not in llama.cpp's cache on this machine.", hint, kind=ErrorKind.NEEDS_MODEL
+                f"{reference} is not downloaded yet.",
+                f"An import of this launch alone, without --dry-run, downloads it. {hint}".strip(),
+                kind=ErrorKind.NEEDS_MODEL,
             )
-        self.notes.fill(f"{reference} is {found}, in llama.cpp's cache.")
+        self.notes.fill(f"{reference} is {found}.")
         return str(found)
 
     def projectors(self, model: str) -> list[str]:
@@ -127,6 +140,11 @@ class Places:
                 f"The {what} {path} is relative, and there is no {found}.", hint, kind=ErrorKind(f"needs-{what}")
             )
         return found
+
+
+def wants_projector(launch: FoundLaunch) -> bool:
+    """`-hf` brings the repository's projector along, unless the launch has one or wants none."""
+    return not any(flag.name in ("--mmproj", "--no-mmproj") for flag in launch.flags)
 
 
 def _existing(path: str, what: str, hint: str) -> str:

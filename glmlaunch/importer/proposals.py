@@ -15,6 +15,7 @@ from glmlaunch.importer.drafting import Drafter, locate
 from glmlaunch.importer.notes import Notes
 from glmlaunch.importer.places import Places
 from glmlaunch.importer.read import FoundLaunch, Reading
+from glmlaunch.progress import Progress
 
 # Reads the source, by the given build's flags or else by all known ones.
 Read = Callable[[FlagTable | None], Reading]
@@ -22,12 +23,13 @@ Read = Callable[[FlagTable | None], Reading]
 
 @dataclass(frozen=True)
 class Choices:
-    """What the operator typed. `only` picks among several launches."""
+    """What the operator typed. `only` picks among several launches, and `downloads` allows one to be made."""
 
     name: str | None = None
     binary: str | None = None
     model: str | None = None
     only: Sequence[str] = ()
+    downloads: Progress | None = None
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,9 @@ def propose(home: Home, read: Read, choices: Choices) -> Proposals:
         reading = read(table)
     assigned = reading.format in ("llama-swap", "router")
     launches = _chosen(reading, choices)
+    if len({launch.hub for launch in launches.values()}) > 1:
+        # A llama-swap config can name terabytes.
+        choices = replace(choices, downloads=None)
     return Proposals(reading, [_propose(home, name, launch, choices, assigned) for name, launch in launches.items()])
 
 
@@ -127,7 +132,7 @@ def _common_table(home: Home, launches: dict[str, FoundLaunch], choices: Choices
 
 def _propose(home: Home, name: str, launch: FoundLaunch, choices: Choices, assigned_port: bool) -> Proposal:
     path = home.profile_path(name)
-    places = Places(home, launch, Notes())
+    places = Places(home, launch, Notes(), None if os.path.lexists(path) else choices.downloads)
     proposal = Proposal(name, launch, places.notes)
     try:
         located = locate(places, choices.binary, choices.model)

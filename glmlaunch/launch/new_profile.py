@@ -1,8 +1,9 @@
 """Write a new profile, once it is known to read back and to build a command."""
 
+import contextlib
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,8 +16,10 @@ from glmlaunch.engine.arguments import chosen_flags
 from glmlaunch.engine.llamacpp.flags import BY_NAME
 from glmlaunch.errors import BadInput, ErrorKind, NotNow
 from glmlaunch.home import Home
-from glmlaunch.home.template import Draft, as_args
+from glmlaunch.home.template import Draft, as_args, as_path
 from glmlaunch.launch.launcher import Launcher
+from glmlaunch.models.download import local_model
+from glmlaunch.progress import SILENT, Progress
 
 # With a draft type, so that draft-model flags are kept.
 _ANY_RUNG = Target(Rung(4096, 0, "f16", "f16", MTP))
@@ -39,9 +42,18 @@ def launcher_for(home: Home, name: str, draft: Draft) -> Launcher:
     )
 
 
-def init_profile(home: Home, name: str, binary: str, model: str, flags: Sequence[Flag] = ()) -> tuple[Path, list[str]]:
-    """Returns the profile's path, and what the operator should know about it."""
-    draft = Draft(escape(find_binary(binary, home)), escape(os.path.abspath(os.path.expanduser(model))))
+def init_profile(
+    home: Home, name: str, binary: str, model: str, flags: Sequence[Flag] = (), progress: Progress = SILENT
+) -> tuple[Path, list[str]]:
+    """Returns the profile's path, and what the operator should know about it.
+
+    `model` is a path or `ORG/REPO[:QUANT]`. It is looked at last, so that no mistake comes to light after a download.
+    """
+    if os.path.lexists(path := home.profile_path(name)):
+        raise BadInput(
+            f"{path} exists, and glmlaunch never rewrites a profile.", "Choose another name.", kind=ErrorKind.EXISTS
+        )
+    draft = Draft(as_path(find_binary(binary, home), home.environ), escape(model))
     notes = []
     if folders := home.environ.get("LD_LIBRARY_PATH"):
         try:
@@ -50,11 +62,11 @@ def init_profile(home: Home, name: str, binary: str, model: str, flags: Sequence
             draft = replace(draft, env={"LD_LIBRARY_PATH": escape(folders)})
             notes.append("The binary needs your LD_LIBRARY_PATH, so it is in the profile's [env].")
     launcher = launcher_for(home, name, draft)
-    try:
-        table, _ = launcher.build.table, launcher.model
-    except NotNow as error:
-        raise BadInput(error.message, "Check --binary and --model.", kind=ErrorKind.ABSENT) from None
-    rest = []
+    with _typed("--binary"):
+        table = launcher.build.table
+    # Without an alias, the API's name for the model is its path.
+    aliased = any(flag.name in table.names(Setting.ALIAS) for flag in flags)
+    rest = [] if aliased else [Flag(table.spelling(Setting.ALIAS), (name,))]
     for flag in flags:
         if flag.is_variable:
             raise BadInput(f"{flag.name} is a variable.", "Set it under [env] once the profile is written.")
@@ -66,9 +78,20 @@ def init_profile(home: Home, name: str, binary: str, model: str, flags: Sequence
             rest.append(flag)
     checked = chosen_flags(launcher.profile, _ANY_RUNG, rest, table, home.environ)
     notes += secret_notes(checked, table)
-    draft = replace(draft, args=as_args(checked, table))
-    launcher_for(home, name, draft)
+    model_path = as_path(local_model(model, home.environ, progress), home.environ)
+    draft = replace(draft, model=model_path, args=as_args(checked, table))
+    with _typed("--model"):
+        _ = launcher_for(home, name, draft).model
     return home.create_profile(name, draft.to_toml()), notes
+
+
+@contextlib.contextmanager
+def _typed(option: str) -> Iterator[None]:
+    """A path that was just typed and is absent is a mistake, and no reason to try again later."""
+    try:
+        yield
+    except NotNow as error:
+        raise BadInput(error.message, f"Check {option}.", kind=ErrorKind.ABSENT) from None
 
 
 def secret_notes(flags: Sequence[Flag], table: FlagTable) -> list[str]:

@@ -60,6 +60,14 @@ def open_weights(path: str, role: str, cache: Cache) -> Weights:
     )
 
 
+def shard_names(first: str) -> list[str]:
+    """Every shard that goes with a file, by its name alone."""
+    name = _SHARD_NAME.fullmatch(first)
+    if not name:
+        return [first]
+    return [f"{name[1]}-{number:05}-of-{name[3]}.gguf" for number in range(1, int(name[3]) + 1)] or [first]
+
+
 def _other_shards(path: str, metadata: dict[str, Scalar]) -> list[str]:
     count = metadata.get("split.count", 1)
     if not isinstance(count, int) or count < 2:
@@ -72,7 +80,7 @@ def _other_shards(path: str, metadata: dict[str, Scalar]) -> list[str]:
         raise bad_model(
             path, f"is the first of {count} shards, and its name does not say so", "End it in -00001-of-NNNNN.gguf."
         )
-    return [f"{name[1]}-{number:05}-of-{count:05}.gguf" for number in range(2, count + 1)]
+    return shard_names(path)[1:]
 
 
 def _shard(path: str, role: str, cache: Cache) -> dict[str, Any]:

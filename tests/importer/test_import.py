@@ -165,7 +165,7 @@ def test_relative_paths_start_at_the_file(box, imported, tiny_glm):
 def test_hub_model_is_found_in_the_cache_or_asked_for(box, imported, tiny_glm):
     line = "$S -hf org/tiny-GGUF:Q8_0 -hfd org/tiny-GGUF:Q4_0 --spec-type draft-simple -c 512"
     assert "-hf org/tiny-GGUF:Q8_0" in imported(line, "--dry-run")[0].out
-    assert "--model" in imported(line, code=2)[0].err
+    assert "--model" in imported(line, code=2, env={"HF_HUB_OFFLINE": "1"})[0].err
     repo = box.path / ".cache/huggingface/hub/models--org--tiny-GGUF"
     for folder in ("refs", "snapshots/abc"):
         (repo / folder).mkdir(parents=True)

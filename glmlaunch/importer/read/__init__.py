@@ -2,17 +2,14 @@
 
 from glmlaunch.engine.llamacpp.known import known_flags
 from glmlaunch.importer.read.found import FoundLaunch, Note, Reading, SecretReference, TableRung
-from glmlaunch.importer.read.hub import HubReference, find_in_cache
 from glmlaunch.importer.read.reader import read_file, read_process, read_text
 
 __all__ = [
     "FoundLaunch",
-    "HubReference",
     "Note",
     "Reading",
     "SecretReference",
     "TableRung",
-    "find_in_cache",
     "known_flags",
     "read_file",
     "read_process",

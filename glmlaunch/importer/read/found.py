@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from glmlaunch.core.flags import Flag
 from glmlaunch.core.rung import Rung
 from glmlaunch.engine.llamacpp.rungflags import RungFlags
-from glmlaunch.importer.read.hub import HubReference
+from glmlaunch.models.hub import HubReference
 
 Format = Literal["shell", "systemd", "llama-swap", "router", "compose", "process"]
 

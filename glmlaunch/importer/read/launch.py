@@ -13,9 +13,9 @@ from glmlaunch.errors import BadInput, ErrorKind
 from glmlaunch.importer.read.arguments import Arguments
 from glmlaunch.importer.read.context import Context
 from glmlaunch.importer.read.found import FoundLaunch, SecretReference
-from glmlaunch.importer.read.hub import CACHE_VARIABLES, HubReference
 from glmlaunch.importer.read.invocation import Invocation, located
 from glmlaunch.importer.read.unknowns import first_marker
+from glmlaunch.models.hub import CACHE_VARIABLES, HubReference
 
 _MATTERS = re.compile(
     r"(CUDA|GGML|LLAMA|OMP|GOMP|KMP|MKL|OPENBLAS|HIP|HSA|ROCR|ROCM|ROCBLAS|NCCL|VK|RADV|SYCL|ONEAPI|ZES|MTMD|MALLOC"

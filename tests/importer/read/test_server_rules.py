@@ -4,7 +4,8 @@ import pytest
 
 from glmlaunch.engine.llamacpp.flags import flag_table
 from glmlaunch.errors import BadInput
-from glmlaunch.importer.read import HubReference, SecretReference, find_in_cache, known_flags
+from glmlaunch.importer.read import SecretReference, known_flags
+from glmlaunch.models.hub import HubReference, find_in_cache
 
 RUN = "llama-server -m /m.gguf"
 

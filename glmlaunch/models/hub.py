@@ -1,0 +1,107 @@
+"""A model by name: which files `ORG/REPO[:QUANT]` means by llama.cpp's rules, and where this machine has them."""
+
+import json
+import os
+import re
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from glmlaunch.models.weights import shard_names
+
+CACHE_VARIABLES = ("LLAMA_CACHE", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_HOME", "XDG_CACHE_HOME", "HOME")
+_HUB_FOLDERS = ("", "", "", "hub", "huggingface/hub", ".cache/huggingface/hub")
+_FLAT_FOLDERS = {"LLAMA_CACHE": "", "XDG_CACHE_HOME": "llama.cpp", "HOME": ".cache/llama.cpp"}
+_DEFAULT_TAGS = ("Q4_K_M", "Q8_0")
+_NOT_THE_MODEL = re.compile(r"mmproj|imatrix|mtp-|eagle3-|dflash-|dspark-|-(?!00001)\d{5}-of-\d{5}\.gguf")
+_REPO = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_NAME = re.compile(rf"(?:(?:https://)?(?:huggingface|hf)\.co/)?({_REPO.pattern})/?(?::([\w.-]+))?", re.ASCII)
+
+
+class HubReference(NamedTuple):
+    """A model on Hugging Face. `cache_env` holds a launch's own variables that move the cache."""
+
+    repo: str
+    tag: str | None = None
+    file: str | None = None
+    cache_env: tuple[tuple[str, str], ...] = ()
+
+    def __str__(self) -> str:
+        return f"{self.repo}:{self.tag}" if self.tag else self.repo
+
+    @staticmethod
+    def parse(typed: str) -> "HubReference | None":
+        """None for a path: what exists here, or is named like a GGUF file."""
+        found = _NAME.fullmatch(typed)
+        if not found or os.path.lexists(typed) or typed.lower().endswith(".gguf"):
+            return None
+        return HubReference(found[1], found[2])
+
+    def pick(self, names: Collection[str]) -> str | None:
+        """The model among a repository's files; of a split one, the first shard."""
+        if self.file:
+            return self.file if self.file in names else None
+        models = model_files(names)
+        for tag in (self.tag,) if self.tag else _DEFAULT_TAGS:
+            # A whole token, so that F16 does not find BF16.
+            for name in models:
+                if re.search(rf"(^|[-./]){re.escape(tag)}[.-]", name, re.IGNORECASE):
+                    return name
+        return models[0] if models and not self.tag else None
+
+    def cache(self, environ: Mapping[str, str]) -> Path:
+        """The folder that llama.cpp and Hugging Face's own tools share."""
+        folders = dict(zip(CACHE_VARIABLES, _HUB_FOLDERS, strict=True))
+        return (_first_folder({**environ, **dict(self.cache_env)}, folders) or Path.home() / folders["HOME"]).absolute()
+
+    def folder(self, environ: Mapping[str, str]) -> Path:
+        return self.cache(environ) / f"models--{self.repo.replace('/', '--')}"
+
+
+def model_files(names: Collection[str]) -> list[str]:
+    """One name for each model, without projectors, draft heads and later shards."""
+    return sorted(name for name in names if name.endswith(".gguf") and not _NOT_THE_MODEL.search(Path(name).name))
+
+
+def find_in_cache(reference: HubReference, environ: Mapping[str, str]) -> Path | None:
+    """The model's file, or its first shard; None unless all of it has been downloaded."""
+    if not _REPO.fullmatch(reference.repo):
+        return None
+    flat = _first_folder({**environ, **dict(reference.cache_env)}, _FLAT_FOLDERS)
+    try:
+        for snapshot in _snapshots(reference.folder(environ)):
+            files = {str(path.relative_to(snapshot)): path for path in snapshot.rglob("*.gguf") if path.exists()}
+            if found := _whole(files, reference):
+                return found
+        return _in_flat_cache(flat, reference) if flat else None
+    except (OSError, ValueError):
+        return None
+
+
+def _first_folder(env: Mapping[str, str], folders: Mapping[str, str]) -> Path | None:
+    return next((Path(env[name], below).expanduser() for name, below in folders.items() if env.get(name)), None)
+
+
+def _snapshots(folder: Path) -> Iterator[Path]:
+    """The main branch's first. A later download of another quant moves that branch, so the older ones count too."""
+    if (main := folder / "refs" / "main").is_file():
+        yield folder / "snapshots" / main.read_text().strip()
+    yield from sorted(folder.glob("snapshots/*"), key=os.path.getmtime, reverse=True)
+
+
+def _in_flat_cache(cache: Path, reference: HubReference) -> Path | None:
+    """Older builds joined repository and file with `_`, and kept each tag's file name in a manifest."""
+    prefix = reference.repo.replace("/", "_") + "_"
+    files = {path.name.removeprefix(prefix): path for path in cache.glob(f"{prefix}*.gguf")}
+    name = reference.file
+    manifest = cache / f"manifest={reference.repo.replace('/', '=')}={reference.tag or 'latest'}.json"
+    if not name and manifest.is_file():
+        match json.loads(manifest.read_text()):
+            case {"ggufFile": {"rfilename": str(listed)}}:
+                name = listed
+    return _whole(files, reference._replace(file=name and name.replace("/", "_")))
+
+
+def _whole(files: Mapping[str, Path], reference: HubReference) -> Path | None:
+    name = reference.pick(files)
+    return files[name] if name and all(shard in files for shard in shard_names(name)) else None
