@@ -4,6 +4,7 @@ import inspect
 
 import typer
 
+from glmlaunch.cli import help as pages
 from glmlaunch.cli.main import GROUPS, TAKES_SERVER_FLAGS, build_app
 
 COMMON = ("--home", "--json", "--help")
@@ -19,28 +20,20 @@ else a rung. `glmlaunch --install-completion` sets up completion of commands, pr
 
 
 def option_row(option):
-    names = ", ".join(f"`{name}`" for name in (*option.opts, *option.secondary_opts))
-
-    value = "" if option.is_flag else option.metavar or "VALUE"
-    default = getattr(option.default, "value", option.default)
-    default = f" Default: {default}." if default and not option.is_flag else ""
-    cells = (f"{names.removesuffix('`')} {value}`" if value else names, f"{option.help or ''}{default}")
-    return "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"
+    label, text = pages.option_row(option)
+    return "| " + " | ".join(cell.replace("|", r"\|") for cell in (f"`{label}`", text)) + " |"
 
 
 def section(name, command):
-    arguments = [param.metavar or param.name.upper() for param in command.params if param.param_type_name == "argument"]
-    options = [param for param in command.params if param.param_type_name == "option" and param.opts[0] not in COMMON]
-    options = [option for option in options if not option.hidden]
-    usage = [
-        "glmlaunch",
-        name,
-        *arguments,
-        *["[OPTIONS]"] * bool(options),
-        *["[-- FLAGS]"] * (name in TAKES_SERVER_FLAGS),
-    ]
-    table = ["", "| option | |", "| --- | --- |", *map(option_row, options)] if options else []
-    return "\n".join([f"### {name}", "", f"`{' '.join(usage)}`", "", inspect.cleandoc(command.help), *table])
+    if inner := getattr(command, "commands", None):
+        return "\n\n".join(section(f"{name} {word}", each) for word, each in inner.items())
+    rows = [option_row(option) for option in pages.options(command) if option.opts[0] not in COMMON]
+    parts = [f"### {name}", f"`{pages.usage(name, command, name in TAKES_SERVER_FLAGS)}`"]
+    parts.append(inspect.cleandoc(command.help))
+    if rows:
+        parts.append("\n".join(["| option | |", "| --- | --- |", *rows]))
+    parts.append("\n".join(["```sh", *pages.examples(name), "```"]))
+    return "\n\n".join(parts)
 
 
 if __name__ == "__main__":

@@ -153,7 +153,7 @@ def _show(plan: Proposals, home: Home, launches: object) -> None:
         return
     for at, proposal in enumerate(plan.proposals):
         if proposal.draft:
-            output.say(
+            output.verbatim(
                 ("\n" if at else "") + f"# {home.profile_path(proposal.name)}\n{proposal.draft.to_toml().rstrip()}"
             )
         else:

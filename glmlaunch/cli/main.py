@@ -1,13 +1,15 @@
 """The entry point: load the one command that was asked for, and turn every error into words and an exit code."""
 
+import errno
 import os
 import signal
 import sys
 from collections.abc import Iterable
 from importlib import import_module
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
 from glmlaunch.cli import output
 from glmlaunch.core.flags import split_words
@@ -25,12 +27,31 @@ GROUPS = {
 }
 COMMANDS = {name: (module, group) for group, modules in GROUPS.items() for name, module in modules.items()}
 TAKES_SERVER_FLAGS = ("init", "probe", "serve", "verify", "show", "plan", "audit", "use")
+_OUTPUT_ERRORS = (errno.EPIPE, errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class Stopped(KeyboardInterrupt):
     """SIGTERM or SIGHUP, unwinding like Ctrl-C so that servers are stopped and services restarted."""
 
     signal_number: int = signal.SIGINT
+
+
+class _Helped:
+    """A command whose help is ours: typer's shows Python's types, and has no place for examples."""
+
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        from glmlaunch.cli.help import page
+
+        name = ctx.command_path.partition(" ")[2]
+        formatter.write(page(name, self, name in TAKES_SERVER_FLAGS))
+
+
+class Command(_Helped, TyperCommand):
+    """A command."""
+
+
+class Group(_Helped, TyperGroup):
+    """The program, or a command with commands of its own."""
 
 
 def _stop(number: int, _frame: object) -> None:
@@ -60,14 +81,14 @@ def build_app(names: Iterable[str] = COMMANDS, *, completion: bool = True) -> ty
         name="glmlaunch",
         add_completion=completion,
         pretty_exceptions_enable=False,
-        rich_markup_mode="markdown",
+        cls=Group,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     app.callback()(_root)
     for name in names:
         module_name, group = COMMANDS[name]
         module = import_module(f"glmlaunch.cli.{module_name}")
-        app.command(name, rich_help_panel=group)(getattr(module, "import_" if name == "import" else name))
+        app.command(name, cls=Command, rich_help_panel=group)(getattr(module, "import_" if name == "import" else name))
     return app
 
 
@@ -100,31 +121,58 @@ def _run(words: list[str], server_words: list[str]) -> int:
 def main() -> None:
     words = sys.argv[1:]
     at = words.index("--") if "--" in words else len(words)
-    as_json = "--json" in words[:at]
     output.prepare_streams()
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, _stop)
     try:
-        status = _run(words[:at], words[at + 1 :])
+        status = _answer(words[:at], words[at + 1 :])
+        sys.stdout.flush()
+    except OSError as error:
+        status = _lost_output(error)
+    sys.exit(status)
+
+
+def _answer(words: list[str], server_words: list[str]) -> int:
+    """Run the command, and say what went wrong. Only a failure of stdout itself is raised."""
+    as_json = "--json" in words
+    try:
+        status = _run(words, server_words)
         if status == 128 + signal.SIGINT:  # typer's way of passing on a KeyboardInterrupt
             raise KeyboardInterrupt
-        sys.stdout.flush()
+        return status
     except (KeyboardInterrupt, typer.Abort):
         output.error(
             GlmlaunchError("Interrupted.", "What was recorded before is kept.", kind=ErrorKind.INTERRUPTED), as_json
         )
-        status = 128 + Stopped.signal_number
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        status = 128 + signal.SIGPIPE
+        return 128 + Stopped.signal_number
+    except SystemExit as leaving:
+        # typer and rich both answer a closed pipe with exit 1.
+        if isinstance(leaving.__context__, BrokenPipeError):
+            raise leaving.__context__ from None
+        raise
     except Exception as error:
+        if isinstance(error, OSError) and error.errno in _OUTPUT_ERRORS and not error.filename:
+            raise
         if os.environ.get("GLMLAUNCH_DEBUG") and not isinstance(error, GlmlaunchError):
             raise
         known = _as_known(error)
         output.error(known, as_json)
-        status = known.exit_code
-    sys.exit(status)
+        return known.exit_code
+
+
+def _lost_output(error: OSError) -> int:
+    from glmlaunch.host.files import file_error
+
+    if error.errno not in _OUTPUT_ERRORS and os.environ.get("GLMLAUNCH_DEBUG"):
+        raise error
+    # Python would try the rest again as it ends.
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    if isinstance(error, BrokenPipeError):
+        return 128 + signal.SIGPIPE
+    known = file_error("write", "the output", error)
+    output.error(known, as_json=False)
+    return known.exit_code
 
 
 def _as_known(error: Exception) -> GlmlaunchError:

@@ -76,6 +76,22 @@ def complete_rung(ctx: typer.Context, incomplete: str) -> list[str]:
     return [word for word in words if word.startswith(incomplete)]
 
 
+def complete_words(ctx: typer.Context, incomplete: str) -> list[str]:
+    """For an argument `words` that mixes profiles and rungs: the rungs are those of the last profile typed."""
+    try:
+        home = Home(ctx.params.get("home"))
+        names = home.profile_names()
+        typed = [name for word in ctx.params.get("words") or () if (name := match_name(word, names))]
+        if not typed:
+            return complete_profile(ctx, incomplete)
+        words = _rung_words(home, typed[-1])
+    except GlmlaunchError:
+        return []
+    if ctx.params["words"][-1] not in names:
+        words += names
+    return [word for word in words if word.startswith(incomplete)]
+
+
 def bounded(value: float | None) -> float | None:
     """For an option in seconds. `inf` is a fair way to say no limit, and more than a system call takes."""
     if value is not None and math.isnan(value):

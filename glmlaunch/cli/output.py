@@ -6,15 +6,44 @@ import json
 import os
 import re
 import sys
+from typing import TextIO
 
 from glmlaunch.errors import GlmlaunchError
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_COMMAND = re.compile(
+    r"(?:^ *|(?<=: ))(?:glmlaunch (?!has |never |is |can)[a-z-]|(?:sudo|env|systemctl|journalctl|pip|install) )"
+)
+_HANGING = re.compile(r" *(?:\S+(?: \S+)?  +)?")
 
 
 def printable(text: str) -> str:
     """Names and log lines can hold escape codes, which must not reach a terminal as such."""
     return _CONTROL.sub("?", text)
+
+
+def fitted(text: str, stream: TextIO) -> str:
+    """For a terminal, folded between words. A pipe gets whole lines."""
+    text = printable(text)
+    if not stream.isatty() or not (width := os.get_terminal_size(stream.fileno()).columns):
+        return text
+    return "\n".join(line if len(line) <= width else folded(line, width) for line in text.split("\n"))
+
+
+def folded(line: str, width: int) -> str:
+    """A command at the line's end stays in one piece, so that it can be pasted."""
+    import textwrap
+
+    command = _COMMAND.search(line)
+    prose = line[: command.start()] if command else line
+    if not prose:
+        return line
+    hanging = _HANGING.match(prose)
+    indent = " " * min(hanging.end() if hanging else 0, width // 3)
+    lines = textwrap.wrap(prose, width, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False)
+    if command:
+        lines.append(f"{indent or '  '}{line[command.start() :]}")
+    return "\n".join(lines)
 
 
 def prepare_streams() -> None:
@@ -31,6 +60,11 @@ def prepare_streams() -> None:
 
 def say(text: str = "") -> None:
     """A result, on stdout."""
+    print(fitted(text, sys.stdout))
+
+
+def verbatim(text: str) -> None:
+    """A file's text or a log, on stdout: never folded."""
     print(printable(text))
 
 
@@ -38,7 +72,7 @@ def note(text: str) -> None:
     """Progress or advice, on stderr."""
     # A closed terminal must not stop a probe from being recorded.
     with contextlib.suppress(OSError):
-        print(printable(text), file=sys.stderr, flush=True)
+        print(fitted(text, sys.stderr), file=sys.stderr, flush=True)
 
 
 def warn(text: str) -> None:
@@ -51,13 +85,16 @@ def document(value: object) -> None:
 
 
 def error(problem: GlmlaunchError, as_json: bool) -> None:
+    _labelled("error", "1;31", f"{problem.message}\n{problem.hint}".strip())
     if as_json:
         document({"error": {"kind": problem.kind, "message": problem.message, "hint": problem.hint}})
-    _labelled("error", "1;31", f"{problem.message}\n{problem.hint}".strip())
 
 
 def _labelled(label: str, colour: str, text: str) -> None:
-    if sys.stderr.isatty() and not os.environ.get("NO_COLOR"):
-        label = f"\x1b[{colour}m{label}\x1b[0m"
+    # What follows an empty line is a file's text.
+    message, gap, attached = text.partition("\n\n")
     with contextlib.suppress(OSError):
-        print(f"{label}: {printable(text)}", file=sys.stderr, flush=True)
+        text = fitted(f"{label}: {message}", sys.stderr) + gap + printable(attached)
+        if sys.stderr.isatty() and not os.environ.get("NO_COLOR"):
+            text = f"\x1b[{colour}m{label}\x1b[0m{text.removeprefix(label)}"
+        print(text, file=sys.stderr, flush=True)

@@ -42,6 +42,7 @@ def test_the_api_page_names_every_export_and_its_example_runs(measured, new_serv
         ("serve ", ["p"]),
         ("serve p 512", ["512/2/q8_0+mtp", PLAIN]),
         ("probe p 1", ["1024/4/f16+none"]),
+        ("compare p ", ["1024/4/f16+none", "512/2/q8_0+mtp", PLAIN]),
     ],
 )
 def test_completion(measured, typed, offered):
@@ -66,6 +67,6 @@ def test_the_cli_reference_is_current():
 
 
 def test_links_in_the_docs_lead_somewhere():
-    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    pages = [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]
     links = [(page, link) for page in pages for link in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())]
     assert links and not [(page.name, link) for page, link in links if not (page.parent / link).exists()]
