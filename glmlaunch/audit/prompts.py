@@ -124,7 +124,8 @@ def _question(value: Any, place: str) -> Question:
     else:
         fields = {"messages" if isinstance(value, list) else "prompt": value}
     kind = fields.get("kind") or OWN
-    if not isinstance(kind, str) or not re.fullmatch(r"[\w .+-]{1,24}", kind):
+    kind = unicodedata.normalize("NFKC", kind) if isinstance(kind, str) else ""
+    if not re.fullmatch(r"[\w .+-]{1,24}", kind):
         raise BadInput(f"{place}: kind is not a short name.", 'Write it as in "kind": "code", or leave it out.')
     if isinstance(turns := fields.get("messages"), list):
         messages = [_message(turn, place) for turn in turns]
@@ -137,7 +138,7 @@ def _question(value: Any, place: str) -> Question:
         raise BadInput(f"{place} has no prompt.", _FORMS)
     # JSON can spell half a surrogate pair, which can't be sent.
     sendable = tuple((role, content.encode(errors="replace").decode()) for role, content in messages)
-    return Question(unicodedata.normalize("NFKC", kind).lower().strip(" .") or OWN, sendable)
+    return Question(kind.lower().strip(" .") or OWN, sendable)
 
 
 def _message(turn: Any, place: str) -> tuple[str, str]:

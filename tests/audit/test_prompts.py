@@ -74,3 +74,8 @@ def test_every_plan_has_1024_open_ended_positions_and_a_copy(window, own):
     assert copy.kind == "copy" and all(text.tokens <= window // 2 for text in plan.texts)
     assert sum(text.kind == "own" for text in open_ended) == min(own, 64)
     assert bool(plan.warnings) == (own > 64)
+
+
+def test_a_kind_with_a_decomposed_accent_is_the_composed_one(tmp_path):
+    (tmp_path / "a.jsonl").write_text(json.dumps({"prompt": "Why?", "kind": "re\u0301sume\u0301"}))
+    assert read_questions(tmp_path / "a.jsonl") == (Question.of("r\u00e9sum\u00e9", "Why?"),)
