@@ -10,7 +10,7 @@ from rich.text import Text
 
 from glmlaunch.audit import comparison
 from glmlaunch.cli import output, render
-from glmlaunch.cli.options import HomeOption, JsonOption, complete_profile
+from glmlaunch.cli.options import HomeOption, JsonOption, complete_words
 from glmlaunch.errors import BadInput, ErrorKind
 from glmlaunch.home import Home
 
@@ -26,7 +26,7 @@ def compare(
         typer.Argument(
             metavar="[PROFILE] A [PROFILE] B",
             help="Each a rung, a rung's name, a measurement's id, or its file.",
-            autocompletion=complete_profile,
+            autocompletion=complete_words,
         ),
     ],
     home: HomeOption = None,

@@ -8,7 +8,7 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from glmlaunch.cli.output import printable
+from glmlaunch.cli.output import printable, say
 from glmlaunch.engine.overlays import short
 from glmlaunch.launch.ladder import Row
 
@@ -23,8 +23,8 @@ def show(*items: RenderableType) -> None:
     # A pipe has no width, so nothing is folded there.
     console = Console(highlight=False, width=None if sys.stdout.isatty() else 10_000)
     for item in items:
-        if isinstance(item, str | Text):
-            console.print(cell(item), soft_wrap=True)
+        if isinstance(item, str):
+            say(item)
             continue
         with console.capture() as captured:
             console.print(item)
