@@ -27,7 +27,7 @@ class Failure(Model):
     """Why a run failed.
 
     `cause` is one of ALLOCATION_CAUSES, or crash, timeout, load, request, window, no-gpu, no-draft,
-    not-applied or audit.
+    not-applied, output, growth or audit.
     """
 
     cause: str
@@ -42,9 +42,10 @@ class Coverage(Model):
     prompt_tokens: int = 0
     slots: int = 0
     image: bool = False
+    soak_s: int = 0
 
     def covers(self, other: "Coverage") -> bool:
-        return self.prompt_tokens >= other.prompt_tokens and self.slots >= other.slots and self.image >= other.image
+        return all(getattr(self, axis) >= getattr(other, axis) for axis in Coverage.model_fields)
 
 
 class DeviceMemory(Model):
@@ -148,6 +149,21 @@ class Audit(Model):
     checks: dict[str, dict[str, Any]]
 
 
+class Fidelity(Model):
+    """How far a launch's predictions lie from those of the launch `against`, after `depth` tokens.
+
+    The divergence is in nats. A launch that has just become the reference has no figures, and `against` is None.
+    """
+
+    against: str | None = None
+    depth: int = 0
+    positions: int = 0
+    kld_mean: float | None = None
+    kld_p99: float | None = None
+    top1_agreement: float | None = None
+    failed: bool = False
+
+
 class Tuning(Model):
     """Why `tune` made a load: for which goal, and whether as the baseline, the placement that `--fit on` picks."""
 
@@ -162,6 +178,7 @@ class _Run(Model):
     overlay: Stored | None = None
     tuning: Tuning | None = None
     cache_hit_rate: float | None = None
+    fidelity: Fidelity | None = None
     outcome: Outcome
     reported: bool = False
     quick: bool = False

@@ -4,7 +4,7 @@ import contextlib
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from glmlaunch.core.measurement import Memory, Speed, Summary
+from glmlaunch.core.measurement import Fidelity, Memory, Speed, Summary
 from glmlaunch.core.overlay import Overlay
 from glmlaunch.core.rung import Rung
 from glmlaunch.core.target import Target, target_for, targets_for
@@ -45,6 +45,11 @@ class Row:
     def speed(self) -> Speed:
         return self.record.speed if self.record and self.record.passed else Speed()
 
+    @property
+    def fidelity(self) -> Fidelity | None:
+        """The audit's figure, which was taken at depth, or else the probe's."""
+        return next((each.fidelity for each in (self.audit, self.record) if each and each.fidelity), None)
+
     def to_json(self) -> dict[str, Any]:
         record, memory, speed = self.record, self.memory, self.speed
         return {
@@ -73,6 +78,7 @@ class Row:
             "depths": speed.depth_medians,
             "failure": record.failure.model_dump() if record and record.failure else None,
             "audit": self.audit.verdict if self.audit else None,
+            "fidelity": self.fidelity.model_dump() if self.fidelity else None,
         }
 
 
