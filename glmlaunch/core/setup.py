@@ -37,13 +37,21 @@ class WeightFile(Model):
 
 
 class Gpu(Model):
-    """One GPU. `device` is llama.cpp's name for it, such as CUDA0. `uuid` is there when NVML knows the card."""
+    """One GPU. `device` is llama.cpp's name for it, such as CUDA0. `uuid` is there when NVML knows the card.
+
+    An `integrated` one has no memory of its own, and shares the machine's RAM. `worker` is the address of the RPC
+    worker that offers it, as its device number `worker_device`, in version `protocol`.
+    """
 
     device: str
     name: str | None = None
     total_mib: int
     uuid: str | None = None
     pci: str | None = None
+    integrated: bool = False
+    worker: str | None = None
+    worker_device: int | None = None
+    protocol: str | None = None
 
     @property
     def backend(self) -> str:
@@ -54,6 +62,7 @@ class Setup(Model):
     """The build, weights, GPUs, flags and variables of a launch. What needs a new probe is decided in comparing two.
 
     `scripts` has the SHA-256 of each script in the wrapper. `clear` has the value of each digest, and is never stored.
+    `machine` is a digest that tells two machines of one make apart.
     """
 
     version: str = ""
@@ -63,6 +72,7 @@ class Setup(Model):
     flags: tuple[tuple[str, ...], ...] = ()
     env: dict[str, str] = {}
     system: dict[str, str] = {}
+    machine: str | None = None
     build: tuple[BuildFile, ...] = ()
     weights: tuple[WeightFile, ...] = ()
     gpus: tuple[Gpu, ...] = ()
