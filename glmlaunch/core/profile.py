@@ -286,7 +286,9 @@ def _validated(data: dict[str, Any]) -> _ProfileFile:
     try:
         return _ProfileFile.model_validate(data)
     except ValidationError as error:
-        raise BadInput(f"{first_problem(error)}.", "Mend that key; docs/profiles.md describes each one.") from None
+        raise BadInput(
+            f"{first_problem(error)}.", "Mend that key. A profile from `glmlaunch init` has an example of each."
+        ) from None
 
 
 def _known_keys(table: dict[str, Any], model: type[Model], prefix: str) -> dict[str, Any]:
