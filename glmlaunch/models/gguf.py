@@ -39,7 +39,8 @@ Scalar = int | float | bool | str
 class Header:
     """A GGUF file's header.
 
-    `metadata` has the numbers and short texts; `tensors` the bytes of each, 0 for a type newer than we know.
+    `metadata` has the numbers, the short texts and the SHA-256 of each list of texts, such as the vocabulary.
+    `tensors` has the bytes of each, 0 for a type newer than we know.
     """
 
     metadata: dict[str, Scalar]
@@ -131,7 +132,9 @@ class _Reader:
         if item in _SCALARS:
             self.advance(count * struct.calcsize(f"<{_SCALARS[item]}"))
         elif item == _STRING:
+            start = self.at
             self.skip_strings(count)
+            return hashlib.sha256(self.buffer[start : self.at]).hexdigest()
         else:
             raise self.absurd(f"a value of type {item}")
         return None
