@@ -72,7 +72,11 @@ class Command:
             env={name: value for name, value in self.env.items() if name not in variables},
         )
 
-    def with_values(self, values: Mapping[str, str]) -> "Command":
+    def with_flags(self, flags: Iterable[Flag]) -> "Command":
+        """This command with those flags at its end."""
+        return replace(self, flags=(*self.flags, *flags))
+
+    def with_values(self, values: Mapping[str, str] | Mapping[Setting, str]) -> "Command":
         """This command with those flags set, each where it stood or else at the end."""
         flags = list(self.flags)
         for name, value in values.items():

@@ -160,6 +160,7 @@ class Dialect:
     `classify` gives a flag its role. `replacements` and `owned_variables` say what to use instead of each.
     """
 
+    engine: str
     spellings: Mapping[str, str]
     classify: Callable[[FlagSpec], FlagSpec]
     replacements: Mapping[str, str]

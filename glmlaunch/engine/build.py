@@ -1,7 +1,6 @@
-"""A llama.cpp build: the files that it would load now, and what those files can do."""
+"""A build of llama-server: the files that it would load now, and what those files can do."""
 
 import hashlib
-import mmap
 import os
 import re
 import subprocess
@@ -12,9 +11,10 @@ from typing import Any
 from glmlaunch.core.command import WORKING_FOLDER
 from glmlaunch.core.flags import FlagSpec, FlagTable
 from glmlaunch.core.setup import EXECUTABLE, BuildFile
-from glmlaunch.engine.llamacpp.flags import flag_table
-from glmlaunch.engine.llamacpp.helptext import parse_help
+from glmlaunch.engine.engines import ENGINES, LLAMA_CPP
 from glmlaunch.engine.llamacpp.log import bad_argument
+from glmlaunch.engine.protocol import Engine
+from glmlaunch.engine.strings import search as search
 from glmlaunch.errors import BadInput, ErrorKind, NotNow
 from glmlaunch.host import elf
 from glmlaunch.host.cache import Cache
@@ -22,8 +22,6 @@ from glmlaunch.host.files import file_error
 from glmlaunch.host.hashes import file_hash
 
 _OWN_LIBRARY = re.compile(r"lib(llama|ggml|mtmd|llava|cpp-httplib)[^/]*\.so[^/]*")
-# A class's RTTI name survives stripping. It has no final E where the class is a template.
-_MTP_GRAPH = re.compile(rb"llama_model_(\w{1,40}?)9graph_mtp[EI]")
 _IK_FLAGS = ("--run-time-repack", "--mla-use", "--attention-max-batch", "--smart-expert-reduction")
 _ANSWER_TIMEOUT_S = 120
 # The fields of a FlagSpec that --help gives. Its role is not cached, since a new release can change that.
@@ -139,6 +137,10 @@ class Build:
         libraries = {**self._facts["backend_libraries"], **self.linked}
         return {name: os.path.realpath(path) for name, path in libraries.items() if not is_own_library(name)}
 
+    @property
+    def engine(self) -> Engine:
+        return ENGINES[self._facts["engine"]]
+
     @cached_property
     def table(self) -> FlagTable:
         if self._facts["ik_llama"]:
@@ -147,7 +149,7 @@ class Build:
                 "Use a build of ggml-org/llama.cpp.",
                 kind=ErrorKind.IK_LLAMA,
             )
-        table = flag_table(
+        table = self.engine.flag_table(
             FlagSpec(tuple(names), count, hint, env, opposite, tuple(choices))
             for names, count, hint, env, opposite, choices in self._facts["flags"]
         )
@@ -164,9 +166,10 @@ class Build:
         return bool(self._facts["reads_config"])
 
     @property
-    def mtp_architectures(self) -> list[str]:
-        """As the class names spell them: glm4_moe for glm4moe."""
-        return list(self._facts["mtp"])
+    def mtp_architectures(self) -> list[str] | None:
+        """As the build spells them, such as glm4_moe for glm4moe; None where its files don't tell."""
+        found = self._facts["mtp"]
+        return None if found is None else list(found)
 
     def ask(self, *arguments: str, env: Mapping[str, str] | None = None) -> subprocess.CompletedProcess[str]:
         """Run the binary with flags that make it print and exit."""
@@ -203,7 +206,7 @@ class Build:
     @cached_property
     def _facts(self) -> dict[str, Any]:
         self.files()
-        return dict(self.remember("build", self._find_facts, given=self.env.get("LD_LIBRARY_PATH")))
+        return dict(self.remember("facts", self._find_facts, given=self.env.get("LD_LIBRARY_PATH")))
 
     def _find_facts(self) -> dict[str, Any]:
         answer = self.ask("--help")
@@ -211,16 +214,18 @@ class Build:
         if answer.returncode and not ik_llama:
             last_line = (answer.stderr.strip().splitlines() or [f"status {answer.returncode}"])[-1]
             raise self._broken(f"--help fails: {last_line}")
+        engine = LLAMA_CPP
         version = re.search(r"^version: (.*)", self.ask("--version").stderr, re.MULTILINE)
         code = [path for role, path in self.paths if not role.startswith("libggml")]
         backend_libraries: dict[str, str] = {}
         for path in self.backends.values() if self.loader else ():
             backend_libraries |= elf.libraries(str(self.loader), path, self.env, WORKING_FOLDER).found
         return {
-            "flags": [spec[:_HELP_FIELDS] for spec in parse_help(answer.stdout)],
+            "engine": engine.name,
+            "flags": [spec[:_HELP_FIELDS] for spec in engine.read_flags(self, answer.stdout)],
             "ik_llama": ik_llama,
             "version": version[1] if version else "",
-            "mtp": sorted({name.decode() for path in code for name in search(path, _MTP_GRAPH)}),
+            "mtp": engine.mtp_architectures(code),
             "reads_config": any(search(path, re.compile(rb"using config file")) for path in code),
             "backend_libraries": backend_libraries,
         }
@@ -231,15 +236,6 @@ class Build:
             "Rebuild it, or correct `binary` in the profile.",
             kind=ErrorKind.BROKEN_BUILD,
         )
-
-
-def search(path: str, pattern: re.Pattern[bytes]) -> list[bytes]:
-    """Every match in a file, without reading all of it into memory."""
-    with open(path, "rb") as file:
-        if not os.fstat(file.fileno()).st_size:
-            return []
-        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-            return pattern.findall(content)
 
 
 def compiled_in_folders(path: str) -> list[str]:

@@ -210,7 +210,7 @@ def _classify(spec: FlagSpec) -> FlagSpec:
     return spec._replace(role=role, detail=detail) if role else spec
 
 
-_DIALECT = Dialect(_SPELLINGS, _classify, REPLACEMENTS, OWNED_VARIABLES)
+_DIALECT = Dialect("llama.cpp", _SPELLINGS, _classify, REPLACEMENTS, OWNED_VARIABLES)
 
 
 def router_flags(preset: str) -> list[str]:

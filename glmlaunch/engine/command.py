@@ -1,0 +1,57 @@
+"""The one function that builds a llama-server command, for `probe` and `serve` alike."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from glmlaunch.core import variables
+from glmlaunch.core.command import Command
+from glmlaunch.core.flags import Flag, FlagTable, Role, Setting
+from glmlaunch.core.profile import Profile
+from glmlaunch.core.rung import Rung
+from glmlaunch.engine.engines import engine_of
+from glmlaunch.errors import BadInput
+
+
+def server_environment(profile_env: Mapping[str, str], environ: Mapping[str, str]) -> dict[str, str]:
+    """The allow-listed part of `environ`, plus the profile's [env]."""
+    inherited = {name: value for name, value in environ.items() if value and variables.is_inherited(name)}
+    # llama.cpp looks for config.ini below this folder, and there is nothing below /dev/null.
+    return {**inherited, **profile_env, "XDG_CONFIG_HOME": "/dev/null"}
+
+
+def build_command(
+    profile: Profile,
+    rung: Rung,
+    flags: Sequence[Flag],
+    *,
+    binary: str,
+    table: FlagTable,
+    devices: Sequence[str],
+    env: Mapping[str, str],
+) -> Command:
+    """`flags` come from `chosen_flags`, `env` from `server_environment`."""
+    env = dict(env)
+    for spec in table:
+        if spec.env in env:
+            spec.refuse_if_owned(spec.env)
+            if spec.has(Role.DRAFT) and not rung.speculation.has_draft:
+                del env[spec.env]
+    public = []
+    for flag in flags:
+        if (spec := table.spec(flag.name)).has(Role.SECRET):
+            variable = spec.detail
+            known = env[variable].split(",") if variable == variables.API_KEY and variable in env else []
+            env[variable] = ",".join(dict.fromkeys([*known, *flag.values]))
+        else:
+            public.append(flag)
+    model = Flag(table.spelling(Setting.MODEL), (str(profile.model),))
+    command = Command(profile.wrapper, binary, (model, *public), env, table)
+    if not re.fullmatch(r"0*[1-9][0-9]*", slots := command.value(Setting.SLOTS) or "1"):
+        raise BadInput(f"--parallel {slots} is not a number of slots.", "Use a whole number from 1 up.")
+    if (prefix := command.value(Setting.API_PREFIX)) and not re.fullmatch(r"(/[^/\s?#]+)+", prefix):
+        raise BadInput(f"No request would reach a server with --api-prefix {prefix}.", "Write it as in /api.")
+    # The operator's flags go first, because an earlier -ot wins over --n-cpu-moe.
+    command = engine_of(table).with_rung(command, rung)
+    if command.value(Setting.DEVICE) is None:
+        command = command.with_values({Setting.DEVICE: ",".join(devices) or "none"})
+    return command.with_values({Setting.HOST: profile.host, Setting.PORT: str(profile.port)})

@@ -1,0 +1,52 @@
+"""What differs between the servers that glmlaunch launches."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Protocol
+
+from glmlaunch.core.command import Command
+from glmlaunch.core.flags import FlagSpec, FlagTable
+from glmlaunch.core.rung import Rung
+
+if TYPE_CHECKING:
+    from glmlaunch.engine.build import Build
+    from glmlaunch.engine.llamacpp.devices import Listed
+    from glmlaunch.engine.llamacpp.projection import Projection
+    from glmlaunch.engine.llamacpp.rungflags import RungFlags
+
+
+class Engine(Protocol):
+    """One family of `llama-server` builds. `Build.engine` is the one that a binary belongs to.
+
+    Whether a build has a `Setting`, and how it spells it, is in its table: `table.get` and `table.spelling`.
+    """
+
+    name: str
+    # If not, its projection is asked for on the CPU, and the planner estimates each GPU's share of that.
+    projects_gpus: bool
+
+    def read_flags(self, build: "Build", help_text: str) -> Iterable[FlagSpec]:
+        """The flags that the build takes. Asked once for each build."""
+
+    def flag_table(self, specs: Iterable[FlagSpec]) -> FlagTable:
+        """Those flags, each with its role."""
+
+    def known_flags(self) -> FlagTable:
+        """The table for when no binary is at hand."""
+
+    def mtp_architectures(self, code: Sequence[str]) -> list[str] | None:
+        """The architectures for which these files have an MTP graph; None where they don't tell."""
+
+    def with_rung(self, command: Command, rung: Rung) -> Command:
+        """The operator's command, with the rung's flags and those that keep the server from changing the rung."""
+
+    def read_rung(self, values: Callable[[str], Sequence[str]]) -> "RungFlags":
+        """What a command line says of a rung. `values` gives a word for each time that a flag is passed."""
+
+    def list_devices(self, build: "Build", env: Mapping[str, str]) -> list["Listed"]:
+        """The GPUs that the build finds now."""
+
+    def projection_log(self, command: Command) -> str:
+        """The lines in which the build forecasts its memory, without reading a weight."""
+
+    def parse_projection(self, log: str, devices: Sequence[str], *, shares_model: bool) -> "Projection":
+        """`log` comes from `projection_log`. `shares_model` says that the draft is a head of the model."""
