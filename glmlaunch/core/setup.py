@@ -76,6 +76,7 @@ class Setup(Model):
     build: tuple[BuildFile, ...] = ()
     weights: tuple[WeightFile, ...] = ()
     gpus: tuple[Gpu, ...] = ()
+    check_output: bool = True
     clear: dict[str, str] = Field(default={}, exclude=True, repr=False)
 
     @property

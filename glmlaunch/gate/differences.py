@@ -38,6 +38,9 @@ def differences(recorded: Setup, current: Setup, table: FlagTable, *, reported: 
         *_changed("flag", _binding_flags(recorded, table), _binding_flags(current, table), reported),
         *_changed("variable", _binding_variables(recorded, table), _binding_variables(current, table), reported),
     ]
+    if recorded.check_output != current.check_output and not reported:
+        then, now = (str(setup.check_output).lower() for setup in (recorded, current))
+        found.append(Difference("flag", "check_output", then, now))
     wrappers = [_wrapper(setup) for setup in (recorded, current)]
     return [*found, *_changed("wrapper", wrappers[0], wrappers[1], reported)]
 

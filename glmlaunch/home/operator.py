@@ -12,7 +12,7 @@ from glmlaunch.core.profile import Profile
 from glmlaunch.errors import ErrorKind, GlmlaunchError
 from glmlaunch.home import Home
 
-_WRITTEN_FOLDERS = ("measurements", "selected", "builds")
+_WRITTEN_FOLDERS = ("measurements", "references", "selected", "builds")
 _SET_BY_SYSTEMD = ("HOME", "USER", "LOGNAME", "PATH")
 
 

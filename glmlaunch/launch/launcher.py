@@ -257,6 +257,7 @@ class Launcher:
             build=self.build.files(),
             weights=tuple(file for each in weights for file in each.files),
             gpus=gpus,
+            check_output=self.profile.check_output,
         )
         return Prepared(target, command, setup.sealed(self.home.salt, table), weights)
 
