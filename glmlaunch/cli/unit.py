@@ -54,4 +54,4 @@ def unit(
         for step in (*steps, place.command_line("status", name)):
             output.say(f"  {step}")
     else:
-        output.say(planned.text.rstrip("\n"))
+        output.verbatim(planned.text.rstrip("\n"))
