@@ -16,11 +16,11 @@ from glmlaunch.core.setup import Gpu, Setup
 from glmlaunch.core.target import Target
 from glmlaunch.engine.arguments import checked_settings, chosen_flags, chosen_variables
 from glmlaunch.engine.build import Build
+from glmlaunch.engine.command import build_command, server_environment
 from glmlaunch.engine.llamacpp import config
-from glmlaunch.engine.llamacpp.command import build_command, server_environment
 from glmlaunch.engine.llamacpp.devices import find_gpus
 from glmlaunch.engine.llamacpp.flags import BY_NAME
-from glmlaunch.engine.llamacpp.mtp import mtp_problem
+from glmlaunch.engine.mtp import mtp_problem
 from glmlaunch.errors import BadInput, ErrorKind, Mismatch, NotNow
 from glmlaunch.gate.decision import Decision, History, decide
 from glmlaunch.gate.differences import describe_gpu, device_choice

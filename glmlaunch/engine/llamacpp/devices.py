@@ -29,12 +29,10 @@ def parse_devices(text: str) -> list[Listed]:
 
 
 def list_devices(build: Build, env: Mapping[str, str], *, fresh: bool = False) -> list[Listed]:
-    """`--list-devices` starts the driver, so it is asked once a boot. Its free figures hold only when `fresh`."""
+    """Asking starts the driver, so it is asked once a boot. Its free figures hold only when `fresh`."""
     given = [machine.gpu_nodes(), {name: value for name, value in env.items() if _picks_devices(name)}]
     topic = "devices" if env == build.env else "all-devices"
-    rows = build.remember(
-        topic, lambda: parse_devices(build.ask("--list-devices", env=env).stdout), given=given, fresh=fresh
-    )
+    rows = build.remember(topic, lambda: build.engine.list_devices(build, env), given=given, fresh=fresh)
     return [Listed(*row) for row in rows]
 
 

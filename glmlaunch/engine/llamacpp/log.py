@@ -1,4 +1,7 @@
-"""What a server's log says: buffer sizes, and why it failed. Function names differ by build, so match fragments."""
+"""What a server's log says: buffer sizes, and why it failed.
+
+Function names differ by build, so match fragments. ik_llama.cpp has kept most of these lines.
+"""
 
 import re
 import signal
@@ -7,8 +10,8 @@ from glmlaunch.core.measurement import Failure
 from glmlaunch.errors import BadInput, ErrorKind
 from glmlaunch.text import mib
 
-_BUFFER = re.compile(r"(\w+): +(\S+) +(\w+) buffer size = *([\d.]+) MiB")
-_NEW_CONTEXT = "constructing llama_context"
+_BUFFER = re.compile(r"(\w+): +(\S+) +(?:(\w+) )?buffer size = *([\d.]+) MiB")
+_NEW_CONTEXT = re.compile(r"constructing llama_context|llama_init_from_model: n_ctx +=")
 _ASKED = (
     (re.compile(r"allocating ([\d.]+) MiB on device"), 1.0),
     (re.compile(r"attempted to allocate +([\d.]+) MB"), 1.0),
@@ -27,19 +30,19 @@ _ERROR = re.compile(r"^\S* ?E |GGML_ASSERT|^error|\berror:|what\(\):|\.(cpp|cuh?
 _GENERIC = re.compile(r"exiting due to|cleaning up|failed to (load model|create context)(?!:)|Function not implemented")
 # Harmless flags cause those after the first line, so a record of them would outweigh passes that had good values.
 _BAD_ARGUMENT = re.compile(
-    r"^error(?: while handling (?:argument|environment variable)|: invalid argument).*"
+    r"^error(?: while handling (?:argument|environment variable)|: (?:invalid|unknown) (?:argument|parameter)).*"
     r"|the supplied chat template is not supported|chat template parsing error.*|static assets path not found.*"
     r"|failed to parse (?:(?:web)?ui config|MCP config JSON)",
     re.MULTILINE | re.IGNORECASE,
 )
-PORT_TAKEN = "couldn't bind HTTP server socket"
+PORT_TAKEN = "couldn't bind "
 SLOW_ATTENTION = "no FlashAttention vector kernel compiled"
 
 
 def device_buffers(log: str) -> dict[str, float]:
     """MiB by buffer type, such as CUDA0."""
     totals: dict[str, float] = {}
-    for context in log.split(_NEW_CONTEXT):
+    for context in _NEW_CONTEXT.split(log):
         reserved = set()
         for function, device, kind, size in _BUFFER.findall(context):
             # Every context reserves its compute buffer again later, in lines that don't say whose it is.
@@ -81,7 +84,7 @@ def _named_allocation(errors: str) -> tuple[str, str] | None:
 
 def _lost_words(log: str) -> str:
     """Older builds crash before their logger has named the buffer. It is the one after the last that they got."""
-    _, *contexts = log.split(_NEW_CONTEXT)
+    _, *contexts = _NEW_CONTEXT.split(log)
     got = {kind for _, _, kind, _ in _BUFFER.findall(contexts[0])} if len(contexts) == 1 else set()
     if got == {"output"}:
         return "failed to allocate buffer for kv cache"
