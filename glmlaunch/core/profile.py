@@ -41,6 +41,7 @@ class _ProfileFile(Model):
     default: str | None = None
     env_prefix: str | None = None
     wrapper: list[str] = []
+    workers: list[str] | str = []
     trust_reported: bool = False
     check_output: bool = True
     fallback: list[str] = []
@@ -72,6 +73,7 @@ class Profile:
     default: str | None
     env_prefix: str | None
     wrapper: tuple[str, ...]
+    workers: tuple[str, ...]
     trust_reported: bool
     check_output: bool
     fallback: tuple[str, ...]
@@ -121,6 +123,23 @@ def parse_host(text: str, base: Path, environ: Mapping[str, str]) -> str:
     return host
 
 
+def parse_workers(text: str) -> tuple[str, ...]:
+    """HOST:PORT entries with commas between them. llama.cpp's RPC has no IPv6."""
+    workers = []
+    for entry in filter(None, map(str.strip, text.split(","))):
+        found = re.fullmatch(r"([A-Za-z0-9_.-]{1,253}):([0-9]+)", entry)
+        if not found:
+            shown = secrets.scrubbed(entry)
+            raise BadInput(
+                f"workers has {shown}, which is not HOST:PORT.", "Use a name or an IPv4 address, and a port."
+            )
+        worker = f"{found[1].lower()}:{parse_port(found[2])}"
+        if worker in workers:
+            raise BadInput(f"workers has {worker} twice.", "Keep one: a worker offers all its devices at one address.")
+        workers.append(worker)
+    return tuple(workers)
+
+
 def absolute(text: str, base: Path, environ: Mapping[str, str]) -> str:
     """Expand `~` and anchor a relative path, keeping symlinks and a trailing slash."""
     if (text == "~" or text.startswith("~/")) and environ.get("HOME"):
@@ -161,6 +180,7 @@ class _Reader:
             default=_checked_rung(self.text(file.default or "", "default"), "default", rungs),
             env_prefix=file.env_prefix,
             wrapper=tuple(map(self.wrapper_word, file.wrapper)),
+            workers=self.workers(file.workers),
             trust_reported=file.trust_reported,
             check_output=file.check_output,
             fallback=tuple(
@@ -224,6 +244,10 @@ class _Reader:
         if equals and secrets.is_key_name(name):
             raise BadInput(f"wrapper sets {name}, which every user could read there.", "Set it under [env].")
         return word
+
+    def workers(self, value: list[str] | str) -> tuple[str, ...]:
+        entries = [value] if isinstance(value, str) else value
+        return parse_workers(",".join(self.text(entry, "workers") for entry in entries))
 
     def args(self, table: dict[str, Any]) -> Args:
         args: Args = {}
