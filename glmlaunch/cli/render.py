@@ -94,7 +94,7 @@ def ladder_table(rows: Sequence[Row]) -> Table:
 
 def _ladder_cells(row: Row) -> list[str | Text]:
     record, memory = row.record, row.memory
-    from_log = bool(memory and any(device.source == "log" for device in memory.devices))
+    from_log = bool(memory and any(device.source in ("log", "rise") for device in memory.devices))
     reported_failure = bool(record and record.reported and row.status != "reported")
     return [
         "*" if row.selected else "",
@@ -124,8 +124,8 @@ def ladder_notes(rows: Sequence[Row]) -> list[str]:
     notes = ["* selected"] if any(row.selected for row in rows) else []
     settings = {row.target.overlay.suffix: short(row.target.overlay) for row in rows if row.target.overlay}
     notes += [f"{tag}  {words}" for tag, words in settings.items()]
-    if any(device.source == "log" for row in rows if row.memory for device in row.memory.devices):
-        notes.append("~ the log's buffer sizes, since NVML could not attribute memory; the true peak is higher")
+    if any(device.source in ("log", "rise") for row in rows if row.memory for device in row.memory.devices):
+        notes.append("~ not the server's own peak, which no driver gave; `show` says what stands in for it")
     reasons: dict[str, list[str]] = {}
     for row in rows:
         if row.reason and row.status != "unmeasured":

@@ -118,10 +118,12 @@ def _figure_lines(standing: Row) -> Iterator[tuple[str, str]]:
     if not (record and memory):
         return
     for device in memory.devices:
-        source = {"nvml": "peak", "log": "from the log's buffer sizes", "reported": "reported"}[device.source]
-        yield f"VRAM {device.name}", f"{render.number(device.vram_mib)} MiB, {source}"
+        sources = {"log": "from the log's buffer sizes", "rise": "the rise in the card's use", "reported": "reported"}
+        away = f"; a round trip takes {device.round_trip_ms:.2f} ms" if device.round_trip_ms else ""
+        yield f"VRAM {device.name}", f"{render.number(device.vram_mib)} MiB, {sources.get(device.source, 'peak')}{away}"
     if memory.ram_mib:
-        yield "RAM", f"{mib(memory.ram_mib)}, peak, with the mapped weights"
+        held = f"; {mib(memory.ram_held_mib)} without them" if memory.ram_held_mib else ""
+        yield "RAM", f"{mib(memory.ram_mib)}, peak, with the mapped weights{held}"
     if record.load_s is not None:
         yield "load", duration(record.load_s) if record.load_s >= 10 else f"{record.load_s:.1f}s"
     spread = " to ".join(map(render.speed, speed.decode_range or ()))

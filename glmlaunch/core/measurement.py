@@ -34,6 +34,8 @@ class Failure(Model):
     message: str
     asked_mib: float | None = None
     on_host: bool = False
+    # Of a timeout: how long the server was given.
+    waited_s: float | None = None
 
 
 class Coverage(Model):
@@ -49,19 +51,34 @@ class Coverage(Model):
 
 
 class DeviceMemory(Model):
-    """One GPU in a run: the server's peak, what was free for it, and the build's projection."""
+    """One GPU in a run: the server's peak, what was free for it, and the build's projection.
+
+    The source `rise` is the rise in the card's used memory, where the driver doesn't say whose it is.
+    `in_ram_mib` is what an integrated GPU took of the machine's RAM, and `round_trip_ms` is to a worker.
+    """
 
     name: str
     vram_mib: int | None = None
-    source: Literal["nvml", "log", "reported"] = "nvml"
+    source: Literal["nvml", "drm", "rise", "log", "reported"] = "nvml"
     free_mib: int | None = None
     projected_mib: int | None = None
+    in_ram_mib: int | None = None
+    round_trip_ms: float | None = None
 
 
 class Memory(Model):
+    """A run's peaks. `ram_mib` has the mapped weights, which the kernel can drop and read again.
+
+    `ram_held_mib` is what it can't: anonymous, pinned and locked memory, without the prompt cache. Of that,
+    `ram_locked_mib` can't be swapped either. `ram_cap` names the cgroup or ulimit that set `ram_free_mib`.
+    """
+
     devices: tuple[DeviceMemory, ...] = ()
     ram_mib: int | None = None
+    ram_held_mib: int | None = None
+    ram_locked_mib: int | None = None
     ram_free_mib: int | None = None
+    ram_cap: str | None = None
     ram_projected_mib: int | None = None
 
     @property
@@ -229,7 +246,9 @@ class Measurement(_Run):
 
     @property
     def format(self) -> int:
-        return EXTENDED_FORMAT if self.overlay else FORMAT
+        has_workers = any(gpu.worker for gpu in self.setup.gpus)
+        has_new_source = any(device.source in ("drm", "rise") for device in self.memory.devices)
+        return EXTENDED_FORMAT if self.overlay or has_workers or has_new_source else FORMAT
 
     def summary(self, record_id: str) -> Summary:
         shared = {field: getattr(self, field) for field in _Run.model_fields}

@@ -129,7 +129,7 @@ class Session:
             if (status := self.server.wait(min(0.02 + elapsed / 50, 0.5))) is not None:
                 raise self._ended(status)
             if elapsed > self.timeout_s:
-                raise ServerFailed(Failure(cause="timeout", message=f"it did not load in {duration(self.timeout_s)}"))
+                raise self._timed_out("it did not load in")
             while_loading(elapsed)
         self.load_s = round(time.monotonic() - started, 2)
 
@@ -162,9 +162,13 @@ class Session:
         if status is not None:
             return self._ended(status)
         if error.timed_out:
-            return ServerFailed(Failure(cause="timeout", message=f"it was silent for {duration(self.timeout_s)}"))
+            return self._timed_out("it was silent for")
         failure = server_log.allocation_failure(self.server.log)
         return ServerFailed(failure or Failure(cause="request", message=error.message))
+
+    def _timed_out(self, what: str) -> ServerFailed:
+        message = f"{what} {duration(self.timeout_s)}"
+        return ServerFailed(Failure(cause="timeout", message=message, waited_s=self.timeout_s))
 
     def _ended(self, status: int) -> Exception:
         log = self.server.log
