@@ -14,9 +14,10 @@ from pathlib import Path
 from glmlaunch.core.command import Command
 from glmlaunch.core.flags import Flag, Setting
 from glmlaunch.core.selection import Selection
-from glmlaunch.engine.build import Build, is_own_library, search
+from glmlaunch.engine.build import Build, is_own_library
 from glmlaunch.engine.llamacpp.log import error_line
 from glmlaunch.engine.server import ChildServer
+from glmlaunch.engine.strings import search
 from glmlaunch.errors import BadInput, ErrorKind, GlmlaunchError, NotNow
 from glmlaunch.home import Home
 from glmlaunch.host import ports
