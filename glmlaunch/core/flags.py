@@ -37,6 +37,11 @@ class Setting(enum.StrEnum):
     FIT = enum.auto()
     DEVICE = enum.auto()
     DRAFT_DEVICE = enum.auto()
+    WORKERS = enum.auto()
+    EXTRA_SHARD = enum.auto()
+    GRAMMAR = enum.auto()
+    GRAMMAR_FILE = enum.auto()
+    TOOLS_WITHOUT_KEY = enum.auto()
     GPU_LAYERS = enum.auto()
     TENSOR_SPLIT = enum.auto()
     OVERRIDE_TENSOR = enum.auto()
@@ -79,6 +84,9 @@ class Role(enum.Flag):
     STRETCHES = enum.auto()  # it can take the window past the model's training context
     SPEED_ONLY = enum.auto()  # it leaves the model's output alone but for rounding
     CHANGES_MODEL = enum.auto()  # it is meant to change the model's output
+    ORDERED = enum.auto()  # it sets what another flag sets too, so their order counts
+    TOOLS = enum.auto()  # it lets a request run commands or reach other hosts
+    JSON_FILE = enum.auto()
     WEIGHTS = enum.auto()
     INPUT_FILE = enum.auto()
     INPUT_FOLDER = enum.auto()
@@ -109,7 +117,8 @@ class Flag(NamedTuple):
 class FlagSpec(NamedTuple):
     """One flag with all its spellings. `--x` and `--no-x` are two flags, each the other's `opposite`.
 
-    `detail` is what to do instead of an owned flag, the variable of a secret one, or what a flag's weights are.
+    `detail` is what to do instead of an owned flag, the variable of a secret one, what a flag's weights are, or
+    what an ordered one sets.
     """
 
     names: tuple[str, ...]

@@ -192,10 +192,15 @@ class Build:
             raise self._broken(error.strerror or str(error)) from None
 
     def complaint_about(self, *words: str) -> str | None:
-        """What the build has against these flags. It parses them in order, and `--version` then ends it."""
+        """What the build has against these flags, and the files among them. `--help` ends it once all are parsed."""
         if words not in self._complaints:
             topic = f"values {hashlib.sha256(ascii(words).encode()).hexdigest()}"
-            self._complaints[words] = self.remember(topic, lambda: bad_argument(self.ask(*words, "--version").stderr))
+            files = [word for word in words if os.path.isabs(word) and os.path.isfile(word)]
+            self._complaints[words] = self.remember(
+                topic,
+                lambda: bad_argument(self.ask(*words, "--help").stderr),
+                given=[file_hash(path, self.cache) for path in files if os.access(path, os.R_OK)],
+            )
         return self._complaints[words]
 
     def remember(self, topic: str, find_out: Any, *, given: Any = None, fresh: bool = False) -> Any:

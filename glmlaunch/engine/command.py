@@ -9,7 +9,7 @@ from glmlaunch.core.flags import Flag, FlagTable, Role, Setting
 from glmlaunch.core.profile import Profile
 from glmlaunch.core.rung import Rung
 from glmlaunch.engine.engines import engine_of
-from glmlaunch.errors import BadInput
+from glmlaunch.errors import BadInput, ErrorKind
 
 
 def server_environment(profile_env: Mapping[str, str], environ: Mapping[str, str]) -> dict[str, str]:
@@ -45,7 +45,7 @@ def build_command(
         else:
             public.append(flag)
     model = Flag(table.spelling(Setting.MODEL), (str(profile.model),))
-    command = Command(profile.wrapper, binary, (model, *public), env, table)
+    command = Command(profile.wrapper, binary, (model, *_worker_flags(profile, table), *public), env, table)
     if not re.fullmatch(r"0*[1-9][0-9]*", slots := command.value(Setting.SLOTS) or "1"):
         raise BadInput(f"--parallel {slots} is not a number of slots.", "Use a whole number from 1 up.")
     if (prefix := command.value(Setting.API_PREFIX)) and not re.fullmatch(r"(/[^/\s?#]+)+", prefix):
@@ -55,3 +55,13 @@ def build_command(
     if command.value(Setting.DEVICE) is None:
         command = command.with_values({Setting.DEVICE: ",".join(devices) or "none"})
     return command.with_values({Setting.HOST: profile.host, Setting.PORT: str(profile.port)})
+
+
+def _worker_flags(profile: Profile, table: FlagTable) -> list[Flag]:
+    """They go before any flag that names a worker's device."""
+    if not profile.workers:
+        return []
+    if not table.get(Setting.WORKERS):
+        message = "This build can't use workers: it was built without RPC."
+        raise BadInput(message, "Build llama.cpp with -DGGML_RPC=ON.", kind=ErrorKind.BAD_FLAG)
+    return [Flag(table.spelling(Setting.WORKERS), (",".join(profile.workers),))]

@@ -19,6 +19,7 @@ from glmlaunch.errors import BadInput
 from glmlaunch.host import ports, processes
 
 _KEPT_HEAD_LINES, _KEPT_TAIL_LINES = 5000, 5000
+_KEPT_LINE_BYTES = 4000
 # It leads the server's process group and kills that when its stdin closes, which even our SIGKILL brings about.
 # Unlike PR_SET_PDEATHSIG, that also reaches a server that a wrapper has forked. A wrapper such as `timeout` makes
 # a group of its own, so the last line that it has read names those to kill too. One made since that line is found
@@ -132,11 +133,13 @@ class ChildServer:
     def _read_log(self) -> None:
         assert self.process.stdout
         with self.process.stdout as output:
-            for line in output:
+            while line := output.readline(_KEPT_LINE_BYTES):
                 with self._lock:
                     lines = self._head if self._line_count < _KEPT_HEAD_LINES else self._tail
-                    lines.append(line[:4000].decode(errors="replace").rstrip("\n") + "\n")
+                    lines.append(line.decode(errors="replace").rstrip("\n") + "\n")
                     self._line_count += 1
+                while line and not line.endswith(b"\n"):
+                    line = output.readline(2**16)
 
     def _follow_wrapper(self) -> None:
         """Groups that have ended are forgotten, since their numbers can be given out again."""

@@ -29,6 +29,11 @@ _SPELLINGS: dict[str, str] = {
     Setting.FIT: "--fit",
     Setting.DEVICE: "--device",
     Setting.DRAFT_DEVICE: "--device-draft",
+    Setting.WORKERS: "--rpc",
+    Setting.EXTRA_SHARD: "--shard",
+    Setting.GRAMMAR: "--grammar",
+    Setting.GRAMMAR_FILE: "--grammar-file",
+    Setting.TOOLS_WITHOUT_KEY: "--allow-unauthenticated-tools",
     Setting.GPU_LAYERS: "--n-gpu-layers",
     Setting.TENSOR_SPLIT: "--tensor-split",
     Setting.OVERRIDE_TENSOR: "--override-tensor",
@@ -90,7 +95,7 @@ _OWNED = {
     **dict.fromkeys(("-fit", "--fit"), "Remove it: every launch has --fit off, so that it is the measured one."),
     **dict.fromkeys("-hf -hfr --hf-repo -hff --hf-file -mu --model-url -dr --docker-repo".split(), _LOCAL),
     **dict.fromkeys("-hfd -hfrd --hf-repo-draft --spec-draft-hf -mmu --mmproj-url -hfv --hf-repo-v".split(), _LOCAL),
-    "--rpc": "Remove it: glmlaunch can't verify the builds and devices of other machines.",
+    "--rpc": 'List them in the profile, as in workers = ["10.0.0.2:50052"].',
     **dict.fromkeys(("--models-dir", "--models-preset"), "A profile serves one model, not a router."),
     **dict.fromkeys(
         "-h --help --usage --version --license --list-devices -cl --cache-list --completion-bash".split(),
@@ -125,7 +130,9 @@ _LOG = frozenset(
     """--log-disable --log-file --log-colors --verbose --log-verbosity --log-prefix --no-log-prefix
     --log-timestamps --no-log-timestamps --log-jsonl --no-log-jsonl --log-prompts-dir""".split()
 )
-_CONSTRAINT = frozenset("--grammar --grammar-file --json-schema --json-schema-file --reverse-prompt".split())
+_CONSTRAINT = frozenset(
+    "--grammar --grammar-file --json-schema --json-schema-file --reverse-prompt --n-predict --ignore-eos".split()
+)
 _HARMLESS = frozenset(
     """--api-prefix --alias --tags --timeout --metrics --props --slots --no-slots --slot-save-path --offline
     --sse-ping-interval --cors-origins --cors-methods --cors-headers --cors-credentials --no-cors-credentials
@@ -137,7 +144,9 @@ _HARMLESS = frozenset(
     --mirostat-lr --mirostat-ent --logit-bias --jinja --no-jinja --chat-template --chat-template-file
     --chat-template-kwargs --reasoning --reasoning-format --reasoning-effort --reasoning-budget
     --reasoning-budget-message --reasoning-preserve --no-reasoning-preserve --prefill-assistant
-    --no-prefill-assistant --mcp-servers-config""".split()
+    --no-prefill-assistant --mcp-servers-config --threads-http --skip-chat-parsing --no-skip-chat-parsing --special
+    --ui-mcp-proxy --no-ui-mcp-proxy --webui-mcp-proxy --no-webui-mcp-proxy --ui-mcp-proxy-allow-private-urls
+    --allow-unauthenticated-tools --fit-target --fit-ctx""".split()
 ).union(_ACCESS, _LOG, _CONSTRAINT, SECRET_FLAGS)
 
 # Weights bind by their content, under these roles.
@@ -150,6 +159,13 @@ _WEIGHT = {
     "--control-vector": "control vector",
     "--control-vector-scaled": "control vector",
     "--shard": "extra shard",
+}
+_ORDERED = {
+    **dict.fromkeys(("--rope-scale", "--rope-freq-scale"), "the RoPE scale"),
+    **dict.fromkeys(("--pooling", "--reranking"), "the pooling"),
+    **dict.fromkeys(("--override-tensor", "--n-cpu-ffn"), "the placement"),
+    **dict.fromkeys(("--override-tensor-draft", "--cpu-moe-draft", "--n-cpu-moe-draft"), "the draft's placement"),
+    **dict.fromkeys(("--mmproj-offload", "--no-mmproj-offload", "--mmproj-device"), "the projector's device"),
 }
 # These also take their repeats as one list.
 COMMA_LISTS = frozenset(
@@ -180,6 +196,9 @@ _ROLES: dict[Role, Iterable[str]] = {
     Role.CHANGES_MODEL: """--rope-scaling --rope-scale --rope-freq-base --rope-freq-scale --yarn-orig-ctx
         --yarn-ext-factor --yarn-attn-factor --yarn-beta-slow --yarn-beta-fast --override-kv --lora --lora-scaled
         --lora-init-without-apply --control-vector --control-vector-scaled --control-vector-layer-range""".split(),
+    Role.ORDERED: _ORDERED,
+    Role.TOOLS: "--tools --agent --ui-mcp-proxy --mcp-servers-config --mcp-servers-json".split(),
+    Role.JSON_FILE: "--json-schema-file --mcp-servers-config --webui-config-file --ui-config-file".split(),
     Role.WEIGHTS: _WEIGHT,
     Role.INPUT_FILE: """--chat-template-file --grammar-file --json-schema-file --mcp-servers-config --api-key-file
         --ssl-key-file --ssl-cert-file --webui-config-file --ui-config-file --lookup-cache-static""".split(),
@@ -193,7 +212,7 @@ _ROLE_BY_NAME: dict[str, Role] = {}
 for _role, _names in _ROLES.items():
     for _name in _names:
         _ROLE_BY_NAME[_name] = _ROLE_BY_NAME.get(_name, Role.NONE) | _role
-_DETAILS = _WEIGHT | SECRET_FLAGS | _OWNED
+_DETAILS = _WEIGHT | SECRET_FLAGS | _OWNED | _ORDERED
 
 
 def _classify(spec: FlagSpec) -> FlagSpec:
