@@ -11,7 +11,7 @@ from glmlaunch.core.rung import Rung
 from glmlaunch.core.target import parse_target
 from glmlaunch.engine.arguments import chosen_flags
 from glmlaunch.engine.build import Build
-from glmlaunch.engine.llamacpp.command import build_command
+from glmlaunch.engine.command import build_command
 from glmlaunch.errors import BadInput
 from glmlaunch.home import Home
 from glmlaunch.home.template import ArgValue, Draft, as_args, as_path

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from glmlaunch.core.flags import Flag, FlagSpec, Role
 from glmlaunch.engine.build import Build
+from glmlaunch.engine.command import server_environment
 from glmlaunch.engine.llamacpp import config
-from glmlaunch.engine.llamacpp.command import server_environment
 from glmlaunch.errors import BadInput, ErrorKind, NotNow
 from glmlaunch.home import Home
 from glmlaunch.host.cache import xdg_folder
