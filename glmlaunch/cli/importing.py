@@ -6,6 +6,7 @@ import os
 import re
 import shlex
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -13,8 +14,10 @@ import typer
 
 from glmlaunch.cli import output
 from glmlaunch.cli.options import HomeOption, JsonOption
+from glmlaunch.core.secrets import shown_env
 from glmlaunch.errors import BadInput, ErrorKind
 from glmlaunch.home import Home
+from glmlaunch.home.template import Draft
 from glmlaunch.text import decode
 
 if TYPE_CHECKING:
@@ -22,7 +25,7 @@ if TYPE_CHECKING:
     from glmlaunch.importer.proposals import Read
 
 _STANDARD_INPUT = "standard input"
-_NO_EFFECT = re.compile(r"the variable (\S+), which does not change the launch")
+_VARIABLE = re.compile(r"the variable (\S+), which (.*)")
 
 
 def import_(
@@ -30,7 +33,7 @@ def import_(
         Path | None,
         typer.Argument(
             metavar="[FILE]",
-            help="A command line, script, systemd unit, llama-swap config, router preset or compose file; - is stdin.",
+            help="A command line, script, unit, Quadlet, llama-swap config, router preset or compose file; - is stdin.",
         ),
     ] = None,
     pid: Annotated[int | None, typer.Option(metavar="N", help="A running llama-server, instead of a file.")] = None,
@@ -60,7 +63,7 @@ def import_(
     from glmlaunch.importer import Choices, propose, write_profiles
 
     place = Home(home)
-    read = _reader(file, pid, _settings(settings or ()), place)
+    read = _reader(file, pid, _settings(settings or ()), only or (), place)
     with showing_progress() as progress:
         plan = propose(place, read, Choices(name, binary, model, only or (), None if dry_run else progress))
     paths = [] if dry_run else write_profiles(place, plan)
@@ -89,7 +92,7 @@ def _settings(typed: Sequence[str]) -> dict[str, str]:
     return dict(pair.partition("=")[::2] for pair in typed)
 
 
-def _reader(file: Path | None, pid: int | None, settings: dict[str, str], home: Home) -> Read:
+def _reader(file: Path | None, pid: int | None, settings: dict[str, str], only: Sequence[str], home: Home) -> Read:
     from glmlaunch.importer.read import limits, read_file, read_process, read_text
 
     if (file is None) == (pid is None):
@@ -100,14 +103,14 @@ def _reader(file: Path | None, pid: int | None, settings: dict[str, str], home: 
         return lambda table: read_process(pid, settings=settings, environ=home.environ, table=table)
     assert file
     if file != Path("-") and not (file.is_fifo() and str(file).startswith(("/dev/", "/proc/"))):
-        return lambda table: read_file(file, settings=settings, environ=home.environ, table=table)
+        return lambda table: read_file(file, settings=settings, environ=home.environ, table=table, only=only)
     if file == Path("-") and os.isatty(0):
         output.note("Paste the launch, then press Ctrl-D.")
     with open(0 if file == Path("-") else file, "rb", closefd=file != Path("-")) as stream:
         raw = stream.read(limits.FILE_BYTES.most + 1)
     limits.FILE_BYTES.check(len(raw), _STANDARD_INPUT)
     text = decode(raw, _STANDARD_INPUT)
-    return lambda table: read_text(text, settings=settings, environ=home.environ, table=table, name=_STANDARD_INPUT)
+    return lambda table: read_text(text, settings=settings, environ=home.environ, table=table, only=only)
 
 
 def _notes(plan: Proposals) -> tuple[list[str], list[str], list[str]]:
@@ -122,14 +125,16 @@ def _notes(plan: Proposals) -> tuple[list[str], list[str], list[str]]:
 
 
 def _left_out(plan: Proposals) -> Iterator[str]:
-    """A running server has dozens of variables, so those without effect share a line."""
-    idle: dict[str, list[str]] = {}
+    """A running server has dozens of variables, so those left out for one reason share a line."""
+    variables: dict[tuple[str, str], list[str]] = {}
     for note in plan.reading.left_out:
-        if variable := _NO_EFFECT.fullmatch(note.text):
-            idle.setdefault(str(note.place), []).append(variable[1])
+        if variable := _VARIABLE.fullmatch(note.text):
+            variables.setdefault((str(note.place), variable[2]), []).append(variable[1])
         else:
             yield str(note)
-    yield from (f"{place}: variables that don't change the launch: {', '.join(names)}" for place, names in idle.items())
+    for (place, why), names in variables.items():
+        listed = f"the variable {names[0]}, which" if len(names) == 1 else f"{', '.join(names)}, each a variable that"
+        yield f"{place}: {listed} {why}"
 
 
 def _probe(proposal: Proposal, home: Home) -> str:
@@ -154,10 +159,17 @@ def _show(plan: Proposals, home: Home, launches: object) -> None:
     for at, proposal in enumerate(plan.proposals):
         if proposal.draft:
             output.verbatim(
-                ("\n" if at else "") + f"# {home.profile_path(proposal.name)}\n{proposal.draft.to_toml().rstrip()}"
+                ("\n" if at else "")
+                + f"# {home.profile_path(proposal.name)}\n{_masked(proposal.draft).to_toml().rstrip()}"
             )
         else:
             output.say(("\n" if at else "") + "\n".join(_as_read(proposal)))
+
+
+def _masked(draft: Draft) -> Draft:
+    """A variable that glmlaunch doesn't know may hold a secret. A reference to one holds none."""
+    references = {name: value for name, value in draft.env.items() if value.startswith("${")}
+    return replace(draft, env=shown_env(draft.env) | references)
 
 
 def _as_read(proposal: Proposal) -> Iterator[str]:
@@ -167,7 +179,8 @@ def _as_read(proposal: Proposal) -> Iterator[str]:
         "model": launch.model or (launch.hub and f"-hf {launch.hub}"),
         "rungs": " ".join(str(row.rung) for row in launch.rungs or ()),
         "flags": shlex.join(word for flag in launch.flags for word in flag.words),
-        "env": shlex.join(f"{name}={value}" for name, value in launch.env.items()),
+        "env": shlex.join(f"{name}={value}" for name, value in shown_env(launch.env).items()),
+        "workers": " ".join(launch.workers),
         "wrapper": shlex.join(launch.wrapper),
     }
     yield f"{proposal.name}, as read from {launch.place}:"

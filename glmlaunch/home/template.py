@@ -22,6 +22,7 @@ class Draft:
     port: int = DEFAULT_PORT
     default: str | None = None
     wrapper: Sequence[str] = ()
+    workers: Sequence[str] = ()
     args: Mapping[str, ArgValue] = field(default_factory=dict)
     env: Mapping[str, str] = field(default_factory=dict)
     rungs: Mapping[str, tuple[str, Mapping[str, ArgValue]]] = field(default_factory=dict)
@@ -44,6 +45,9 @@ class Draft:
             "",
             "# A program that starts the server.",
             _pair("wrapper", list(self.wrapper)) if self.wrapper else '# wrapper = ["numactl", "--interleave=all"]',
+            "",
+            "# llama.cpp RPC workers, which lend their memory.",
+            _pair("workers", list(self.workers)) if self.workers else '# workers = ["192.168.1.20:50052"]',
             "",
             "# Flags as llama-server spells them. true is a bare flag, a list repeats it, false leaves it out.",
             "# Context, --n-cpu-moe, KV types and speculation belong to the rung.",

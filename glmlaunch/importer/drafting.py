@@ -93,6 +93,7 @@ class Drafter:
             port=self.defaults.port(launch, assigned=self.assigned_port),
             default=default,
             wrapper=[escape(word) for word in self._wrapper()],
+            workers=[escape(worker) for worker in launch.workers],
             args={**args, **self.secret_args},
             env={variable: escape(value) for variable, value in located.env.items()} | self.secret_env,
             rungs={label: (rung, _without(own, args)) for label, (rung, own) in rungs.items()},

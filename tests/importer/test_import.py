@@ -37,15 +37,20 @@ def test_sample_reads_without_its_machine_and_becomes_profiles(box, sample, new_
     file.write_bytes(file.read_bytes().replace(b"@DIR@", bytes(file.parent)))
     env = {"HOME": "/home/op", "XDG_CACHE_HOME": str(box.path / ".cache")}
     refused = expected["refuse_naming"]
-    dry = box.run("import", file, "--dry-run", "--json", env=env, code=2 if refused else 0)
+    args = expected.get("args", [])
+    dry = box.run("import", file, *args, "--dry-run", "--json", env=env, code=2 if refused else 0)
     if refused:
         assert refused in dry.json["error"]["message"]
         return
-    assert dry.json == {"launches": [{"rungs": None} | launch for launch in expected["launches"]]}
+    nothing = dict.fromkeys(dry.json["launches"][0])
+    assert dry.json == {"launches": [nothing | launch for launch in expected["launches"]]}
+    assert expected.get("stderr_naming", "") in dry.err
     assert not box.home.exists()
-    first = ("--only", expected["launches"][0]["name"]) if len(expected["launches"]) > 1 else ()
+    first = ("--only", expected["launches"][0]["name"]) if len(expected["launches"]) > 1 else args
     real = box.run("import", file, *first, "--binary", new_server, "--model", tiny_glm, "--json", env=env)
     (written,) = real.json["profiles"]
+    profile = tomllib.loads(Path(written["path"]).read_text())
+    assert {key: profile[key] for key in expected.get("profile", ())} == expected.get("profile", {})
     everything = dry.text + real.text + Path(written["path"]).read_text()
     assert not [secret for secret in expected["secrets"] if secret in everything]
     assert list(written["rungs"].values()) == (expected["launches"][0].get("rungs") or [])

@@ -19,7 +19,7 @@ _ACCUMULATING = (
     "--override-tensor", "--override-tensor-draft", "--override-kv", "--lora", "--lora-scaled", "--control-vector",
     "--control-vector-scaled", "--shard", "--alias", "--tags", "--logit-bias", "--dry-sequence-breaker",
     "--reverse-prompt", "--api-key", "--api-key-file", "--spec-type", "--n-cpu-moe", "--n-cpu-moe-draft", "-ncffn",
-    "--chat-template-kwargs",
+    "--chat-template-kwargs", "--rpc",
 )  # fmt: skip
 _INTEGERS = (
     "--ctx-size", "--n-cpu-moe", "--spec-draft-n-max", "--port", "--batch-size", "--ubatch-size", "--parallel",

@@ -1,12 +1,13 @@
 """A compose file, with its `.env`, its override file and the services that it extends."""
 
+import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from glmlaunch.errors import BadInput
-from glmlaunch.importer.read import docker, envfile, limits, yamltree
+from glmlaunch.importer.read import docker, envfile, gpus, limits, yamltree
 from glmlaunch.importer.read.context import Context
 from glmlaunch.importer.read.found import Place
 from glmlaunch.importer.read.invocation import Container, Invocation, Mount, Published, located
@@ -16,7 +17,7 @@ from glmlaunch.importer.read.yamltree import Entry
 
 _CARRIED = (
     "image", "command", "entrypoint", "environment", "env_file", "volumes", "ports", "working_dir", "network_mode",
-    "extends",
+    "extends", "gpus",
 )  # fmt: skip
 _REFERENCE = re.compile(r"\$(?:(\$)|([A-Za-z_]\w*)|\{)")
 _BRACED = re.compile(r"([A-Za-z_]\w*)(?:(:?[-+?])(.*))?", re.DOTALL)
@@ -36,14 +37,16 @@ def read_compose(
         yield from project.included(entry)
     limits.LAUNCHES.check(len(services), root.place)
     for name, service in services.items():
-        service = project.extended(service, services)
-        if invocation := project.invocation(name, service):
-            for key, entry in service.fields.items():
-                if key not in _CARRIED:
-                    context.leave_out(entry.place, f"the {key} of the service {name}")
-            yield invocation
-        else:
-            context.leave_out(service.place, f"{name}, which does not start llama-server")
+        with context.entry(name, service.place):
+            service = project.extended(service, services)
+            if invocation := project.invocation(name, service):
+                for key, entry in service.fields.items():
+                    if key not in _CARRIED:
+                        but = ", but for its choice of GPUs" if key in ("deploy", "devices") else ""
+                        context.leave_out(entry.place, f"the {key} of the service {name}{but}")
+                yield invocation
+            else:
+                context.leave_out(service.place, f"{name}, which does not start llama-server")
 
 
 def _override_files(path: Path | None) -> list[Path]:
@@ -99,6 +102,7 @@ class _Project:
         if not (found := _BRACED.fullmatch(inside)):
             raise BadInput(f"{place}: compose does not accept this ${{...}}.", "Write $$ for a literal $.")
         name, symbol, word = found.groups("")
+        self.context.expanded.add(name)
         value = self._variable(name, place)
         present = bool(value) if symbol.startswith(":") else value is not None
         if symbol.endswith("-" if not present else "+"):
@@ -119,6 +123,10 @@ class _Project:
     def _path(self, text: str, place: Place) -> str:
         return self.interpolate("${HOME}", place) + text[1:] if text.startswith("~") else text
 
+    def _folder(self, entry: Entry) -> str:
+        """Where its relative paths start: a service that is extended brings its own file's folder."""
+        return os.path.dirname(entry.place.file) if os.path.isabs(entry.place.file) else self.base
+
     def included(self, entry: Entry) -> list[Invocation]:
         """It is a project of its own: paths start at its folder, and its `.env` fills in what ours lacks."""
         if entry.fields.keys() - {"path"} or entry["path"].items:
@@ -138,7 +146,7 @@ class _Project:
         if not (name := extends.text or extends["service"].text):
             return service
         if file := self._text(extends["file"]):
-            path = Path(self.context.unknowns.require(located(file, self.base)))
+            path = Path(self.context.unknowns.require(located(file, self._folder(extends))))
             text = self.context.read_side_file(path, extends.place, optional=False) or ""
             self.context.spend(extends.place, 4 * len(text))
             services = yamltree.load(text, str(path))["services"].fields
@@ -153,6 +161,7 @@ class _Project:
             tuple(self._mount(entry) for entry in reversed(service["volumes"].items)),
             tuple(self._port(entry) for entry in service["ports"].items),
             self._text(service["network_mode"]) == "host",
+            tuple(self._gpus(service)),
         )
         place = service["command"].place
         folder = self._text(service["working_dir"]) or None
@@ -163,6 +172,16 @@ class _Project:
         is_wanted = docker.in_container(outline, entrypoint, command) is not None
         env = self._environment_files(service, required=is_wanted) | inline
         return docker.in_container(replace(outline, env=env), entrypoint, command)
+
+    def _gpus(self, service: Entry) -> Iterator[str]:
+        for request in (*service["deploy"]["resources"]["reservations"]["devices"].items, *service["gpus"].listed):
+            named = [self._text(entry) for entry in request["device_ids"].listed]
+            for name in named or gpus.first(self._text(request["count"])):
+                yield from gpus.of_device(name) or name.split(",")
+        for entry in service["devices"].items:
+            yield from gpus.of_device(device := self._text(entry))
+            if docker.is_one_gpu(device):
+                self.context.warn(entry.place, docker.ONE_GPU.format(device))
 
     def _words(self, entry: Entry) -> tuple[str, ...] | None:
         if entry.text is not None:
@@ -183,7 +202,7 @@ class _Project:
         project_values = dict(self.dotenv)
         for entry in service["env_file"].listed:
             name = self._path(self._text(entry["path"] if entry.fields else entry), entry.place)
-            path = Path(located(self.context.unknowns.require(name) if required else name, self.base))
+            path = Path(located(self.context.unknowns.require(name) if required else name, self._folder(entry)))
             optional = not required or (entry["required"].text or "").lower() == "false"
             text = self.context.read_side_file(path, entry.place, optional=optional) or ""
             self.context.spend(entry.place, len(text))
@@ -198,8 +217,8 @@ class _Project:
 
     def _mount(self, entry: Entry) -> Mount:
         if not entry.fields:
-            return docker.parse_mount(self._path(self._text(entry), entry.place), self.base)
-        source = located(self._path(self._text(entry["source"]), entry.place), self.base)
+            return docker.parse_mount(self._path(self._text(entry), entry.place), self._folder(entry))
+        source = located(self._path(self._text(entry["source"]), entry.place), self._folder(entry))
         return Mount(source if entry["type"].text == "bind" else None, self._text(entry["target"]))
 
     def _port(self, entry: Entry) -> Published:

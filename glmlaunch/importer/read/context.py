@@ -2,14 +2,15 @@
 
 import os
 import stat
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
 from glmlaunch.core.flags import FlagSpec, FlagTable
+from glmlaunch.core.names import slug
 from glmlaunch.core.secrets import looks_secret
 from glmlaunch.engine.llamacpp.known import known_flags
-from glmlaunch.errors import BadInput
+from glmlaunch.errors import BadInput, ErrorKind
 from glmlaunch.importer.read import limits
 from glmlaunch.importer.read.found import Note, Place
 from glmlaunch.importer.read.pasted import straighten
@@ -22,7 +23,16 @@ _EVERYDAY_VARIABLES = ("HOME", "PATH", "USER", "LOGNAME", "SHELL")
 
 
 class Context:
-    def __init__(self, settings: Mapping[str, str], environ: Mapping[str, str], table: FlagTable | None) -> None:
+    """One import. `only` names the entries that are wanted, where not all are."""
+
+    def __init__(
+        self,
+        settings: Mapping[str, str],
+        environ: Mapping[str, str],
+        table: FlagTable | None,
+        only: Collection[str] = (),
+    ) -> None:
+        self.only = only
         self.settings = settings
         self.environ = environ
         self.table = table
@@ -31,6 +41,8 @@ class Context:
         self.warnings: dict[Note, None] = {}
         self.left_out: dict[Note, None] = {}
         self.used_settings: set[str] = set()
+        # The variables that the file itself reads.
+        self.expanded: set[str] = set()
         # Names asked for and never set, in order: the likely reason when a script launches nothing.
         self.missed: dict[str, Place] = {}
         self._lacks_a_file = False
@@ -60,6 +72,16 @@ class Context:
             yield
         finally:
             self.warnings, self.left_out = kept
+
+    @contextmanager
+    def entry(self, name: str | None, place: Place) -> Iterator[None]:
+        """Around the reading of one entry of several. A fault in one that is not wanted stops nothing."""
+        try:
+            yield
+        except BadInput as error:
+            if not name or not self.only or {name, slug(name)} & {*self.only} or error.kind == ErrorKind.TOO_LARGE:
+                raise
+            self.leave_out(place, f"{name}, which can't be read. {error.message}")
 
     def spend(self, place: Place, characters: int = 0) -> None:
         self._steps += 1 + characters // limits.CHARACTERS_PER_STEP

@@ -1,12 +1,14 @@
 """`docker run` lines, and the volume and port syntax that compose shares with them."""
 
+import json
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from glmlaunch.importer.read import envfile
+from glmlaunch.importer.read import envfile, gpus
 from glmlaunch.importer.read.context import Context
 from glmlaunch.importer.read.invocation import Container, Invocation, Mount, Published, located
 from glmlaunch.importer.read.unknowns import first_marker
@@ -18,6 +20,7 @@ _SWITCHES = re.compile(
 )
 _LONG_NAMES = {"-e": "--env", "-v": "--volume", "-p": "--publish", "-w": "--workdir", "--net": "--network"}
 _IMAGE_FOLDER = "/app"
+ONE_GPU = "The container gets {}, and the profile every GPU. Choose among them with --device in [args]."
 
 
 def run_words(words: Sequence[str]) -> Sequence[str] | None:
@@ -68,7 +71,7 @@ def read_run(invocation: Invocation, words: Sequence[str], base: str, context: C
     if not rest:
         return None
     env: dict[str, str] = {}
-    mounts, ports = [], []
+    mounts, ports, cards = [], [], list[str]()
     for name, value in sorted(options, key=lambda option: option[0] != "--env-file"):
         if name == "--env-file":
             path = Path(context.unknowns.require(located(value, folder)))
@@ -84,13 +87,31 @@ def read_run(invocation: Invocation, words: Sequence[str], base: str, context: C
             mounts.append(_long_mount(value, folder))
         elif name == "--publish":
             ports.append(parse_port(value))
+        elif name == "--gpus":
+            cards += gpus.of_option(context.unknowns.require(value))
+        elif name == "--device" and (card := gpus.of_device(value)):
+            cards += card
+        elif name == "--device" and is_one_gpu(value):
+            context.warn(place, ONE_GPU.format(value))
         elif name not in ("--workdir", "--entrypoint", "--network"):
             context.leave_out(place, f"the container option {name}")
     last = dict(options)
-    container = Container(rest[0], tuple(mounts), tuple(ports), last.get("--network") == "host")
-    entrypoint = list(filter(None, [last["--entrypoint"]])) if "--entrypoint" in last else None
+    container = Container(rest[0], tuple(mounts), tuple(ports), last.get("--network") == "host", tuple(cards))
+    entrypoint = _entrypoint(last["--entrypoint"]) if "--entrypoint" in last else None
     outline = replace(invocation, env=env, folder=last.get("--workdir"), container=container)
     return in_container(outline, entrypoint, rest[1:])
+
+
+def is_one_gpu(device: str) -> bool:
+    return bool(re.match(r"/dev/(dri/(renderD|card)|nvidia)[0-9]", device))
+
+
+def _entrypoint(value: str) -> list[str]:
+    """Podman also takes a JSON list."""
+    with suppress(ValueError):
+        if isinstance(words := json.loads(value), list):
+            return [str(word) for word in words]
+    return [value] if value else []
 
 
 def _split(words: Sequence[str], context: Context) -> tuple[list[tuple[str, str]], list[str]]:

@@ -54,7 +54,11 @@ class Follower:
         path = self._script_path(invocation) if "/" in invocation.words[0] else None
         if path and _is_shell_script(path) and (launches := self._script_file(invocation, path)):
             return launches
-        return [invocation] if starts_server(invocation) else []
+        if starts_server(invocation):
+            return [invocation]
+        if script := next((word for word in invocation.words[1:] if word.endswith(".sh")), None):
+            self.context.leave_out(invocation.place, f"{script}, which this command may start. Import it by itself")
+        return []
 
     def script(self, text: str, start: Place, caller: Invocation) -> list[Invocation]:
         """`caller.words` are the script's `$0`, `$1` and so on."""

@@ -9,7 +9,7 @@ from glmlaunch.core.rung import Rung
 from glmlaunch.engine.llamacpp.rungflags import RungFlags
 from glmlaunch.models.hub import HubReference
 
-Format = Literal["shell", "systemd", "llama-swap", "router", "compose", "process"]
+Format = Literal["shell", "systemd", "quadlet", "llama-swap", "router", "compose", "process"]
 
 _JSON_KEYS = (
     "name", "binary", "model", "ctx", "n_cpu_moe", "cache_type_k", "cache_type_v", "spec_type", "spec_draft_n_max",
@@ -78,6 +78,7 @@ class FoundLaunch(RungFlags):
     flags: tuple[Flag, ...] = ()
     env: Mapping[str, str] = field(default_factory=dict)
     wrapper: tuple[str, ...] = ()
+    workers: tuple[str, ...] = ()
     folder: str | None = None
     search_path: str | None = None
     secrets: tuple[SecretReference, ...] = ()

@@ -31,6 +31,8 @@ class Container:
     mounts: tuple[Mount, ...] = ()
     ports: tuple[Published, ...] = ()
     host_network: bool = False
+    # The NVIDIA GPUs that it is given, where it says.
+    gpus: tuple[str, ...] = ()
 
     def host_path(self, path: str) -> str | None:
         path = posixpath.normpath(path)
@@ -56,6 +58,7 @@ class Invocation:
     wrapper: tuple[str, ...] = ()
     container: Container | None = None
     name: str | None = None
+    is_running: bool = False
 
 
 def located(path: str, folder: str | None) -> str:

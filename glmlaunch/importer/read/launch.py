@@ -6,26 +6,27 @@ from dataclasses import asdict, replace
 from glmlaunch.core.flags import Flag, Role
 from glmlaunch.core.rung import Spec
 from glmlaunch.core.secrets import looks_secret
+from glmlaunch.core.variables import is_setting
 from glmlaunch.engine.llamacpp.flags import SECRET_FLAGS
 from glmlaunch.engine.llamacpp.known import known_flags
 from glmlaunch.engine.llamacpp.rungflags import SERVER_DRAFT_LENGTH, RungFlags
 from glmlaunch.errors import BadInput, ErrorKind
 from glmlaunch.importer.read.arguments import Arguments
 from glmlaunch.importer.read.context import Context
+from glmlaunch.importer.read.environment import kept_variables, path_list
+from glmlaunch.importer.read.formats import windows_refusal
 from glmlaunch.importer.read.found import FoundLaunch, SecretReference
 from glmlaunch.importer.read.invocation import Invocation, located
 from glmlaunch.importer.read.unknowns import first_marker
 from glmlaunch.models.hub import CACHE_VARIABLES, HubReference
 
-_MATTERS = re.compile(
-    r"(CUDA|GGML|LLAMA|OMP|GOMP|KMP|MKL|OPENBLAS|HIP|HSA|ROCR|ROCM|ROCBLAS|NCCL|VK|RADV|SYCL|ONEAPI|ZES|MTMD|MALLOC"
-    r"|CUBLAS|LD)_\w+|GLIBC_TUNABLES|GPU_MAX_HW_QUEUES"
-)
 _ROUTER_PATH_FLAGS = ("--models-dir", "--models-preset")
 _DEFAULT_PORTS = ("8080", "9931")
 
 
 def interpret(invocation: Invocation, context: Context) -> FoundLaunch:
+    if invocation.words[0].lower().endswith(".exe"):
+        raise windows_refusal(invocation.place)
     return _Interpretation(invocation, context).launch()
 
 
@@ -46,6 +47,8 @@ class _Interpretation:
         invocation, take = self.invocation, self.arguments.take_last
         secrets = self._secrets()
         model = take("--model") or None
+        if re.match(r"[A-Za-z]:", model or ""):
+            raise windows_refusal(self.place)
         hub = self._hub()
         if hub and model:
             self._warn("Both -m and -hf are given, and llama-server loads what -hf names.")
@@ -61,8 +64,9 @@ class _Interpretation:
             **asdict(self._rung_flags()),
             host=take("--host"),
             port=self._port(),
+            workers=self._workers(),
             flags=self._remaining_flags(),
-            env=self._variables(),
+            env=kept_variables(invocation, self.arguments.used_variables, self.context),
             wrapper=self._wrapper(),
             folder=None if invocation.container or first_marker(invocation.folder or "") else invocation.folder,
             search_path=self._search_path(),
@@ -85,7 +89,7 @@ class _Interpretation:
                 references += [self._reference(name, variable, value) for value in self.arguments.take(name) if value]
         flags = {variable: flag for flag, variable in SECRET_FLAGS.items()}
         for name, value in self.invocation.env.items():
-            if value and looks_secret(name) and (name in flags or _MATTERS.fullmatch(name)):
+            if value and looks_secret(name) and (name in flags or is_setting(name)):
                 references.append(self._reference(flags.get(name), name, value))
         return tuple(dict.fromkeys(references))
 
@@ -144,6 +148,10 @@ class _Interpretation:
             raise BadInput(f"{self.place}: {port} is not a port.", "Give --port a number up to 65535.")
         return port or None
 
+    def _workers(self) -> tuple[str, ...]:
+        listed = ",".join(map(self.require, self.arguments.take("--rpc")))
+        return tuple(dict.fromkeys(filter(None, listed.split(","))))
+
     def _rung_flags(self) -> RungFlags:
         self._warn_of_repeats()
         try:
@@ -182,30 +190,11 @@ class _Interpretation:
                 flags.append(Flag(name, values))
         return tuple(flags)
 
-    def _variables(self) -> dict[str, str]:
-        kept = {}
-        for name, value in self.invocation.env.items():
-            if name in self.arguments.used_variables or name in SECRET_FLAGS.values() or name in ("PATH", "HOME"):
-                continue
-            if looks_secret(name) or self.context.secrets.found_in(value):
-                self.context.leave_out(self.place, f"the variable {name}, which holds a secret")
-            elif name.startswith("LLAMA_ARG_") or not _MATTERS.fullmatch(name):
-                self.context.leave_out(self.place, f"the variable {name}, which does not change the launch")
-            elif name.startswith(("LD_", "LLAMA_CACHE")) and self.invocation.container:
-                self.context.leave_out(self.place, f"the variable {name}, which names paths inside the container")
-            else:
-                kept[name] = self._path_list(value) if name.startswith("LD_") else self.require(value)
-        return kept
-
-    def _path_list(self, value: str) -> str:
-        """`/new:$OLD` is written to work whether or not OLD is set."""
-        return self.require(":".join(filter(self.context.unknowns.without_unset, value.split(":"))))
-
     def _search_path(self) -> str | None:
         path = self.invocation.env.get("PATH")
         if self.invocation.container or "/" in self.invocation.words[0]:
             return None
-        return self.context.environ.get("PATH") if path is None else self._path_list(path)
+        return self.context.environ.get("PATH") if path is None else path_list(path, self.context)
 
     def _wrapper(self) -> tuple[str, ...]:
         words = tuple(map(self.require, self.invocation.wrapper))

@@ -30,7 +30,7 @@ def running_command(pid: int, context: Context) -> Invocation:
         raise BadInput(f"There is no process {pid}.", _FIND_IT) from None
     env = {name: value for name, value in env.items() if not MARKER.search(name + value)}
     container = Container("") if contained else None
-    invocation = Invocation((program, *words[1:]), place, env, folder, wrapper, container)
+    invocation = Invocation((program, *words[1:]), place, env, folder, wrapper, container, is_running=True)
     named = Invocation(tuple(words), place, env)
     if not words or not program or not (starts_server(invocation) or (words[0] and starts_server(named))):
         raise BadInput(f"Process {pid} is not llama-server.", _FIND_IT)

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -15,6 +15,7 @@ from glmlaunch.importer.read.combinations import Rerun, Run, with_table
 from glmlaunch.importer.read.compose import read_compose
 from glmlaunch.importer.read.context import Context
 from glmlaunch.importer.read.follow import Follower
+from glmlaunch.importer.read.formats import FORMATS, detect
 from glmlaunch.importer.read.found import Format, FoundLaunch, Note, Place, Reading
 from glmlaunch.importer.read.invocation import Invocation
 from glmlaunch.importer.read.launch import interpret
@@ -22,19 +23,24 @@ from glmlaunch.importer.read.pasted import without_fences, without_prompts
 from glmlaunch.importer.read.process import running_command
 from glmlaunch.importer.read.router import as_child, read_presets
 from glmlaunch.importer.read.swap import read_swap
-from glmlaunch.importer.read.systemd import read_unit
+from glmlaunch.importer.read.systemd import read_quadlet, read_unit
 from glmlaunch.importer.read.unknowns import MARKER
 from glmlaunch.text import decode
 
-_FORMATS = "a command line, shell script, systemd unit, llama-swap config, router preset or compose file"
-_WHY_NO_LAUNCH = re.compile("can't be read|set -e|glmlaunch serve|an include")
+_WHY_NO_LAUNCH = re.compile("can't be read|set -e|glmlaunch serve|an include|may start")
 _ROUTER_FLAGS = ("--models-", "--no-models-")
 
 
 def read_file(
-    path: Path, *, settings: Mapping[str, str], environ: Mapping[str, str], table: FlagTable | None = None
+    path: Path,
+    *,
+    settings: Mapping[str, str],
+    environ: Mapping[str, str],
+    table: FlagTable | None = None,
+    only: Collection[str] = (),
 ) -> Reading:
-    context = Context(settings, environ, table)
+    """With `only`, a fault in an entry of another name is noted and not raised."""
+    context = Context(settings, environ, table, only)
     with _refusing_cleanly(str(path), context):
         path = Path(os.path.abspath(path))
         return _read(context.read(path), str(path), path, str(path.parent), context)
@@ -46,10 +52,11 @@ def read_text(
     settings: Mapping[str, str],
     environ: Mapping[str, str],
     table: FlagTable | None = None,
+    only: Collection[str] = (),
     name: str = "standard input",
 ) -> Reading:
     """Side files are looked for in the current folder."""
-    context = Context(settings, environ, table)
+    context = Context(settings, environ, table, only)
     with _refusing_cleanly(name, context):
         limits.FILE_BYTES.check(len(text), name)
         text = context.clean(decode(text.encode(errors="surrogatepass"), name), name)
@@ -73,7 +80,7 @@ def _refusing_cleanly(source: str, context: Context) -> Iterator[None]:
         raise BadInput(_shown(error.message, context), _shown(error.hint, context), kind=error.kind) from None
     except OSError as error:
         message = f"{error.filename or source} can't be read: {error.strerror}."
-        raise BadInput(_shown(message, context), f"Give the path of {_FORMATS}.") from None
+        raise BadInput(_shown(message, context), f"Give the path of {FORMATS}.") from None
     except RecursionError:
         # Each kind of nesting has its limit, but several kinds at once can still use up Python's stack.
         raise limits.NESTING.refusal(source) from None
@@ -83,31 +90,16 @@ def _shown(text: str, context: Context) -> str:
     return re.sub(r"[\x00-\x1f\x7f]", "?", MARKER.sub("?", context.secrets.mask(text)))
 
 
-def _detect(text: str, path: Path | None) -> Format:
-    suffix = path.suffix.lower() if path else ""
-    lines = (line.strip() for line in text.split("\n"))
-    first = next((line for line in lines if line and not line.startswith(("#", ";", "---"))), "")
-    if text.lstrip().startswith("#!") or suffix in (".sh", ".bash"):
-        return "shell"
-    starts_as_ini = re.match(r"\[[^]\s[][^]]*\]\s*($|[;#])|version *=|[\w-]+ += ", first)
-    if suffix == ".service" or (starts_as_ini and re.search(r"(?m)^[ \t]*\[Service\]", text)):
-        return "systemd"
-    if suffix in (".yaml", ".yml", ".json") or re.match(r"""["']?[\w.-]+["']? *:(\s|$)|\{\s*("|$)""", first):
-        keys = re.findall(r"""(?m)(?:^ *+|[{,] ?)["']?(services|include|models)["']? *:[\s{&]""", text)
-        if keys or suffix in (".yaml", ".yml"):
-            return "compose" if "services" in keys or keys == ["include"] else "llama-swap"
-    return "router" if suffix == ".ini" or starts_as_ini else "shell"
-
-
 def _read(text: str, source: str, path: Path | None, base: str, context: Context) -> Reading:
     if not text.strip():
-        raise BadInput(f"{source} is empty.", f"Give {_FORMATS}.")
+        raise BadInput(f"{source} is empty.", f"Give {FORMATS}.")
     text = without_fences(text)
-    kind = _detect(text, path)
+    kind = detect(text, source, path, context)
     launches: list[FoundLaunch] = []
-    for find in _entries(kind, text, source, path, base, context):
+    for name, place, find in _entries(kind, text, source, path, base, context):
         follower = partial(Follower, context, base, inherits=kind in ("shell", "llama-swap"))
-        launches += _launches(partial(_run, find, follower), base, context)
+        with context.entry(name, place):
+            launches += _launches(partial(_run, find, follower), base, context)
         limits.LAUNCHES.check(len(launches), source)
     if not launches:
         raise _nothing_found(source, kind, context)
@@ -137,8 +129,10 @@ def _launches(run: Rerun, base: str, context: Context) -> list[FoundLaunch]:
     return found
 
 
-def _entries(kind: Format, text: str, source: str, path: Path | None, base: str, context: Context) -> Iterator[_Find]:
-    """For each entry of the file, a function that finds its launches."""
+def _entries(
+    kind: Format, text: str, source: str, path: Path | None, base: str, context: Context
+) -> Iterator[tuple[str | None, Place, _Find]]:
+    """For each entry of the file: its name, its place, and a function that finds its launches."""
     if kind == "shell":
         if padded := re.search(r"(?m)^[^#\n]*\\[ \t]+$", text):
             place = Place(source, text.count("\n", 0, padded.start()) + 1)
@@ -148,17 +142,23 @@ def _entries(kind: Format, text: str, source: str, path: Path | None, base: str,
                 context.warn(Place(source), f"{name} is set in this shell but not in the file, so it is not imported.")
         start, script = Place(source, 1), without_prompts(text)
         program = source if path else "bash"
-        yield lambda follower: follower.script(script, start, Invocation((program, *follower.given_arguments()), start))
+        yield (
+            None,
+            start,
+            lambda follower: follower.script(script, start, Invocation((program, *follower.given_arguments()), start)),
+        )
         return
     if kind == "systemd":
         commands = read_unit(text, source, path, context)
+    elif kind == "quadlet":
+        commands = read_quadlet(text, source, path, context)
     elif kind == "router":
         commands = list(read_presets(text, source, context))
     elif kind == "compose":
         commands = list(read_compose(yamltree.load(text, source), path, base, context))
     else:
         commands = list(read_swap(yamltree.load(text, source), context))
-    yield from (partial(_follow_entry, command) for command in commands)
+    yield from ((command.name, command.place, partial(_follow_entry, command)) for command in commands)
 
 
 def _follow_entry(command: Invocation, follower: Follower) -> list[Invocation]:
@@ -173,12 +173,22 @@ def _served(invocation: Invocation, base: str, context: Context) -> list[FoundLa
     with context.quietly():
         launch = interpret(invocation, context)
     presets = next((flag.values[0] for flag in launch.flags if flag.name == "--models-preset"), None)
-    if launch.model or launch.hub or not presets or not os.path.isfile(file := os.path.join(base, presets)):
+    if launch.model or launch.hub or not presets:
         return [interpret(invocation, context)]
+    file = os.path.join(base, presets)
+    try:
+        text = context.read(Path(file))
+    except OSError as error:
+        raise BadInput(
+            f"{invocation.place}: this is a router, and its preset {file} can't be read ({error.strerror}).",
+            "Put the file there, or import the preset file itself with --binary.",
+        ) from None
     launches = []
-    for preset in read_presets(context.read(Path(file)), file, context):
-        child = interpret(as_child(preset, invocation, context), context)
-        launches.append(replace(child, flags=tuple(f for f in child.flags if not f.name.startswith(_ROUTER_FLAGS))))
+    for preset in read_presets(text, file, context):
+        with context.entry(preset.name, preset.place):
+            child = interpret(as_child(preset, invocation, context), context)
+            flags = tuple(flag for flag in child.flags if not flag.name.startswith(_ROUTER_FLAGS))
+            launches.append(replace(child, flags=flags))
     return launches
 
 
@@ -187,7 +197,7 @@ def _nothing_found(source: str, kind: Format, context: Context) -> BadInput:
     unread = [str(note) for note in (*context.warnings, *context.left_out) if _WHY_NO_LAUNCH.search(note.text)]
     names = sorted(context.missed, key=lambda name: not name.isdigit())[:5]
     if not names or unread:
-        return BadInput(" ".join((message, *unread[:1])), f"Give {_FORMATS} that does, or a running server with --pid.")
+        return BadInput(" ".join((message, *unread[:1])), f"Give {FORMATS} that does, or a running server with --pid.")
     listed = ", ".join(f"{'$' if name.isdigit() else ''}{name} (line {context.missed[name].line})" for name in names)
     return BadInput(
         f"{message} It may need a value for {listed}.",

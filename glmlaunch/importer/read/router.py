@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
+from glmlaunch.core.flags import FlagSpec
 from glmlaunch.engine.llamacpp.known import known_flags
 from glmlaunch.errors import BadInput
 from glmlaunch.importer.read import limits
@@ -16,13 +17,27 @@ _HEADER = re.compile(r"\[([^]]+)\]\s*(?:[;#].*)?")
 _SETTING = re.compile(r"([A-Za-z_][\w.-]*)[ \t]*=([^;#]*)(?:[;#].*)?")
 _ROUTER_KEYS = ("load-on-startup", "stop-timeout", "dedup-cache-models")
 _SET_BY_THE_ROUTER = ("--host", "--port", "--alias")
+_KEYS_TO_TELL = 200
 
 # A section's flags: under the name of each setting, the words that it becomes.
 Section = dict[str, tuple[str, ...]]
 
 
+def is_preset(text: str, context: Context) -> bool:
+    """Most of its keys are flags, and not only those that any server's settings have. A newer build may add some."""
+    keys = [found[1] for found in re.finditer(r"(?m)^[ \t]*+-*+([A-Za-z_][\w.-]*+)[ \t=]", text)]
+    keys = [key for key in dict.fromkeys(keys[:_KEYS_TO_TELL]) if key not in ("version", *_ROUTER_KEYS)]
+    specs = [spec for key in keys if (spec := _spec(key, context) or _spec(key.lower(), context))]
+    return 2 * len(specs) > len(keys) and any(spec.name not in _SET_BY_THE_ROUTER for spec in specs)
+
+
+def _spec(key: str, context: Context) -> FlagSpec | None:
+    by_variable = (spec for spec in (*(context.table or ()), *known_flags()) if spec.env == key)
+    return context.flag(f"--{key}") or context.flag(f"-{key}") or next(by_variable, None)
+
+
 def read_presets(text: str, file: str, context: Context) -> Iterator[Invocation]:
-    current: Section = {}
+    name, current = "*", Section()
     sections = {"default": (Place(file, 1), current)}
     for number, line in enumerate(map(str.strip, text.split("\n")), 1):
         place = Place(file, number)
@@ -32,10 +47,13 @@ def read_presets(text: str, file: str, context: Context) -> Iterator[Invocation]
                 context.warn(place, f"This section replaces the earlier [{name}].")
             sections[name] = (place, current)
             limits.LAUNCHES.check(len(sections), place)
-        elif setting := _SETTING.fullmatch(line):
-            current |= _setting(setting[1], setting[2].strip(), place, context)
         elif line and not line.startswith((";", "#")):
-            raise BadInput(f"{place}: this is neither [section] nor key = value.", "Write flags without their dashes.")
+            with context.entry(None if name == "*" else name, place):
+                if not (setting := _SETTING.fullmatch(line)):
+                    raise BadInput(
+                        f"{place}: this is neither [section] nor key = value.", "Write flags without their dashes."
+                    )
+                current |= _setting(setting[1], setting[2].strip(), place, context)
     _, shared = sections.pop("*", (None, {}))
     if not sections["default"][1] and (len(sections) > 1 or not shared):
         del sections["default"]
@@ -58,8 +76,7 @@ def _setting(key: str, value: str, place: Place, context: Context) -> Section:
     if key == "version":
         return {}
     context.spend(place, 500)
-    by_variable = (spec for spec in (*(context.table or ()), *known_flags()) if spec.env == key)
-    spec = context.flag(f"--{key}") or context.flag(f"-{key}") or next(by_variable, None)
+    spec = _spec(key, context)
     # Reading it in lower case would be a guess: C is the CPU mask and c the context.
     if spec is None and (context.flag(f"--{key.lower()}") or context.flag(f"-{key.lower()}")):
         raise BadInput(f"{place}: the router knows no key {key}, since letter case counts.", f"Write {key.lower()}.")

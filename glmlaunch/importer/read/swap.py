@@ -27,15 +27,19 @@ def read_swap(root: Entry, context: Context) -> Iterator[Invocation]:
         for key, entry in model.fields.items():
             if key not in ("cmd", "env", "macros"):
                 context.leave_out(entry.place, f"llama-swap's {key} of {name}")
-        macros = _Macros(name, root["macros"].fields | model["macros"].fields, context)
-        place = model["cmd"].place
-        command = _without_comments(macros.expand(_without_comments(model["cmd"].text or ""), place))
-        words = split_quoted(re.sub(r"\\[ \t]*(\n|$)", " ", command), place)
-        env = dict(macros.expand(item.text or "", item.place).partition("=")[::2] for item in model["env"].listed)
-        if words and words[0]:
-            yield Invocation(words, place, env, name=name)
-        else:
-            context.leave_out(model.place, f"{name}, which has no cmd")
+        with context.entry(name, model.place):
+            yield from _command(name, model, _Macros(name, root["macros"].fields | model["macros"].fields, context))
+
+
+def _command(name: str, model: Entry, macros: "_Macros") -> Iterator[Invocation]:
+    place = model["cmd"].place
+    command = _without_comments(macros.expand(_without_comments(model["cmd"].text or ""), place))
+    words = split_quoted(re.sub(r"\\[ \t]*(\n|$)", " ", command), place)
+    env = dict(macros.expand(item.text or "", item.place).partition("=")[::2] for item in model["env"].listed)
+    if words and words[0]:
+        yield Invocation(words, place, env, name=name)
+    else:
+        macros.context.leave_out(model.place, f"{name}, which has no cmd")
 
 
 def _without_comments(command: str) -> str:

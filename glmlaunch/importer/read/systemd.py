@@ -1,4 +1,4 @@
-"""A systemd service with its drop-ins and environment files."""
+"""A systemd service or a Podman Quadlet, with its drop-ins and environment files."""
 
 import glob
 import os
@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from glmlaunch.errors import BadInput
 from glmlaunch.host.unitsyntax import parse_environment_file
+from glmlaunch.importer.read import quadlet
 from glmlaunch.importer.read.context import Context
 from glmlaunch.importer.read.found import Place
 from glmlaunch.importer.read.invocation import Invocation
@@ -19,6 +20,8 @@ from glmlaunch.importer.read.shell.patterns import unescape
 
 _LISTS = ("ExecStart", "Environment", "EnvironmentFile", "UnsetEnvironment")
 _CARRIED = (*_LISTS, "WorkingDirectory", "CPUAffinity", "Nice", "NUMAPolicy", "NUMAMask")
+_CARRIED_BY_SECTION = {"Service": _CARRIED, "Container": quadlet.CARRIED}
+_SYSTEM_QUADLETS = ("/etc/containers/systemd", "/usr/share/containers/systemd")
 _SYSTEM_FOLDERS = ("/etc/systemd/system", "/run/systemd/system", "/usr/lib/systemd/system", "/lib/systemd/system")
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _WORD = re.compile(r"""(?:"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|[^\s"'\\]|\\.?)++|(["'])""", re.DOTALL)
@@ -33,6 +36,10 @@ class Setting(NamedTuple):
 
 def read_unit(text: str, source: str, path: Path | None, context: Context) -> list[Invocation]:
     return list(_Unit(text, source, path, context).commands())
+
+
+def read_quadlet(text: str, source: str, path: Path | None, context: Context) -> list[Invocation]:
+    return [_Unit(text, source, path, context).container_command(Place(source))]
 
 
 def _assignments(text: str, file: str) -> Iterator[tuple[str, str, Setting]]:
@@ -57,7 +64,8 @@ def _drop_ins(path: Path) -> list[Path]:
     """In the order of their names. Of two with one name, the more specific folder's counts."""
     prefix, at, _ = path.stem.partition("@")
     dashed = [prefix[: cut + 1] for cut in range(len(prefix) - 1, 0, -1) if prefix[cut] == "-"]
-    names = [f"{stem}.service.d" for stem in (path.stem, prefix + at, *dashed)] + ["service.d"]
+    kind = "container" if path.suffix == ".container" else "service"
+    names = [f"{stem}.{kind}.d" for stem in (path.stem, prefix + at, *dashed)] + [f"{kind}.d"]
     folders = _SYSTEM_FOLDERS if str(path.parent) in _SYSTEM_FOLDERS else (str(path.parent),)
     found: dict[str, Path] = {}
     for folder in folders:
@@ -85,6 +93,7 @@ class _Unit:
         self.context = context
         self.path = path
         self.settings: dict[str, list[Setting]] = {}
+        self.container: dict[str, list[Setting]] = {}
         self._load(text, source)
         for drop_in in _drop_ins(path) if path else ():
             self._load(context.read(drop_in), str(drop_in))
@@ -95,12 +104,13 @@ class _Unit:
             if not re.fullmatch(r"[A-Za-z][\w-]*", key):
                 self.context.warn(setting.place, "systemd ignores this line; the one above may lack its \\.")
                 continue
-            if section != "Service" or key not in _CARRIED:
+            if key not in _CARRIED_BY_SECTION.get(section, ()):
                 self.context.leave_out(setting.place, f"the unit's {key}=")
-            if section == "Service" and setting.value:
-                self.settings.setdefault(key, []).append(setting)
-            elif section == "Service":
-                self.settings.pop(key, None)
+            settings = {"Service": self.settings, "Container": self.container}.get(section, {})
+            if setting.value:
+                settings.setdefault(key, []).append(setting)
+            else:
+                settings.pop(key, None)
 
     def _last(self, key: str) -> str | None:
         return self.settings[key][-1].value if key in self.settings else None
@@ -117,6 +127,18 @@ class _Unit:
                 if words := self._command(Setting(command, setting.place), env):
                     yield Invocation(words, setting.place, env, folder, self._wrapper())
 
+    def container_command(self, whole: Place) -> Invocation:
+        """Podman writes it into an ExecStart=, so specifiers and the service's variables expand in it."""
+        env = self._environment()
+        section = {
+            key: [_split(setting) if key in quadlet.SPLIT else [setting.value] for setting in settings]
+            for key, settings in self.container.items()
+            if key in quadlet.CARRIED
+        }
+        place = self.container["Exec"][-1].place if "Exec" in self.container else whole
+        words = (self._specifiers(word, place) for word in quadlet.run_words(section, whole))
+        return Invocation(tuple(part for word in words for part in self._expand(word, env, place)), place, env)
+
     def _command(self, setting: Setting, env: dict[str, str]) -> tuple[str, ...]:
         words = [self._specifiers(word, setting.place) for word in _split(setting)]
         if not words:
@@ -132,6 +154,7 @@ class _Unit:
 
     def _expand(self, word: str, env: dict[str, str], place: Place) -> list[str]:
         def value_of(name: str) -> str:
+            self.context.expanded.add(name)
             value = env.get(name, self.context.setting(name))
             return self.context.sized(self.context.unset(name, place) if value is None else value, place)
 
@@ -179,7 +202,7 @@ class _Unit:
     def _specifier(self, letter: str, place: Place) -> str:
         stem = self.path.stem if self.path else ""
         prefix, _, instance = stem.partition("@")
-        is_system = str(self.path.parent) in _SYSTEM_FOLDERS if self.path else False
+        is_system = str(self.path.parent) in (*_SYSTEM_FOLDERS, *_SYSTEM_QUADLETS) if self.path else False
         is_system = is_system or "User" in self.settings
         if letter in "iI":
             instance = instance or self.context.unknown("INSTANCE", place, f"%{letter} is the unit's instance")

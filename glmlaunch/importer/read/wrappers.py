@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from glmlaunch.errors import BadInput
 from glmlaunch.importer.read.context import Context
-from glmlaunch.importer.read.invocation import Invocation, located
+from glmlaunch.importer.read.invocation import Container, Invocation, Mount, located
 from glmlaunch.importer.read.unknowns import first_marker
 
 
@@ -46,6 +46,8 @@ _WRAPPERS = {
     "screen": _Wrapper("-S -dmS -dmLS -LdmS -Logfile -c -t"),
     **dict.fromkeys(("nohup", "setsid", "command", "unbuffer", "tini", "dumb-init", "systemd-inhibit"), _Wrapper()),
 }
+_TOOLBOXES = (("toolbox", "run"), ("distrobox", "enter"))
+_TOOLBOX_OPTIONS = "-c -d -r --container --distro --release --preserve-fds"
 _SERVER = re.compile(r"(ik[-_])?llama[-_]server([-_.](?!.*(sh|log|pid|service|conf|env)$)[\w.-]+)?")
 _MODEL_FLAGS = frozenset(("-m", "--model", "-hf", "--hf-repo"))
 _ONLY_PRINTS = frozenset(("--version", "--help", "-h", "--usage", "--list-devices", "--cache-list", "-cl"))
@@ -73,6 +75,8 @@ def unwrap(invocation: Invocation, context: Context) -> Invocation:
         if name == "tmux" and {"new", "new-session", "new-window"}.intersection(invocation.words[1:2]):
             _, rest = split_options(invocation.words[2:], ["-s", "-ds", "-n", "-c", "-t", "-e", "-x", "-y"])
             invocation = replace(invocation, words=("sh", "-c", *rest) if len(rest) == 1 else rest)
+        elif (name, *invocation.words[1:2]) in _TOOLBOXES or name == "distrobox-enter":
+            invocation = _enter_toolbox(name, invocation)
         elif name in _WRAPPERS:
             invocation = _peel(name, invocation, context)
         else:
@@ -124,6 +128,18 @@ def _peel(name: str, invocation: Invocation, context: Context) -> Invocation:
     assignments = next((at for at, word in enumerate(rest) if not re.match(r"\w+=", word)), len(rest))
     env.update(word.partition("=")[::2] for word in rest[:assignments])
     return replace(invocation, words=rest[assignments:], env=env, folder=folder)
+
+
+def _enter_toolbox(name: str, invocation: Invocation) -> Invocation:
+    """Such a container has its own programs, and the host's files and network. toolbox passes on no variables."""
+    words = invocation.words[1 if name == "distrobox-enter" else 2 :]
+    if name == "toolbox":
+        words, env = split_options(words, _TOOLBOX_OPTIONS.split())[1], {}
+    else:
+        start = next((at + 1 for at, word in enumerate(words) if word in ("--", "-e")), len(words))
+        words, env = words[start:], dict(invocation.env)
+    container = Container(name, (Mount("/", "/"),), host_network=True)
+    return replace(invocation, words=words, env=env, container=container)
 
 
 def _peel_unfamiliar(invocation: Invocation, context: Context) -> Invocation:

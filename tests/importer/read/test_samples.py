@@ -22,6 +22,10 @@ def expected_of(sample):
     return json.loads((sample / "expected.json").read_text())
 
 
+def said(launch):
+    return {key: value for key, value in launch.items() if value is not None}
+
+
 def text_of(sample):
     return (sample / expected_of(sample)["file"]).read_text(encoding="utf-8-sig")
 
@@ -32,14 +36,14 @@ def test_sample_gives_its_expected_values_and_no_secret(sample, saved_as, tmp_pa
     expected = expected_of(sample)
     path = shutil.copytree(sample, tmp_path / "sample") / expected["file"]
     path.write_bytes(SAVED_AS[saved_as](text_of(sample).replace("@DIR@", str(path.parent))))
+    only = expected.get("args", [])[1:]
     if name := expected["refuse_naming"]:
-        with pytest.raises(BadInput, match=f"line 3: {name}") as refusal:
+        with pytest.raises(BadInput, match=name) as refusal:
             read_file(path, settings={}, environ={"HOME": "/home/op"})
-        assert f"--set {name}=" in refusal.value.hint
         shown = refusal.value.message + refusal.value.hint
     else:
-        reading = read_file(path, settings={}, environ={"HOME": "/home/op"})
-        assert [found.to_json() for found in reading.launches] == [{"rungs": None} | e for e in expected["launches"]]
+        reading = read_file(path, settings={}, environ={"HOME": "/home/op"}, only=only)
+        assert [said(found.to_json()) for found in reading.launches] == list(map(said, expected["launches"]))
         shown = repr(reading)
     assert not [secret for secret in expected["secrets"] if secret in shown]
 

@@ -11,6 +11,7 @@ from typing import Protocol
 
 from tree_sitter import Node
 
+from glmlaunch.core.variables import is_influential
 from glmlaunch.importer.read import limits
 from glmlaunch.importer.read.found import Place
 from glmlaunch.importer.read.invocation import Invocation
@@ -174,6 +175,19 @@ class Command:
         )
         self.context.leave_out(self.place, f"{flags}, which bash never passes")
 
+    def _warn_of_unexported(self, launch: Invocation) -> None:
+        """Not of those that the script passes on by other means, or names the server's own path with."""
+        names = [
+            name
+            for name, held in self.state.variables.items()
+            if is_influential(name) and not name.startswith("LLAMA_SERVER_") and not held.exported
+            if held.items and name not in launch.env and held.items.get("0") not in launch.words
+        ]
+        if names:
+            self.context.warn(
+                self.place, f"Set but never exported, so neither llama-server nor the profile gets: {', '.join(names)}."
+            )
+
     def _document(self) -> str | None:
         for token in reversed(self.redirections):
             if token.operator == "<<<":
@@ -201,6 +215,7 @@ class Command:
         if name == "exec" and arguments:
             state.flow = "exit"
         if launches:
+            self._warn_of_unexported(launches[0])
             if self.redirections:
                 self.context.leave_out(self.place, "the redirection of the server's input or output")
             return state.finish(True)

@@ -42,6 +42,7 @@ class Variables:
     def items(self, name: str) -> Mapping[str, str] | None:
         """None when nothing here sets the variable. One that the script has unset has no items."""
         state = self.state
+        self.context.expanded.add(name)
         if name in self.surroundings.forced:
             return {"0": self.surroundings.forced[name]}
         if name in ("@", "*"):
