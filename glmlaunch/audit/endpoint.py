@@ -10,7 +10,7 @@ from urllib.parse import quote
 from glmlaunch.audit.meter import Meter
 from glmlaunch.audit.prompts import Question
 from glmlaunch.audit.reply import Reply, timing_fields
-from glmlaunch.engine.client import GREEDY, Client, RequestFailed
+from glmlaunch.engine.client import GREEDY, Client, RequestFailed, well_formed
 from glmlaunch.probe.prompts import filler
 
 Prompt = list[int] | str | Question
@@ -213,12 +213,3 @@ def _reply(body: dict[str, Any]) -> Reply:
         ],
         **timing_fields(body),
     )
-
-
-@contextlib.contextmanager
-def well_formed() -> Iterator[None]:
-    """Around the reading of an answer, which can be any JSON at all."""
-    try:
-        yield
-    except (LookupError, TypeError, AttributeError, ValueError):
-        raise RequestFailed("the server's answer is not in the form of its API", status=200) from None

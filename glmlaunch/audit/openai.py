@@ -6,10 +6,10 @@ from collections.abc import Generator
 from dataclasses import replace
 from typing import Any
 
-from glmlaunch.audit.endpoint import Endpoint, Prompt, Request, well_formed
+from glmlaunch.audit.endpoint import Endpoint, Prompt, Request
 from glmlaunch.audit.prompts import Question
 from glmlaunch.audit.reply import Reply, timing_fields
-from glmlaunch.engine.client import GREEDY, Client, RequestFailed
+from glmlaunch.engine.client import GREEDY, Client, RequestFailed, well_formed
 from glmlaunch.probe.prompts import filler
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"

@@ -55,6 +55,9 @@ def probe(
     stale: Annotated[bool, typer.Option("--stale", help="Measure again what a changed setup has outdated.")] = False,
     deep: Annotated[bool, typer.Option("--deep", help="Also record hashes of the whole model.")] = False,
     anyway: Annotated[bool, typer.Option("--anyway", help="Load a rung that the planner says can't fit.")] = False,
+    renew_reference: Annotated[
+        bool, typer.Option("--renew-reference", help="Replace the model's reference output, if that was itself wrong.")
+    ] = False,
     binary: Annotated[
         str | None, typer.Option(metavar="B", help="Measure on this build, and compare with the one in use.")
     ] = None,
@@ -77,7 +80,15 @@ def probe(
             kind=ErrorKind.USAGE,
         )
     launcher = Launcher(place, name, flags=server_flags(context), binary=binary and find_binary(binary, place))
-    options = Options(quick=quick, tokens=tokens, rounds=runs, deep=deep, anyway=anyway, timeout_s=timeout)
+    options = Options(
+        quick=quick,
+        tokens=tokens,
+        rounds=runs,
+        deep=deep,
+        anyway=anyway,
+        timeout_s=timeout,
+        renew_reference=renew_reference,
+    )
     with operator.operating(place, name, sys.argv[1:]), showing_progress() as progress:
         jobs = jobs_for(launcher, typed, options, stale=stale, progress=progress)
         with measuring_lock(place.environ), room_to_measure(launcher, progress, stop_unit=stop_unit and bool(jobs)):

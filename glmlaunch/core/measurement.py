@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Iterable
 from datetime import datetime
+from enum import StrEnum
 from typing import Any, Literal
 
 from pydantic import ValidationError
@@ -21,6 +22,14 @@ Verdict = Literal["pass", "warn", "fail"]
 
 PROMPT_KINDS = ("code", "prose", "copy")
 ALLOCATION_CAUSES = frozenset({"kv-cache", "weights", "compute-buffer", "mtp-context", "out-of-memory"})
+
+
+class Task(StrEnum):
+    """What a server is started for."""
+
+    TEXT = "text"
+    EMBEDDING = "embedding"
+    RERANK = "rerank"
 
 
 class Failure(Model):
@@ -190,6 +199,7 @@ class Tuning(Model):
 
 class _Run(Model):
     kind: Kind
+    task: Task = Task.TEXT
     rung: str
     name: str | None = None
     overlay: Stored | None = None
@@ -248,7 +258,8 @@ class Measurement(_Run):
     def format(self) -> int:
         has_workers = any(gpu.worker for gpu in self.setup.gpus)
         has_new_source = any(device.source in ("drm", "rise") for device in self.memory.devices)
-        return EXTENDED_FORMAT if self.overlay or has_workers or has_new_source else FORMAT
+        is_extended = self.overlay or has_workers or has_new_source or not self.setup.check_output
+        return EXTENDED_FORMAT if is_extended else FORMAT
 
     def summary(self, record_id: str) -> Summary:
         shared = {field: getattr(self, field) for field in _Run.model_fields}

@@ -2,7 +2,9 @@
 
 import contextlib
 import json
-from collections.abc import Iterator, Sequence
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +12,8 @@ import httpx
 
 from glmlaunch.core.measurement import Sample
 from glmlaunch.errors import ErrorKind, RunFailed
+
+_EXCERPT_LENGTH = 60
 
 
 class RequestFailed(RunFailed):
@@ -23,6 +27,24 @@ class RequestFailed(RunFailed):
         self.timed_out = timed_out
 
 
+class BadOutput(RequestFailed):
+    """An answer that came, and that no working server gives."""
+
+    kind = ErrorKind.OUTPUT
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, status=200)
+
+
+@contextlib.contextmanager
+def well_formed() -> Iterator[None]:
+    """Around the reading of an answer, which can be any JSON at all."""
+    try:
+        yield
+    except (LookupError, TypeError, AttributeError, ValueError):
+        raise BadOutput("the server's answer is not in the form of its API") from None
+
+
 @dataclass(frozen=True)
 class Completion:
     """An answer of /completion."""
@@ -31,30 +53,65 @@ class Completion:
 
     @property
     def tokens(self) -> list[int]:
-        return list(self.body.get("tokens") or [])
+        with well_formed():
+            return [int(token) for token in self.body.get("tokens") or []]
 
     @property
     def text(self) -> str:
         return str(self.body.get("content", ""))
 
+    @property
+    def excerpt(self) -> str:
+        """The start of the text, quoted for a message. Special tokens have no text."""
+        return repr(self.text[:_EXCERPT_LENGTH]) if self.text else f"the tokens {self.tokens[:8]}"
+
+    @property
+    def predictions(self) -> list[tuple[int, dict[int, float]]]:
+        """Each token, with the likeliest ones at its position and their log-probabilities, where they were given.
+
+        None come for a part of a character, and in some builds for a drafted token. NaN travels as null.
+        """
+        self.require_tokens()
+        found = []
+        with well_formed():
+            positions = list(self.body.get("completion_probabilities") or [])
+            for token in self.tokens:
+                listed = positions.pop(0)["top_logprobs"] if positions and positions[0]["id"] == token else []
+                top = {
+                    int(each["id"]): math.nan if each["logprob"] is None else float(each["logprob"]) for each in listed
+                }
+                found.append((token, top))
+        return found
+
+    def require_tokens(self) -> None:
+        if not self.tokens:
+            raise BadOutput(f"it answered without a token: {json.dumps(self.body)[:_EXCERPT_LENGTH]}")
+
     def sample(self, workload: str, depth: int) -> Sample:
-        timings = self.body.get("timings", {})
-        return Sample(
-            workload=workload,
-            depth=depth,
-            prompt_tokens=timings.get("prompt_n", 0),
-            prompt_ms=timings.get("prompt_ms", 0),
-            tokens=timings.get("predicted_n", 0),
-            decode_ms=timings.get("predicted_ms", 0),
-            drafted=timings.get("draft_n", 0),
-            accepted=timings.get("draft_n_accepted", 0),
-        )
+        """Raises BadOutput for timings that measure nothing."""
+        with well_formed():
+            timings = self.body.get("timings") or {}
+            figures = [timings.get(key) for key in ("prompt_n", "prompt_ms", "predicted_n", "predicted_ms")]
+            valid = all(isinstance(figure, int | float) and 0 <= figure < math.inf for figure in figures)
+            if not valid or timings["predicted_n"] < 1 or (timings["predicted_n"] > 1 and not timings["predicted_ms"]):
+                raise BadOutput(f"its timings are invalid: {json.dumps(timings)[: 4 * _EXCERPT_LENGTH]}")
+            return Sample(
+                workload=workload,
+                depth=depth,
+                prompt_tokens=timings["prompt_n"],
+                prompt_ms=timings["prompt_ms"],
+                tokens=timings["predicted_n"],
+                decode_ms=timings["predicted_ms"],
+                drafted=timings.get("draft_n", 0),
+                accepted=timings.get("draft_n_accepted", 0),
+            )
 
 
 class Client:
     """A client of one server.
 
     `url` includes any API prefix. `verify=False` is for our own server, whose certificate names another host.
+    `timeout_s` bounds a whole answer, or the wait for each event of a stream. `inspect` sees what `complete` gets.
     """
 
     def __init__(
@@ -67,6 +124,8 @@ class Client:
         verify: bool = True,
     ) -> None:
         self.url = url.rstrip("/")
+        self.timeout_s = timeout_s
+        self.inspect: Callable[[Sequence[int] | str, Completion], None] | None = None
         # Loading the CA bundle takes longer than a request, and plain HTTP has no use for it.
         verify = verify and url.startswith("https:")
         self._http = httpx.Client(
@@ -85,21 +144,30 @@ class Client:
 
     def get(self, path: str, *, timeout_s: float | None = None) -> Any:
         with self._errors(path):
-            return self._parsed(self._http.get(self.url + path, timeout=timeout_s or httpx.USE_CLIENT_DEFAULT), path)
+            return json.loads(self._whole("GET", path, None, timeout_s))
+
+    def text(self, path: str, *, timeout_s: float | None = None) -> str:
+        """An answer that is not JSON."""
+        with self._errors(path):
+            return self._whole("GET", path, None, timeout_s).decode(errors="replace")
 
     def post(self, path: str, body: dict[str, Any]) -> Any:
         with self._errors(path):
-            return self._parsed(self._http.post(self.url + path, json=body), path)
+            return json.loads(self._whole("POST", path, body))
 
     def stream(self, path: str, body: dict[str, Any]) -> Iterator[Any]:
         """The events of a streamed answer. Closing the iterator hangs up."""
+        deadline, rest = time.monotonic() + self.timeout_s, b""
         with self._errors(path), self._http.stream("POST", self.url + path, json={**body, "stream": True}) as response:
             if not response.is_success:
-                response.read()
-                self._parsed(response, path)
-            for line in response.iter_lines():
-                if line.startswith("data:") and (data := line[5:].strip()) != "[DONE]":
-                    yield json.loads(data)
+                raise _refusal(path, response, _read(response, deadline))
+            for chunk in response.iter_bytes():
+                _require_time(deadline)
+                *lines, rest = (rest + chunk).split(b"\n")
+                for line in lines:
+                    if line.startswith(b"data:") and (data := line[5:].strip()) != b"[DONE]":
+                        yield json.loads(data)
+                        deadline = time.monotonic() + self.timeout_s
 
     def is_healthy(self) -> bool:
         try:
@@ -109,12 +177,14 @@ class Client:
         return True
 
     def tokenize(self, text: str, *, add_special: bool = False) -> list[int]:
-        return list(self.post("/tokenize", {"content": text, "add_special": add_special})["tokens"])
+        with well_formed():
+            return list(self.post("/tokenize", {"content": text, "add_special": add_special})["tokens"])
 
     def chat_tokens(self, text: str) -> list[int]:
         """`text` as a user's turn in the model's chat template, or bare where the template refuses it."""
         try:
-            text = self.post("/apply-template", {"messages": [{"role": "user", "content": text}]})["prompt"]
+            with well_formed():
+                text = self.post("/apply-template", {"messages": [{"role": "user", "content": text}]})["prompt"]
         except RequestFailed as error:
             if error.status is None:
                 raise
@@ -122,7 +192,18 @@ class Client:
 
     def complete(self, prompt: Sequence[int] | str, tokens: int, **options: Any) -> Completion:
         """Exactly `tokens` greedy tokens, without the prompt cache, unless `options` say otherwise."""
-        return Completion(self.post("/completion", {"prompt": prompt, "n_predict": tokens, **GREEDY, **options}))
+        answer = Completion(self.post("/completion", {"prompt": prompt, "n_predict": tokens, **GREEDY, **options}))
+        if self.inspect and "n_probs" not in options:
+            self.inspect(prompt, answer)
+        return answer
+
+    def _whole(self, method: str, path: str, body: dict[str, Any] | None, timeout_s: float | None = None) -> bytes:
+        deadline, timeout = time.monotonic() + (timeout_s or self.timeout_s), timeout_s or httpx.USE_CLIENT_DEFAULT
+        with self._http.stream(method, self.url + path, json=body, timeout=timeout) as response:
+            content = _read(response, deadline)
+            if not response.is_success:
+                raise _refusal(path, response, content)
+            return content
 
     @contextlib.contextmanager
     def _errors(self, path: str) -> Iterator[None]:
@@ -136,21 +217,35 @@ class Client:
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             raise RequestFailed(f"{path} did not answer: {error}") from None
         except ValueError:
-            raise RequestFailed(f"{path} did not answer with JSON", status=200) from None
+            raise BadOutput(f"{path} did not answer with JSON") from None
 
-    @staticmethod
-    def _parsed(response: httpx.Response, path: str) -> Any:
-        if response.is_success:
-            return response.json()
-        try:
-            reason = response.json()["error"]["message"]
-        except (ValueError, KeyError, TypeError):
-            reason = response.reason_phrase
-        raise RequestFailed(f"{path} answered {response.status_code}: {reason}", status=response.status_code)
+
+def _require_time(deadline: float) -> None:
+    """httpx times each read alone, so a server that drips bytes would never run out of time."""
+    if time.monotonic() > deadline:
+        raise httpx.ReadTimeout("too slow")
+
+
+def _read(response: httpx.Response, deadline: float) -> bytes:
+    content = bytearray()
+    for chunk in response.iter_bytes():
+        _require_time(deadline)
+        content += chunk
+    return bytes(content)
+
+
+def _refusal(path: str, response: httpx.Response, content: bytes) -> RequestFailed:
+    try:
+        reason = json.loads(content)["error"]["message"]
+    except (ValueError, KeyError, TypeError):
+        reason = response.reason_phrase
+    return RequestFailed(f"{path} answered {response.status_code}: {reason}", status=response.status_code)
 
 
 # A profile's sampling defaults don't bind a measurement, so they must not reach it.
 GREEDY: dict[str, Any] = {
+    "samplers": ["top_k", "temperature"],
+    "logit_bias": [],
     "temperature": 0,
     "top_k": 1,
     "repeat_penalty": 1,

@@ -55,6 +55,8 @@ def jobs_for(
         was_quick = bool(outdated.record and outdated.record.quick)
         tuning = outdated.record.tuning if outdated.record else None
         jobs.setdefault(outdated.target, replace(options, quick=options.quick or was_quick, tuning=tuning))
+    if options.renew_reference:
+        return sorted(jobs.items(), key=lambda job: -job[0].rung.kv_bits)
     return list(jobs.items())
 
 
@@ -73,6 +75,9 @@ def probe_all(launcher: Launcher, jobs: Sequence[Job], progress: Progress = SILE
     outcome = Outcome()
     for number, (target, options) in enumerate(jobs, start=1):
         prefix = f"[{number}/{len(jobs)}] {target.label}" if len(jobs) > 1 else target.label
+        # The first pass renews the reference, and the others are set against it.
+        if any(record.passed for _, record in done):
+            options = replace(options, renew_reference=False)
         try:
             record = probe(launcher, target, options, Prefixed(progress, prefix))
         except GlmlaunchError as error:

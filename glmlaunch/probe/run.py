@@ -1,14 +1,15 @@
 """Probe one rung: refuse what can't work, load it, measure it, and store the outcome."""
 
+import contextlib
 from dataclasses import dataclass, replace
 
 from glmlaunch.core.flags import Setting
-from glmlaunch.core.measurement import Failure, Memory, Speed, Summary, Tuning
+from glmlaunch.core.measurement import Failure, Memory, Speed, Summary, Task, Tuning
 from glmlaunch.core.stats import median
 from glmlaunch.core.target import Target
 from glmlaunch.engine.llamacpp.expert_memory import not_applied
 from glmlaunch.engine.llamacpp.log import SLOW_ATTENTION
-from glmlaunch.errors import RunFailed
+from glmlaunch.errors import BadInput, RunFailed
 from glmlaunch.gate.decision import highest_peaks
 from glmlaunch.gate.differences import device_choice, differences
 from glmlaunch.host import gpu as host_gpu
@@ -18,6 +19,8 @@ from glmlaunch.launch.resources import require_vram
 from glmlaunch.planner.advice import decline_hopeless, with_projection
 from glmlaunch.planner.arithmetic import Prediction
 from glmlaunch.planner.predict import Planner
+from glmlaunch.probe.encoding import Encoding, probed_task
+from glmlaunch.probe.output import OutputCheck
 from glmlaunch.probe.pace import Pace, nearest_timing
 from glmlaunch.probe.session import DEFAULT_TIMEOUT_S, Findings, ServerFailed, Session
 from glmlaunch.probe.workload import DEFAULT_TOKENS, Schedule, Workload
@@ -31,6 +34,7 @@ class Options:
     """How to probe.
 
     `rounds` is how often each prompt runs. `deep` hashes the weights whole. `anyway` overrides the planner.
+    `renew_reference` makes this launch the one that later probes are set against.
     """
 
     quick: bool = False
@@ -40,6 +44,7 @@ class Options:
     anyway: bool = False
     timeout_s: float = DEFAULT_TIMEOUT_S
     tuning: Tuning | None = None
+    renew_reference: bool = False
 
     def schedule(self, prepared: Prepared) -> Schedule:
         rung = prepared.target.rung
@@ -52,6 +57,8 @@ def probe(launcher: Launcher, target: Target, options: Options, progress: Progre
     The caller holds `measuring_lock`.
     """
     prepared = launcher.loadable(target)
+    task = probed_task(prepared)
+    output = _output_check(launcher, prepared, task, options)
     launcher.records.require_writable()
     require_known_need(launcher, prepared)
     forecast = _ask_planner(launcher, target, options, progress)
@@ -59,21 +66,31 @@ def probe(launcher: Launcher, target: Target, options: Options, progress: Progre
         prepared = _with_whole_hashes(launcher, prepared, progress)
     schedule = options.schedule(prepared)
     pace = Pace.like(nearest_timing(launcher, target.rung), progress, schedule.prefill_tokens, schedule.decode_tokens)
-    session, workload = Session(launcher, prepared, options.timeout_s), Workload(schedule, pace)
+    session = Session(launcher, prepared, options.timeout_s)
+    workload: Workload | Encoding = Workload(schedule, pace)
+    if task is not Task.TEXT:
+        workload = Encoding(prepared, task, progress, quick=options.quick, rounds=options.rounds)
     try:
         with session.running(pace.loading) as client:
             _require_gpu_use(prepared, session.memory())
             if problem := not_applied(prepared.command, target.overlay, session.server.log):
                 raise ServerFailed(Failure(cause="not-applied", message=problem))
-            workload.run(client)
+            with output.around(client, pace.show) if output else contextlib.nullcontext():
+                workload.run(client)
         failure = _missing_drafts(target, workload)
     except ServerFailed as error:
         failure = error.failure
     warnings = [*session.monitor.warnings(), *([] if failure else _warnings(prepared, workload, session))]
+    session.require_measured_weights()
+    if output and not failure:
+        warnings += output.notes
+        if output.keep():
+            progress.note(f"{target.label} is now the reference for this model's output.")
     for warning in warnings:
         progress.warn(f"{target.label}: {warning}")
     memory = with_projection(session.memory(), forecast)
     findings = Findings(failure, workload.coverage, workload.samples, warnings, memory, options.quick, options.tuning)
+    findings = replace(findings, task=task, fidelity=output.fidelity if output else None)
     return launcher.records.add(session.measurement("probe", findings), session.server.log)
 
 
@@ -86,6 +103,15 @@ def require_known_need(launcher: Launcher, prepared: Prepared) -> None:
     alike = [record for record, differing in zip(passes, parts, strict=True) if differing == {"build"}]
     if gpus and (known := same or alike[-1:]):
         require_vram(launcher.build, gpus, highest_peaks(known), prepared.target.rung)
+
+
+def _output_check(launcher: Launcher, prepared: Prepared, task: Task, options: Options) -> OutputCheck | None:
+    if launcher.profile.check_output and task is Task.TEXT:
+        return OutputCheck(launcher, prepared, renew=options.renew_reference)
+    if options.renew_reference:
+        why = "has check_output = false" if task is Task.TEXT else "writes no text"
+        raise BadInput(f"{launcher.profile.name} {why}, so it has no reference.", "Leave out --renew-reference.")
+    return None
 
 
 def _ask_planner(launcher: Launcher, target: Target, options: Options, progress: Progress) -> Prediction | None:
@@ -122,15 +148,15 @@ def _require_gpu_use(prepared: Prepared, memory: Memory) -> None:
         raise ServerFailed(Failure(cause="no-gpu", message=message))
 
 
-def _missing_drafts(target: Target, workload: Workload) -> Failure | None:
+def _missing_drafts(target: Target, workload: Workload | Encoding) -> Failure | None:
     """N-gram types may rightly find nothing to draft; a head or a draft model always has something."""
     if target.rung.speculation.has_draft and not any(sample.drafted for sample in workload.samples):
         return Failure(cause="no-draft", message=f"the server made no draft, so it did not run +{target.rung.spec}")
     return None
 
 
-def _warnings(prepared: Prepared, workload: Workload, session: Session) -> list[str]:
-    found = []
+def _warnings(prepared: Prepared, workload: Workload | Encoding, session: Session) -> list[str]:
+    found = workload.warnings if isinstance(workload, Encoding) else []
     spec = prepared.target.rung.speculation
     groups = list(Speed.of(workload.samples).by_prompt.values())
     # Without speculation the prompt makes no difference, so all runs are repeats of each other.

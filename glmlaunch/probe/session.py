@@ -5,35 +5,41 @@ import os
 import signal
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 
-from glmlaunch.core.flags import Setting
+from glmlaunch.core.flags import Flag, Setting
 from glmlaunch.core.measurement import (
     Audit,
     Coverage,
     Failure,
+    Fidelity,
     Invocation,
     Kind,
     Measurement,
     Memory,
     Outcome,
     Sample,
+    Task,
     Tuning,
 )
+from glmlaunch.core.setup import WeightFile
 from glmlaunch.engine.build import Build, is_own_library
-from glmlaunch.engine.client import Client, RequestFailed
+from glmlaunch.engine.client import BadOutput, Client, RequestFailed, well_formed
 from glmlaunch.engine.llamacpp import log as server_log
 from glmlaunch.engine.llamacpp.expert_memory import cache_hit_rate
 from glmlaunch.engine.server import ChildServer, private
 from glmlaunch.errors import BadInput, ErrorKind, NotNow, RunFailed
 from glmlaunch.host import processes
+from glmlaunch.host.files import Signature, signature
+from glmlaunch.host.hashes import sampled_hash
 from glmlaunch.launch.launcher import Launcher, Prepared
 from glmlaunch.probe.monitor import MemoryMonitor
 from glmlaunch.text import duration
 
 DEFAULT_TIMEOUT_S = 1800.0
 INTERRUPTED = "interrupted"
+_VERSION_TIMEOUT_S = 30
 _STOP_SIGNALS = (-signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP)
 
 
@@ -55,6 +61,8 @@ class Findings:
     quick: bool = False
     tuning: Tuning | None = None
     audit: Audit | None = None
+    fidelity: Fidelity | None = None
+    task: Task = Task.TEXT
     abandoned: bool = False
 
     @property
@@ -76,6 +84,7 @@ class Session:
         self.monitor = MemoryMonitor(launcher.build, prepared.setup.gpus)
         self.load_s: float | None = None
         self.window = self.command.window
+        self._weights_before = self._weights_now()
 
     @contextlib.contextmanager
     def running(self, while_loading: Callable[[float], None] = lambda elapsed_s: None) -> Iterator[Client]:
@@ -101,8 +110,10 @@ class Session:
 
     def measurement(self, kind: Kind, findings: Findings) -> Measurement:
         """The record of this load, once it is over."""
+        self.require_measured_weights()
         return Measurement(
             kind=kind,
+            task=findings.task,
             rung=str(self.prepared.target.rung),
             name=self.prepared.target.name,
             overlay=self.prepared.target.overlay.stored or None,
@@ -120,7 +131,24 @@ class Session:
             samples=tuple(findings.samples),
             warnings=tuple(findings.warnings),
             audit=findings.audit,
+            fidelity=findings.fidelity,
         )
+
+    def require_measured_weights(self) -> None:
+        """The record names the weights hashed before the load, so they must have stayed in place until its end."""
+        for file, before, now in zip(
+            self.prepared.setup.weights, self._weights_before, self._weights_now(), strict=True
+        ):
+            if now is None or now != before or not _has_its_samples(file):
+                raise NotNow(
+                    f"The {file.role} {file.path} changed during the run, so nothing was recorded.",
+                    "Try again once its download or copy is done.",
+                )
+
+    def _weights_now(self) -> list[Signature | None]:
+        """Without ctime, which a new link or owner changes too."""
+        paths = (file.path for file in self.prepared.setup.weights)
+        return [signature(path)[:-1] if os.path.exists(path) else None for path in paths]
 
     def _await_load(self, client: Client, while_loading: Callable[[float], None]) -> None:
         started = self.server.started_at
@@ -149,7 +177,8 @@ class Session:
 
     def _require_rung(self, client: Client) -> None:
         props = client.get("/props")
-        window, slots = props["default_generation_settings"]["n_ctx"], props.get("total_slots", self.command.slots)
+        with well_formed():
+            window, slots = props["default_generation_settings"]["n_ctx"], props.get("total_slots", self.command.slots)
         if window < self.window or slots != self.command.slots:
             ran, asked = f"{slots} x {window:,} tokens", f"{self.command.slots} x {self.window:,}"
             trained = self.prepared.weights[0].training_ctx
@@ -164,7 +193,8 @@ class Session:
         if error.timed_out:
             return self._timed_out("it was silent for")
         failure = server_log.allocation_failure(self.server.log)
-        return ServerFailed(failure or Failure(cause="request", message=error.message))
+        cause = "output" if isinstance(error, BadOutput) else "request"
+        return ServerFailed(failure or Failure(cause=cause, message=error.message))
 
     def _timed_out(self, what: str) -> ServerFailed:
         message = f"{what} {duration(self.timeout_s)}"
@@ -176,11 +206,33 @@ class Session:
             return NotNow("Another process took the probe's port first.", "Try again.", kind=ErrorKind.PORT)
         if self.load_s is None and (bad_argument := server_log.bad_argument(log)):
             return server_log.rejected(bad_argument)
+        if self.load_s is None and status > 0 and (refusal := self._wrapper_refusal()):
+            return refusal
         if status in _STOP_SIGNALS or (status == 0 and self.load_s is not None):
             return ServerFailed(Failure(cause=INTERRUPTED, message="something else stopped the server"))
         return ServerFailed(server_log.explain_exit(log, status, loaded=self.load_s is not None))
+
+    def _wrapper_refusal(self) -> BadInput | None:
+        """A wrapper that can't even get the server to print its version says nothing about the rung."""
+        if not self.command.wrapper:
+            return None
+        with ChildServer(replace(self.command, flags=(Flag("--version"),)), patience_s=0) as trial:
+            if not (status := trial.wait(_VERSION_TIMEOUT_S)):
+                return None
+        said = " ".join(trial.log.strip().splitlines()[:2])[:300]
+        return BadInput(
+            f"The wrapper {self.command.wrapper[0]} does not start the server: {said or f'it exits with {status}'}",
+            "Correct `wrapper` in the profile. It must run the words that follow its own.",
+            kind=ErrorKind.BAD_PROFILE,
+        )
 
 
 def _identity(path: str) -> tuple[int, int]:
     stat = os.stat(path)
     return stat.st_dev, stat.st_ino
+
+
+def _has_its_samples(file: WeightFile) -> bool:
+    with open(file.path, "rb") as opened:
+        size = os.fstat(opened.fileno()).st_size
+        return size == file.size and sampled_hash(opened.fileno(), size) == file.sample_sha256

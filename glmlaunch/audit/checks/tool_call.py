@@ -6,12 +6,12 @@ from typing import Any
 
 from glmlaunch.audit.agenda import Agenda
 from glmlaunch.audit.checks.trial import Trial
-from glmlaunch.audit.endpoint import Endpoint, well_formed
+from glmlaunch.audit.endpoint import Endpoint
 from glmlaunch.audit.meter import Work
 from glmlaunch.audit.openai import CHAT, OpenAI
 from glmlaunch.audit.reply import timing_fields
 from glmlaunch.audit.result import Check, Status, no_draft
-from glmlaunch.engine.client import GREEDY, RequestFailed
+from glmlaunch.engine.client import GREEDY, RequestFailed, well_formed
 
 TOOL, ARGUMENT = "send_message", "text"
 _TOOLS = [

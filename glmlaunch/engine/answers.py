@@ -1,0 +1,69 @@
+"""Whether a server's answers can be a working model's at all. `wait` and every probe ask this."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from glmlaunch.core.command import OFF
+from glmlaunch.core.flags import Setting
+from glmlaunch.core.measurement import Task
+from glmlaunch.core.passage import logits_fault
+from glmlaunch.engine.client import BadOutput, Client, Completion, well_formed
+
+_TOP_TOKENS = 8
+# The first token comes from the prompt's pass. The later ones run the decode graph, and speculation with it.
+_FIRST_TOKENS = 4
+
+
+def task_of(value: Callable[[str], str | None]) -> Task:
+    """`value` gives a setting of the server, or None where it is not set."""
+    embeds, reranks = (value(name) not in (None, *OFF) for name in (Setting.EMBEDDINGS, Setting.RERANKING))
+    if reranks or (embeds and value(Setting.POOLING) == "rank"):
+        return Task.RERANK
+    return Task.EMBEDDING if embeds else Task.TEXT
+
+
+def require_answer(client: Client, task: Task = Task.TEXT, *, check_output: bool = True) -> None:
+    """One small request on the task's own route. Raises BadOutput for no tokens, and for NaN or flat logits."""
+    if task is Task.TEXT:
+        answer = client.complete("Hello", _FIRST_TOKENS, n_probs=_TOP_TOKENS)
+        answer.require_tokens()
+        if check_output:
+            require_logits(answer)
+    else:
+        vectors = encode(client, task, ["Hello"])
+        if check_output:
+            require_numbers(task, vectors)
+
+
+def require_logits(answer: Completion) -> None:
+    if fault := logits_fault([top for _, top in answer.predictions]):
+        raise BadOutput(f"{fault}; it wrote {answer.excerpt}")
+
+
+def encode(client: Client, task: Task, texts: list[str]) -> list[list[float]]:
+    """Each text's embedding, or its score as a vector of one."""
+    with well_formed():
+        if task is Task.RERANK:
+            results = client.post("/rerank", {"query": "tide", "documents": texts})["results"]
+            rows = [[each["relevance_score"]] for each in results]
+        else:
+            # Unlike the OpenAI route this one also works without pooling, and then has a vector for each token.
+            rows = [each["embedding"][-1] for each in client.post("/embeddings", {"input": texts})]
+        if len(rows) != len(texts) or not all(rows):
+            raise BadOutput(f"it gave {sum(map(bool, rows))} results for {len(texts)} texts")
+        return [list(map(_number, row)) for row in rows]
+
+
+def require_numbers(task: Task, vectors: list[list[float]]) -> None:
+    what = "scores" if task is Task.RERANK else "embeddings"
+    if not all(math.isfinite(value) for vector in vectors for value in vector):
+        raise BadOutput(f"its {what} are NaN")
+    if task is Task.EMBEDDING and not all(map(any, vectors)):
+        raise BadOutput("its embeddings are all zeros")
+    if len(vectors) > 1 and all(vector == vectors[0] for vector in vectors):
+        raise BadOutput(f"its {what} are the same for every text")
+
+
+def _number(value: Any) -> float:
+    return math.nan if value is None else float(value)
