@@ -14,4 +14,7 @@ for source in "${wheel}[demo]" "glmlaunch[demo] @ git+file://localhost$checkout"
   venv/bin/pip install --quiet "$source"
   venv/bin/glmlaunch demo >demo.log 2>&1 || { cat demo.log; exit 1; }
   grep 'Its answer' demo.log
+  rm -rf home
+  venv/bin/glmlaunch init --from glm-4.7 --home home
+  venv/bin/glmlaunch rungs --home home | grep '131072/93/q5_1+mtp .* reported'
 done

@@ -4,6 +4,7 @@ EXAMPLES = {
     "init": [
         "init glm --binary llama-server --model ~/models/glm.gguf -- --jinja",
         "init air --binary llama-server --model ORG/REPO:Q4_K_M",
+        "init --from glm-4.7 --binary llama-server --model ~/glm.gguf",
     ],
     "import": ["import start.sh --dry-run", "import compose.yaml --binary llama-server", "import --pid 4242"],
     "demo": ["demo"],
@@ -21,6 +22,11 @@ EXAMPLES = {
     "unit": ["unit glm --user --install"],
     "status": ["status glm"],
     "wait": ["wait glm --timeout 600"],
+    "profile list": ["profile list"],
+    "profile copy": ["profile copy glm glm-q5 --model ~/models/glm-Q5_K_M.gguf"],
+    "profile rename": ["profile rename imported glm"],
+    "profile remove": ["profile remove glm-q5"],
+    "profile prune": ["profile prune", "profile prune glm --yes"],
     "export": ["export llama-swap > config.yaml"],
     "report": ["report glm -o report.html"],
 }

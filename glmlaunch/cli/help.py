@@ -43,7 +43,9 @@ def option_row(option: Any) -> Row:
 
 
 def examples(name: str) -> list[str]:
-    return [f"glmlaunch {words}" for words in EXAMPLES.get(name, ())]
+    """Of a command with commands of its own, the first of each."""
+    inner = [lines[0] for command, lines in EXAMPLES.items() if command.startswith(f"{name} ")]
+    return [f"glmlaunch {words}" for words in EXAMPLES.get(name, inner)]
 
 
 def page(name: str, command: Any, takes_server_flags: bool) -> str:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from glmlaunch.cli import output
-from glmlaunch.cli.options import HomeOption, JsonOption
+from glmlaunch.cli.options import HomeOption, JsonOption, ModelOption
 from glmlaunch.core.secrets import shown_env
 from glmlaunch.errors import BadInput, ErrorKind
 from glmlaunch.home import Home
@@ -44,9 +44,7 @@ def import_(
         list[str] | None, typer.Option(metavar="NAME", help="Of several launches, take this one. Repeatable.")
     ] = None,
     binary: Annotated[str | None, typer.Option(metavar="B", help="llama-server on this machine.")] = None,
-    model: Annotated[
-        str | None, typer.Option(metavar="M", help="A GGUF file, or ORG/REPO[:QUANT] on Hugging Face.")
-    ] = None,
+    model: ModelOption = None,
     settings: Annotated[
         list[str] | None,
         typer.Option("--set", metavar="NAME=VALUE", help="A value that the file leaves to its run. Repeatable."),

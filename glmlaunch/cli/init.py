@@ -5,36 +5,52 @@ from typing import Annotated
 import typer
 
 from glmlaunch.cli import output
-from glmlaunch.cli.options import HomeOption, JsonOption, server_flags
+from glmlaunch.cli.options import HomeOption, JsonOption, ModelOption, server_flags
+from glmlaunch.errors import BadInput, ErrorKind
 from glmlaunch.home import Home
 
 
 def init(
     context: typer.Context,
-    name: Annotated[str, typer.Argument(metavar="NAME", help="The new profile's name.")],
-    binary: Annotated[str, typer.Option(metavar="B", help="llama-server: a path, or a name on PATH.")],
-    model: Annotated[
-        str,
+    name: Annotated[
+        str | None, typer.Argument(metavar="NAME", help="The new profile's name. Optional with --from.")
+    ] = None,
+    binary: Annotated[str | None, typer.Option(metavar="B", help="llama-server: a path, or a name on PATH.")] = None,
+    model: ModelOption = None,
+    shipped: Annotated[
+        str | None,
         typer.Option(
-            metavar="M", help="A GGUF file (of a split model, the first), or ORG/REPO[:QUANT] on Hugging Face."
+            "--from", metavar="SHIPPED", help="Start from a shipped profile and its reported records: glm-4.7."
         ),
-    ],
+    ] = None,
     home: HomeOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Write a commented profile.
 
-    Flags after `--` become its args. An existing profile is never overwritten.
+    It needs --binary and --model, or --from. Flags after `--` become its args. An existing profile is never
+    overwritten.
     """
     from glmlaunch.cli.progress import showing_progress
+    from glmlaunch.launch.copies import init_from
     from glmlaunch.launch.new_profile import init_profile
 
-    place = Home(home)
+    place, flags = Home(home), server_flags(context)
     with showing_progress() as progress:
-        path, notes = init_profile(place, name, binary, model, server_flags(context), progress)
+        if shipped and flags:
+            raise BadInput("--from takes no flags after --.", "Put them in the profile's [args] once it is written.")
+        if shipped:
+            path, notes = init_from(place, shipped, name, binary, model, progress), list[str]()
+        elif name and binary and model:
+            path, notes = init_profile(place, name, binary, model, flags, progress)
+        else:
+            lacking = [what for what, given in (("NAME", name), ("--binary", binary), ("--model", model)) if not given]
+            raise BadInput(f"init needs {' and '.join(lacking)}.", "See glmlaunch init --help.", kind=ErrorKind.USAGE)
     for note in notes:
         output.note(note)
     if as_json:
-        output.document({"profile": name, "path": str(path), "warnings": notes})
+        output.document({"profile": path.stem, "path": str(path), "warnings": notes})
+    elif shipped:
+        output.say(f"Wrote {path}\nSee which of its rungs hold here: {place.command_line('rungs', path.stem)}")
     else:
-        output.say(f"Wrote {path}\nSee which rungs should fit: {place.command_line('plan', name)}")
+        output.say(f"Wrote {path}\nSee which rungs should fit: {place.command_line('plan', path.stem)}")

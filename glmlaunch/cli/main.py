@@ -17,12 +17,13 @@ from glmlaunch.engine.llamacpp.flags import BY_NAME
 from glmlaunch.errors import BadInput, ErrorKind, GlmlaunchError, did_you_mean
 from glmlaunch.version import __version__
 
-# Each group's commands, with the module of glmlaunch.cli that has the function of that name.
+# Each group's commands, with the module of glmlaunch.cli that has the function of that name, or its own COMMANDS.
 GROUPS = {
     "Start": {"init": "init", "import": "importing", "demo": "demo"},
     "Measure": {"plan": "plan", "probe": "probe", "tune": "tune", "audit": "audit"},
     "Look": {"rungs": "rungs", "show": "rungs", "compare": "compare", "verify": "serve"},
     "Run": {"serve": "serve", "use": "use", "pin": "pin", "unit": "unit", "status": "status", "wait": "wait"},
+    "Keep": {"profile": "profile"},
     "Share": {"export": "export", "report": "report"},
 }
 COMMANDS = {name: (module, group) for group, modules in GROUPS.items() for name, module in modules.items()}
@@ -88,7 +89,13 @@ def build_app(names: Iterable[str] = COMMANDS, *, completion: bool = True) -> ty
     for name in names:
         module_name, group = COMMANDS[name]
         module = import_module(f"glmlaunch.cli.{module_name}")
-        app.command(name, cls=Command, rich_help_panel=group)(getattr(module, "import_" if name == "import" else name))
+        if hasattr(module, "COMMANDS"):
+            app.add_typer(inner := typer.Typer(cls=Group, help=module.HELP), name=name, rich_help_panel=group)
+            for word, function in module.COMMANDS.items():
+                inner.command(word, cls=Command)(function)
+        else:
+            function = getattr(module, "import_" if name == "import" else name)
+            app.command(name, cls=Command, rich_help_panel=group)(function)
     return app
 
 

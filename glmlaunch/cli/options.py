@@ -112,6 +112,12 @@ GoalOption = Annotated[
         help="chat ranks by decode; agent by a turn of 12,000 tokens in and 500 out.",
     ),
 ]
+ModelOption = Annotated[
+    str | None,
+    typer.Option(
+        "--model", metavar="M", help="A GGUF file (of a split model, the first), or ORG/REPO[:QUANT] on Hugging Face."
+    ),
+]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout.")]
 ProfileArgument = Annotated[
     str | None,

@@ -97,15 +97,20 @@ class Home:
         except OSError as error:
             raise file_error("read", path, error) from None
 
+    def require_no_profile(self, name: str) -> Path:
+        """The path of a profile that is yet to be written."""
+        if os.path.lexists(path := self.profile_path(name)):
+            raise BadInput(
+                f"{path} exists, and glmlaunch never rewrites a profile.", "Choose another name.", kind=ErrorKind.EXISTS
+            )
+        return path
+
     def create_profile(self, name: str, text: str) -> Path:
         path = self.profile_path(name)
         try:
             create_file(path, text.encode())
         except OSError as error:
-            if os.path.lexists(path):
-                raise BadInput(
-                    f"{path} exists, and glmlaunch never rewrites a profile.", "Choose another name."
-                ) from None
+            self.require_no_profile(name)
             raise file_error("write", path, error) from None
         return path
 

@@ -1,20 +1,20 @@
 """An import from end to end: read, name, draft, and then write all of the profiles or none."""
 
 import os
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from glmlaunch.core.flags import FlagTable
 from glmlaunch.core.names import slug, unused
-from glmlaunch.errors import BadInput, ErrorKind, did_you_mean
+from glmlaunch.errors import BadInput, did_you_mean
 from glmlaunch.home import Home
 from glmlaunch.home.template import Draft
 from glmlaunch.importer.drafting import Drafter, locate
 from glmlaunch.importer.notes import Notes
 from glmlaunch.importer.places import Places
 from glmlaunch.importer.read import FoundLaunch, Reading
+from glmlaunch.models.weights import model_name
 from glmlaunch.progress import Progress
 
 # Reads the source, by the given build's flags or else by all known ones.
@@ -114,8 +114,7 @@ def _own_name(launch: FoundLaunch, *, alone: bool) -> str:
     """Its name in the file; else the file's, if it is the only launch there; else its alias or its model's."""
     file = Path(launch.place.file)
     alias = next((flag.values[0].partition(",")[0] for flag in launch.flags if flag.name == "--alias"), "")
-    model = os.path.basename(launch.model or (launch.hub.repo if launch.hub else ""))
-    model = re.sub(r"(?i)(-\d{5}-of-\d{5})?[.-]gguf$", "", model).lower()
+    model = model_name(launch.model or (launch.hub.repo if launch.hub else "")).lower()
     names = (launch.name or "", file.stem if alone and file.is_absolute() else "", alias, model, "imported")
     return next(filter(None, map(slug, names)))
 
@@ -140,7 +139,8 @@ def _propose(home: Home, name: str, launch: FoundLaunch, choices: Choices, assig
         proposal = replace(proposal, draft=drafter.draft(name))
     except BadInput as error:
         return replace(proposal, problem=error)
-    if os.path.lexists(path):
-        message = f"{path} exists, and glmlaunch never rewrites a profile."
-        return replace(proposal, problem=BadInput(message, "Choose another name with --name.", kind=ErrorKind.EXISTS))
+    try:
+        home.require_no_profile(name)
+    except BadInput as error:
+        return replace(proposal, problem=BadInput(error.message, "Choose another name with --name.", kind=error.kind))
     return proposal

@@ -19,10 +19,12 @@ from glmlaunch.home import Home
 from glmlaunch.home.template import Draft, as_args, as_path
 from glmlaunch.launch.launcher import Launcher
 from glmlaunch.models.download import local_model
+from glmlaunch.models.weights import Weights, open_weights
 from glmlaunch.progress import SILENT, Progress
 
 # With a draft type, so that draft-model flags are kept.
 _ANY_RUNG = Target(Rung(4096, 0, "f16", "f16", MTP))
+_RANK_POOLING = 4
 
 
 def find_binary(typed: str, home: Home) -> str:
@@ -49,10 +51,7 @@ def init_profile(
 
     `model` is a path or `ORG/REPO[:QUANT]`. It is looked at last, so that no mistake comes to light after a download.
     """
-    if os.path.lexists(path := home.profile_path(name)):
-        raise BadInput(
-            f"{path} exists, and glmlaunch never rewrites a profile.", "Choose another name.", kind=ErrorKind.EXISTS
-        )
+    home.require_no_profile(name)
     draft = Draft(as_path(find_binary(binary, home), home.environ), escape(model))
     notes = []
     if folders := home.environ.get("LD_LIBRARY_PATH"):
@@ -76,13 +75,31 @@ def init_profile(
             draft = replace(draft, port=parse_port(flag.values[0]))
         else:
             rest.append(flag)
-    checked = chosen_flags(launcher.profile, _ANY_RUNG, rest, table, home.environ)
+    checked = list(chosen_flags(launcher.profile, _ANY_RUNG, rest, table, home.environ))
     notes += secret_notes(checked, table)
-    model_path = as_path(local_model(model, home.environ, progress), home.environ)
-    draft = replace(draft, model=model_path, args=as_args(checked, table))
-    with _typed("--model"):
-        _ = launcher_for(home, name, draft).model
+    weights = typed_model(home, model, progress)
+    checked += _encoder_flags(weights, checked, table)
+    draft = replace(draft, model=as_path(weights.path, home.environ), args=as_args(checked, table))
+    launcher_for(home, name, draft)
     return home.create_profile(name, draft.to_toml()), notes
+
+
+def typed_model(home: Home, typed: str, progress: Progress = SILENT) -> Weights:
+    """What --model names, downloaded if need be."""
+    path = local_model(typed, home.environ, progress)
+    with _typed("--model"):
+        return open_weights(path, "model", home.cache)
+
+
+def _encoder_flags(weights: Weights, given: Sequence[Flag], table: FlagTable) -> list[Flag]:
+    """A model that generates no text answers only on the route that one of these flags opens."""
+    names = (*table.names(Setting.EMBEDDINGS), *table.names(Setting.RERANKING))
+    pooling = weights.number("pooling_type")
+    is_causal = weights.metadata.get(f"{weights.architecture}.attention.causal", True)
+    if (is_causal and not pooling) or any(flag.name in names for flag in given):
+        return []
+    ranks = pooling == _RANK_POOLING or "cls.output.weight" in weights.tensors or "cls.weight" in weights.tensors
+    return [Flag(table.spelling(Setting.RERANKING if ranks else Setting.EMBEDDINGS))]
 
 
 @contextlib.contextmanager

@@ -18,7 +18,7 @@ from glmlaunch.core.secrets import scrubbed
 from glmlaunch.errors import BadInput, ErrorKind, GlmlaunchError, NotNow, did_you_mean
 from glmlaunch.host.files import file_error
 from glmlaunch.models.hub import HubReference, find_in_cache, model_files
-from glmlaunch.models.weights import shard_names
+from glmlaunch.models.weights import model_name, shard_names
 from glmlaunch.progress import SILENT, Progress
 from glmlaunch.text import counted, mib
 
@@ -105,8 +105,7 @@ def _no_such_model(reference: HubReference, models: list[str]) -> BadInput:
     if not models:
         hint = "Name a repository of GGUF files; such names often end in -GGUF."
         return BadInput(f"{reference.repo} has no GGUF model.", hint, kind=ErrorKind.NEEDS_MODEL)
-    stems = (re.sub(r"(-\d{5}-of-\d{5})?\.gguf$", "", name) for name in models)
-    tags = sorted({re.split(r"[-./]", stem)[-1].upper() for stem in stems})
+    tags = sorted({re.split(r"[-.]", model_name(name))[-1].upper() for name in models})
     return BadInput(
         f"{reference.repo} has no {reference.file or reference.tag}.",
         f"{did_you_mean(reference.tag or '', tags)}It has {', '.join(tags)}.",

@@ -60,6 +60,11 @@ def open_weights(path: str, role: str, cache: Cache) -> Weights:
     )
 
 
+def model_name(path: str) -> str:
+    """Its file's name, without the shard's number and the suffix."""
+    return re.sub(r"(?i)(-\d{5}-of-\d{5})?[.-]gguf$", "", os.path.basename(path))
+
+
 def shard_names(first: str) -> list[str]:
     """Every shard that goes with a file, by its name alone."""
     name = _SHARD_NAME.fullmatch(first)

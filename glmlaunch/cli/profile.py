@@ -1,0 +1,205 @@
+"""`profile`: list, copy, rename, remove and prune."""
+
+import sys
+from collections import Counter
+from collections.abc import Iterable
+from typing import Annotated, Any
+
+import typer
+
+from glmlaunch.cli import output, render
+from glmlaunch.cli.options import HomeOption, JsonOption, ModelOption, complete_profile
+from glmlaunch.cli.progress import showing_progress
+from glmlaunch.errors import BadInput, ErrorKind, GlmlaunchError
+from glmlaunch.home import Home
+from glmlaunch.launch.copies import copy_profile
+from glmlaunch.launch.ladder import row
+from glmlaunch.launch.launcher import Launcher
+from glmlaunch.launch.new_profile import typed_model
+from glmlaunch.launch.standing import assess_selected
+from glmlaunch.models.weights import model_name
+from glmlaunch.service import housekeeping, pruning
+from glmlaunch.service.home_lock import changing
+from glmlaunch.service.managed import Service, running_server
+from glmlaunch.text import counted
+
+NameArgument = Annotated[str, typer.Argument(metavar="PROFILE", help="Its name.", autocompletion=complete_profile)]
+NewArgument = Annotated[str, typer.Argument(metavar="NEW", help="A name that no profile has.")]
+YesOption = Annotated[bool, typer.Option("--yes", "-y", help="Don't ask. Without a terminal it is required.")]
+
+_LONGEST_MODEL_NAME = 26
+
+
+def list_(home: HomeOption = None, as_json: JsonOption = False) -> None:
+    """Show every profile on one line: its model, selected rung, speed and state."""
+    place = Home(home)
+    found = [_summary(place, name) for name in place.profile_names()]
+    if as_json:
+        output.document(found)
+        return
+    if not found:
+        output.say(f"{place.path} has no profiles. Make one: {place.command_line('init', '--help')}")
+        return
+    rows = [
+        (
+            each["profile"],
+            _model_name(each["model"]),
+            each["target"] or "",
+            render.speed(each["decode_tps"]),
+            render.status(each["state"]),
+        )
+        for each in found
+    ]
+    render.show(render.table(("profile", "model", "rung", "tok/s", "state"), rows, numeric=["tok/s"]))
+    render.show(*(f"{each['profile']}: {each['reason']}" for each in found if each["state"] == "broken"))
+
+
+def _summary(home: Home, name: str) -> dict[str, Any]:
+    found: dict[str, Any] = {"profile": name, **dict.fromkeys(("model", "rung", "target", "decode_tps", "reason"))}
+    try:
+        service = Service.find(home, name)
+        launcher = Launcher(service.seen_home if service else home, name)
+        found |= {"model": str(launcher.profile.model), "state": "no rung", "admitted": False}
+        # A damaged choice is named here; below it would read as none.
+        _ = launcher.selection
+        if standing := assess_selected(launcher):
+            selected = row(launcher, standing.target).to_json()
+            found |= {key: selected[key] for key in ("rung", "target", "decode_tps", "reason", "admitted")}
+            found["state"] = selected["status"]
+        if running_server(launcher.home, name, service):
+            found["state"] = "running"
+    except GlmlaunchError as error:
+        found |= {"state": "broken", "admitted": False, "reason": error.message}
+    return found
+
+
+def _model_name(path: str | None) -> str:
+    """A long name keeps its end, which has the quant."""
+    name = model_name(path or "")
+    return name if len(name) <= _LONGEST_MODEL_NAME else f"{name[:12]}…{name[13 - _LONGEST_MODEL_NAME :]}"
+
+
+def copy(
+    name: NameArgument,
+    new: NewArgument,
+    model: ModelOption = None,
+    home: HomeOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Copy a profile with its records, its choice of rung and its pin.
+
+    With --model the copy runs another file, such as another quant. Its records are then stale, and
+    `probe --stale` measures the same rungs on it.
+    """
+    place = Home(home)
+    name = place.profile_name(name)
+    with showing_progress() as progress:
+        place.require_no_profile(new)
+        # A download must not hold the home's lock.
+        path = model and typed_model(place, model, progress).path
+        with changing(place, progress):
+            written = copy_profile(place, name, new, path)
+    notes = [f"It has the port and the alias of {name}: change them there to run both at once."]
+    if service := Service.find(place, name):
+        notes.append(f"{service.unit} goes on serving {name}. For the copy: {_install_line(service, new)}")
+    if model:
+        notes.append(f"Measure it on this model: {place.command_line('probe', new, '--stale')}")
+    _done(f"Wrote {written}", notes, {"profile": new, "path": str(written)}, as_json)
+
+
+def rename(name: NameArgument, new: NewArgument, home: HomeOption = None, as_json: JsonOption = False) -> None:
+    """Rename a profile, with its records, its choice of rung and its pin.
+
+    The profile's unit must be stopped and disabled. Its alias, the model's name in the API, stays.
+    """
+    place = Home(home)
+    name = place.profile_name(name)
+    service = housekeeping.idle_unit(place, name)
+    with showing_progress() as progress:
+        path = housekeeping.rename_profile(place, name, new, progress)
+    notes = [_unit_stays(service), f"Install one for the new name: {_install_line(service, new)}"] if service else []
+    _done(f"Renamed {name} to {new}.", notes, {"profile": new, "path": str(path)}, as_json)
+
+
+def remove(name: NameArgument, yes: YesOption = False, home: HomeOption = None, as_json: JsonOption = False) -> None:
+    """Delete a profile with its records, its choice of rung, and a pinned build that no other profile uses.
+
+    It shows what would go, and asks. The model and the binary stay. The profile's unit must be stopped and disabled.
+    """
+    place = Home(home)
+    name = place.profile_name(name)
+    service = housekeeping.idle_unit(place, name)
+    going = housekeeping.belongings(place, name)
+    lines = [str(path.relative_to(place.path)) for path in going.paths]
+    if going.records:
+        lines[1] += f" ({counted(len(list(going.records.glob('*/*.toml'))), 'record')})"
+    _confirm([f"In {place.path}, this deletes:", *lines], [_unit_stays(service)] if service else [], yes)
+    with showing_progress() as progress:
+        housekeeping.remove_profile(place, name, progress)
+    _done(f"Removed {name}.", [], {"profile": name, "removed": list(map(str, going.paths))}, as_json)
+
+
+def prune(
+    name: Annotated[
+        str | None, typer.Argument(metavar="[PROFILE]", help="Default: every profile.", autocompletion=complete_profile)
+    ] = None,
+    yes: YesOption = False,
+    home: HomeOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Delete records that decide nothing any more.
+
+    Those are interrupted runs, and the records of an earlier build, model or flags where the rung has been
+    probed again since. Without PROFILE, also what a deleted profile left. It shows them, and asks.
+    What `serve` admits and refuses stays the same.
+    """
+    place = Home(home)
+    records: list[pruning.Needless] = []
+    for each in [place.profile_name(name)] if name else place.profile_names():
+        try:
+            records += pruning.needless_records(place, each)
+        except GlmlaunchError as error:
+            output.warn(f"{each} is left as it is. {error.message}")
+    orphans = [] if name else pruning.orphans(place)
+    result = {"records": [str(each.path) for each in records], "orphans": orphans}
+    if not records and not orphans:
+        _done("Nothing to prune.", [], result, as_json)
+        return
+    counts = Counter((each.profile, each.record.label, each.reason) for each in records)
+    lines = [f"{profile} {label}: {counted(count, f'{why} record')}" for (profile, label, why), count in counts.items()]
+    lines += [f"{orphan}: the records and choice of a profile that is gone" for orphan in orphans]
+    _confirm([f"In {place.path}, this deletes:", *lines], [], yes)
+    with showing_progress() as progress:
+        pruning.prune(place, records, orphans, progress)
+    _done("Pruned.", [], result, as_json)
+
+
+def _confirm(going: Iterable[str], notes: Iterable[str], yes: bool) -> None:
+    output.note("\n".join(["\n  ".join(going), *notes]))
+    if yes:
+        return
+    if not (sys.stdin.isatty() and sys.stderr.isatty()):
+        raise BadInput("There is no terminal to ask on, so nothing was deleted.", "Pass --yes.", kind=ErrorKind.USAGE)
+    print("Delete? [y/N] ", end="", file=sys.stderr, flush=True)
+    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+        raise BadInput("Nothing was deleted.", kind=ErrorKind.USAGE)
+
+
+def _unit_stays(service: Service) -> str:
+    listing = service.manager.command_line("cat", service.unit)
+    return f"{service.unit} stays installed, with its settings, and can't start any more. To find its files: {listing}"
+
+
+def _install_line(service: Service, name: str) -> str:
+    return service.home.command_line("unit", name, *(["--user"] if service.manager.user else []), "--install")
+
+
+def _done(text: str, notes: list[str], result: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        output.document({**result, "notes": notes})
+    else:
+        output.say("\n".join([text, *notes]))
+
+
+HELP = "List, copy, rename, remove and prune profiles."
+COMMANDS = {"list": list_, "copy": copy, "rename": rename, "remove": remove, "prune": prune}
