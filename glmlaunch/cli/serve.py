@@ -2,7 +2,6 @@
 
 import os
 import shlex
-import time
 from typing import Annotated
 
 import typer
@@ -20,11 +19,19 @@ from glmlaunch.cli.options import (
 from glmlaunch.errors import ErrorKind, NotNow
 from glmlaunch.home import Home
 from glmlaunch.host.cache import Cache
-from glmlaunch.launch import admission
 from glmlaunch.launch.launcher import Launcher
-from glmlaunch.launch.refusals import figures
+from glmlaunch.progress import Progress
+from glmlaunch.service import serving
 
-_RETRY_S = 1.0
+
+class Notes(Progress):
+    """Plain lines on stderr, for a command that has no time to import rich."""
+
+    def note(self, text: str) -> None:
+        output.note(text)
+
+    def warn(self, text: str) -> None:
+        output.warn(text)
 
 
 def serve(
@@ -43,34 +50,24 @@ def serve(
     """Gate a rung, then become llama-server.
 
     Flags after `--` go to the server, and must have been measured like any other.
+    Without RUNG, the profile's `fallback` stands in when memory is taken or the rung keeps crashing.
     """
-    deadline, waiting_for = time.monotonic() + wait, None
-    while True:
-        try:
-            place = Home(home)
-            if wait and not os.path.isdir(place.path):
-                raise NotNow(
-                    f"The home {place.path} is absent.", "Mount its disk, or correct --home.", kind=ErrorKind.ABSENT
-                )
-            name, typed = profile_and_rung(place, profile, rung)
-            launcher = Launcher(place, name, flags=server_flags(context), host=host, port=port)
-            launch = admission.admit(launcher, typed, strict=not dry_run)
-            break
-        except NotNow as error:
-            if time.monotonic() >= deadline:
-                raise
-            if error.kind != waiting_for:
-                waiting_for = error.kind
-                output.note(f"Waiting: {error.message}")
-            time.sleep(min(_RETRY_S, max(deadline - time.monotonic(), 0)))
-    for warning in launch.warnings:
-        output.warn(warning)
-    why = f"; {launch.target.why}" if launch.target.why else ""
-    output.note(f"{'Would serve' if dry_run else 'Serving'} {name} {launch.target}: {figures(launch.measurement)}{why}")
+
+    def look() -> tuple[Launcher, str | None]:
+        place = Home(home)
+        if wait and not os.path.isdir(place.path):
+            raise NotNow(
+                f"The home {place.path} is absent.", "Mount its disk, or correct --home.", kind=ErrorKind.ABSENT
+            )
+        name, typed = profile_and_rung(place, profile, rung)
+        return Launcher(place, name, flags=server_flags(context), host=host, port=port), typed
+
+    launch = serving.await_launch(look, wait_s=wait, dry_run=dry_run, progress=Notes())
+    serving.announce(launch, Notes(), "Would serve" if dry_run else "Serving")
     if as_json:
         output.document(
             {
-                "profile": name,
+                "profile": launch.profile,
                 "rung": str(launch.rung),
                 "argv": launch.command.masked_argv,
                 "env": launch.command.masked_env,
@@ -81,13 +78,15 @@ def serve(
                 "args": launch.target.overlay.words,
                 "why": launch.target.why,
                 "cwd": launch.command.cwd,
+                "instead_of": launch.fallback and launch.fallback.instead_of.typed,
+                "quick_tokens": launch.quick_tokens,
             }
         )
     elif dry_run:
         variables = [f"{key}={value}" for key, value in launch.command.masked_env.items()]
         output.say(shlex.join(["env", "-i", "-C", launch.command.cwd, *variables, *launch.command.masked_argv]))
     if not dry_run:
-        launch.exec()
+        serving.become(Home(home), launch)
 
 
 def verify(

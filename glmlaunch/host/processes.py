@@ -24,6 +24,16 @@ def family(pid: int) -> set[int]:
     return {pid}
 
 
+def began_before(pid: int, moment: float) -> bool:
+    """Whether this PID is still the process that had it at that time."""
+    import psutil
+
+    with contextlib.suppress(psutil.Error):
+        # The kernel gives the time of the boot in whole seconds.
+        return psutil.Process(pid).create_time() <= moment + 1
+    return False
+
+
 def mapped_files(pid: int) -> set[str]:
     """The files in /proc/PID/maps. One that was replaced on disk ends in ` (deleted)`."""
     try:

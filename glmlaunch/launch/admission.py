@@ -21,14 +21,28 @@ from glmlaunch.launch.targets import resolve
 
 
 @dataclass(frozen=True)
+class Fallback:
+    """Why a launch starts in place of the selected one: for its memory, or else for its crashes."""
+
+    instead_of: Target
+    why: str
+    for_memory: bool
+
+
+@dataclass(frozen=True)
 class Launch:
-    """A launch that the gate admits, with the measurement that admits it."""
+    """A launch that the gate admits, with the measurement that admits it.
+
+    `quick_tokens` is the longest prompt that was tested, if only by quick probes.
+    """
 
     profile: str
     target: Target
     command: Command
     measurement: Summary
     warnings: tuple[str, ...]
+    quick_tokens: int | None = None
+    fallback: Fallback | None = None
 
     @property
     def rung(self) -> Rung:
@@ -71,10 +85,13 @@ def admit(
             raise check.error
         if check.status == "warn":
             warnings.append(check.detail)
+    passes = standing.decision.passes
+    only_quick = all(record.quick for record in passes)
     return Launch(
         launcher.profile.name,
         launcher.variant(standing.target),
         standing.prepared.command,
         standing.record,
         tuple(warnings),
+        max(record.coverage.prompt_tokens for record in passes) if only_quick else None,
     )

@@ -13,14 +13,12 @@ AXES = ("CTX", "NCMOE", "KV")
 
 
 def resolve(launcher: Launcher, typed: str | Rung | Target | None) -> Target:
-    """What was typed, or else the selected rung. No record is judged here, so speculation can stay open."""
+    """What was typed, else the selected rung, else the only measured one. Speculation can stay open."""
     if isinstance(typed, Target):
         return typed
     if typed is not None:
         return _typed_target(launcher, str(typed))
-    if target := selected_target(launcher):
-        return target
-    raise _nothing_selected(launcher)
+    return selected_target(launcher) or _only_measured(launcher)
 
 
 def _typed_target(launcher: Launcher, typed: str) -> Target:
@@ -75,15 +73,23 @@ def selected_target(launcher: Launcher, *, overridden: bool = True) -> Target | 
     )
 
 
-def _nothing_selected(launcher: Launcher) -> BadInput:
+def _only_measured(launcher: Launcher) -> Target:
+    """With and without speculation count as one rung, and so do a rung and its variants."""
     name, line = launcher.profile.name, launcher.home.command_line
-    measured = [str(rung) for rung in launcher.records.rungs() if launcher.records.history(rung).passes(False)]
+    passes = {rung: launcher.records.history(rung).passes(False) for rung in launcher.records.rungs()}
+    rungs = [rung for rung in passes if passes[rung]]
+    if len({rung.triple for rung in rungs}) == 1:
+        overlays = {record.variant for rung in rungs for record in passes[rung]}
+        overlay = overlays.pop() if len(overlays) == 1 else Overlay()
+        target = target_for(launcher.profile, rungs[0]) if len(rungs) == 1 else Target(rungs[0].triple)
+        return target.with_overlay(overlay).because("the only measured rung")
+    measured = list(map(str, rungs))
     hint = (
         f"Measured: {', '.join(measured[:8])}.\nName one, or save it: {line('use', name, measured[0])}"
         if measured
         else f"See what should fit, then probe it: {line('plan', name)}"
     )
-    return BadInput(f"No rung was named, and {name} has no saved choice or `default`.", hint, kind=ErrorKind.NO_RUNG)
+    raise BadInput(f"No rung was named, and {name} has no saved choice or `default`.", hint, kind=ErrorKind.NO_RUNG)
 
 
 def candidates(launcher: Launcher, target: Target) -> list[Target]:

@@ -13,6 +13,7 @@ from glmlaunch.host.cache import xdg_folder
 from glmlaunch.host.processes import family
 from glmlaunch.host.systemd import Manager, UnitState
 from glmlaunch.host.unitsyntax import parse_environment_file
+from glmlaunch.service.ledger import Ledger
 
 # Below /etc or ~/.config. It holds secrets, so it is outside every home, which may be in git.
 SETTINGS_FOLDER = "glmlaunch.d"
@@ -123,6 +124,10 @@ class Service:
         if known.unreadable or _may_exist(settings_file(self.manager, self.profile, ".key")):
             variables.setdefault("LLAMA_API_KEY", "known to the unit alone")
         return self.home.with_environment(variables)
+
+    @property
+    def ledger(self) -> Ledger:
+        return Ledger.of(self.home.with_environment(self.home.environ | self.state.environment), self.profile)
 
     @property
     def _without_home(self) -> str:

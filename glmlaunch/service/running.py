@@ -14,8 +14,9 @@ from glmlaunch.engine.build import is_own_library
 from glmlaunch.engine.llamacpp.flags import BY_NAME
 from glmlaunch.engine.process import Server
 from glmlaunch.errors import GlmlaunchError
-from glmlaunch.host.processes import mapped_files
+from glmlaunch.host.processes import began_before, family, mapped_files
 from glmlaunch.launch.launcher import Launcher
+from glmlaunch.service.ledger import Ledger, Run
 
 _DELETED = " (deleted)"
 
@@ -46,6 +47,14 @@ def running_target(launcher: Launcher, server: Server) -> Target | None:
     # An overlay that only repeats the profile is the same launch as the rung.
     chosen = [target for target in matching if target.overlay.tag == (launcher.selection.tag or "")]
     return next(iter(chosen or matching), named[0] if len(named) == 1 else Target(rung))
+
+
+def run_of(ledger: Ledger, server: Server) -> Run | None:
+    """What `serve` noted as it became this server, or its wrapper."""
+    for run in reversed(ledger.runs):
+        if run.cause is None and began_before(run.pid, run.started) and server.pid in family(run.pid):
+            return run
+    return None
 
 
 def _runs(launcher: Launcher, target: Target, server: Server) -> bool:

@@ -4,12 +4,16 @@ import signal
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from glmlaunch.errors import Mismatch, NotNow, Refused
-from glmlaunch.service.managed import Service
+
+if TYPE_CHECKING:
+    from glmlaunch.service.managed import Service
 
 # systemd forgets how a run ended when it starts the next, so the unit notes it in its cache folder.
 NOTE_NAME = "last-stop"
+NOTE_VARIABLE = "GLMLAUNCH_STOP_NOTE"
 _GATE_EXITS = {
     Refused.exit_code: ("refused", "refused: the launch is unmeasured, known to fail, or badly set up (exit 2)"),
     Mismatch.exit_code: ("refused", "refused: the build or the model is not the measured one (exit 3)"),
@@ -21,16 +25,35 @@ _FIRST_SYSTEMD_EXIT = 200
 
 @dataclass(frozen=True)
 class Stop:
-    """How a unit last stopped. `cause` is refused, unavailable, oom, crash, timeout, setup or stopped."""
+    """How a unit last stopped. `cause` is refused, unavailable, oom, crash, hung, timeout, setup or stopped."""
 
     cause: str
     message: str
     ago_s: float | None = None
 
 
-def last_stop(service: Service) -> Stop | None:
+@dataclass(frozen=True)
+class Note:
+    """What a unit noted when it last stopped: the arguments of `explain`, and when."""
+
+    ending: tuple[str, str, str]
+    time: float
+
+
+def read_note(folder: Path) -> Note | None:
+    path = folder / NOTE_NAME
+    try:
+        result, code, status = (*path.read_text(errors="replace").split(), "", "", "")[:3]
+        return Note((result, code, status), path.stat().st_mtime) if result else None
+    except OSError:
+        return None
+
+
+def last_stop(service: "Service") -> Stop | None:
     state = service.state
-    noted, ago_s = _note(service)
+    place = state.environment.get(NOTE_VARIABLE)
+    note = read_note(Path(place).parent) if place else None
+    noted, ago_s = (note.ending, max(time.time() - note.time, 0)) if note else (("", "", ""), None)
     has_ended = not state.pid and state["ExecMainCode"] in _CODES
     ending = (state["Result"], _CODES.get(state["ExecMainCode"], ""), state["ExecMainStatus"])
     if has_ended:
@@ -70,13 +93,3 @@ def explain(result: str, code: str, status: str) -> tuple[str, str]:
     if not code and result != "success":
         return "setup", f"systemd could not start it ({result})"
     return "stopped", "it was told to stop" if result == "success" else "it was stopped before it had made a token"
-
-
-def _note(service: Service) -> tuple[tuple[str, str, str], float | None]:
-    variables = service.state.environment
-    try:
-        path = Path(variables["GLMLAUNCH_STOP_NOTE"])
-        result, code, status = (*path.read_text(errors="replace").split(), "", "", "")[:3]
-        return (result, code, status), max(time.time() - path.stat().st_mtime, 0)
-    except (KeyError, OSError):
-        return ("", "", ""), None

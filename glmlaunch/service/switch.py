@@ -15,11 +15,21 @@ from glmlaunch.launch.launcher import Launcher
 from glmlaunch.launch.standing import assess
 from glmlaunch.launch.targets import axis_overrides, resolve
 from glmlaunch.progress import SILENT, Progress
-from glmlaunch.service import control
+from glmlaunch.service import control, home_lock
 from glmlaunch.service.guardian import Guardian, starting, stopping, writing
 from glmlaunch.service.managed import Service, running_server
-from glmlaunch.service.running import running_target
+from glmlaunch.service.running import run_of, running_target
 from glmlaunch.service.timing import Timing
+
+
+def select(
+    home: Home, profile: str, target: str | Target, *, restart: bool = False, progress: Progress = SILENT
+) -> Launch:
+    """What `glmlaunch use PROFILE TARGET` does."""
+    with home_lock.changing(home, progress):
+        switch = Switch(home, profile, restart, progress=progress)
+        switch.require_no_override()
+        return switch.to(target)
 
 
 @dataclass
@@ -166,6 +176,9 @@ class Switch:
         if server is None or target is None:
             return saved
         build = server.pinned_build(self.home.path / "builds")
+        if (run := run_of(service.ledger, server)) and run.instead_of:
+            # A fallback is nobody's choice, and the next start finds it again.
+            return saved.then(saved.with_build(build))
         running = Choice.of(target, build)
         if assess(self.launcher(saved.then(running)), target).refusal:
             self.progress.warn(f"The running {target.rung} is no longer admitted, so there is no way back to it.")
@@ -179,9 +192,15 @@ class Switch:
 
     def _wrong_rung(self, service: Service, launch: Launch) -> str | None:
         server = service.now().server
-        running = running_target(self.launcher(), server) if server else None
-        if running and running.rung != launch.rung:
-            return f"the unit started {running.label} instead, so something in it overrides the choice"
+        if server is None:
+            return None
+        run, rung = run_of(service.ledger, server), server.rung
+        if run and run.instead_of:
+            return f"the unit started the fallback {run.target} instead. {run.why}"
+        if run and run.target != launch.target.label:
+            return f"the unit started {run.target} instead, so something in it overrides the choice"
+        if rung and rung != launch.rung:
+            return f"the unit started {rung} instead, so something in it overrides the choice"
         return None
 
     def _before(self, service: Service) -> list[Service]:
