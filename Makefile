@@ -43,7 +43,7 @@ bench: .venv/.dev llama
 	status=0; for name in launch status audit report; do $(BIN)/python -m benchmarks.$$name || status=1; done; exit $$status
 
 docs: .venv/.dev
-	$(BIN)/python scripts/cli_reference.py > docs/cli.md
+	$(BIN)/python scripts/cli_reference.py > docs/reference/cli.md
 	$(BIN)/python scripts/unit_templates.py
 
 .venv/.demo .venv/.dev: .venv/.%: pyproject.toml

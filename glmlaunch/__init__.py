@@ -1,4 +1,4 @@
-"""Launch llama-server only in configurations that were measured on this machine. See docs/api.md."""
+"""Launch llama-server only in configurations that were measured on this machine. See docs/reference/api.md."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

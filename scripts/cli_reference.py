@@ -1,4 +1,4 @@
-"""Print docs/cli.md from the commands' own definitions."""
+"""Print docs/reference/cli.md from the commands' own definitions."""
 
 import inspect
 

@@ -9,7 +9,7 @@ from glmlaunch.core.schema import Model
 # The likeliest tokens at one position, with their log-probabilities.
 Top = Mapping[int, float]
 
-# In nats. docs/benchmarks.md has the honest launches and the faults on either side of it.
+# In nats. docs/reference/benchmarks.md has the honest launches and the faults on either side of it.
 GROSS_KLD = 1.5
 # Rounding swaps close rivals. It never makes the best token one that the reference did not even list.
 _GROSS_STRAYS = 0.25

@@ -27,7 +27,7 @@ def test_the_api_lists_gates_and_refuses(measured):
 
 
 def test_the_api_page_names_every_export_and_its_example_runs(measured, new_server, tiny_glm):
-    page = (ROOT / "docs/api.md").read_text()
+    page = (ROOT / "docs/reference/api.md").read_text()
     assert not [name for name in glmlaunch.__all__ if name not in page or not hasattr(glmlaunch, name)]
     measured.profile(new_server, tiny_glm, top=f'default = "{PLAIN}"')
     example = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
@@ -63,7 +63,7 @@ def test_the_demo_runs_the_cycle_and_leaves_nothing(box, old_server):
 
 def test_the_cli_reference_is_current():
     generated = subprocess.check_output([sys.executable, ROOT / "scripts/cli_reference.py"], text=True)
-    assert (ROOT / "docs/cli.md").read_text() == generated, "run: make docs"
+    assert (ROOT / "docs/reference/cli.md").read_text() == generated, "run: make docs"
 
 
 def test_links_in_the_docs_lead_somewhere():
