@@ -1,25 +1,25 @@
-"""Write the flag table that `import` uses without a binary.
+"""Write the flag table that `import` uses without a binary, for the engine that these builds belong to.
 
 Usage: python scripts/known_flags.py NEWEST_LLAMA_SERVER [OLDER_LLAMA_SERVER...]
 """
 
 import json
-import subprocess
 import sys
 from pathlib import Path
 
 from glmlaunch.core.flags import FlagSpec
-from glmlaunch.engine.llamacpp.helptext import parse_help
+from glmlaunch.engine.build import Build
+from glmlaunch.engine.engines import IK
+from glmlaunch.host.cache import Cache
 
-TARGET = Path(__file__).resolve().parent.parent / "glmlaunch/engine/llamacpp/known_flags.json"
+ENGINE_FOLDER = Path(__file__).resolve().parent.parent / "glmlaunch/engine"
 
 
-def merged(binaries: list[str]) -> list[FlagSpec]:
+def merged(builds: list[Build]) -> list[FlagSpec]:
     """The first build that has a flag describes it; later ones add spellings that it has lost."""
     specs: list[FlagSpec] = []
-    for binary in binaries:
-        shown = subprocess.run([binary, "--help"], capture_output=True, text=True, check=True).stdout
-        for spec in parse_help(shown):
+    for build in builds:
+        for spec in build.table:
             owners = {name: at for at, known in enumerate(specs) for name in known.names}
             at = next((owners[name] for name in spec.names if name in owners), None)
             if at is None:
@@ -38,6 +38,8 @@ def as_json(spec: FlagSpec) -> str:
 if __name__ == "__main__":
     if len(sys.argv) < 2:
         sys.exit(__doc__)
-    rows = [as_json(spec) for spec in merged(sys.argv[1:])]
-    TARGET.write_text("[\n" + ",\n".join(rows) + "\n]\n")
-    print(f"Wrote {len(rows)} flags to {TARGET}")
+    builds = [Build(binary, {}, Cache(None)) for binary in sys.argv[1:]]
+    target = ENGINE_FOLDER / ("ik" if builds[0].engine is IK else "llamacpp") / "known_flags.json"
+    rows = [as_json(spec) for spec in merged(builds)]
+    target.write_text("[\n" + ",\n".join(rows) + "\n]\n")
+    print(f"Wrote {len(rows)} flags to {target}")

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
-from glmlaunch.core import secrets
+from glmlaunch.core import secrets, variables
 from glmlaunch.core.flags import Flag, FlagTable, Setting
 
 # llama.cpp loads back ends from its working folder, so that must be one that nobody builds in.
@@ -25,12 +25,17 @@ class Command:
 
     @property
     def argv(self) -> list[str]:
-        return [*self.wrapper, self.binary, *(word for flag in self.flags for word in flag.words)]
+        return [*self.wrapper, *self._program, *(word for flag in self.flags for word in flag.words)]
 
     @property
     def masked_argv(self) -> list[str]:
-        flags = (secrets.shown_flag(flag, self.table) for flag in self.flags)
-        return [*map(secrets.shown_word, self.wrapper), self.binary, *(word for flag in flags for word in flag.words)]
+        words = (word for flag in self.flags for word in secrets.shown_flag(flag, self.table).words)
+        return [*map(secrets.shown_word, self.wrapper), *self._program, *words]
+
+    @property
+    def _program(self) -> tuple[str, ...]:
+        shim = self.table.dialect.key_shim if self.env.get(variables.API_KEY) else ()
+        return (*shim, self.binary)
 
     @property
     def masked_env(self) -> dict[str, str]:
@@ -65,11 +70,11 @@ class Command:
     def without(self, names: Iterable[str]) -> "Command":
         """This command with those flags gone, from its environment too."""
         specs = [self.table.spec(name) for name in names]
-        spellings, variables = {name for spec in specs for name in spec.names}, {spec.env for spec in specs}
+        spellings, unset = {name for spec in specs for name in spec.names}, {spec.env for spec in specs}
         return replace(
             self,
             flags=tuple(flag for flag in self.flags if flag.name not in spellings),
-            env={name: value for name, value in self.env.items() if name not in variables},
+            env={name: value for name, value in self.env.items() if name not in unset},
         )
 
     def with_flags(self, flags: Iterable[Flag]) -> "Command":

@@ -46,6 +46,8 @@ class Setting(enum.StrEnum):
     TENSOR_SPLIT = enum.auto()
     OVERRIDE_TENSOR = enum.auto()
     LOAD_MODE = enum.auto()
+    NO_MMAP = enum.auto()
+    RUN_TIME_REPACK = enum.auto()
     LOCK_MEMORY = enum.auto()
     THREADS = enum.auto()
     BATCH_THREADS = enum.auto()
@@ -72,6 +74,7 @@ class Role(enum.Flag):
 
     NONE = 0
     OWNED = enum.auto()  # glmlaunch sets or forbids it
+    ASSEMBLED = enum.auto()  # glmlaunch makes its value from the rung and other flags, so unlike an owned one it binds
     HARMLESS = enum.auto()  # it can change without a new probe
     SECRET = enum.auto()  # it travels in a variable, since every user can read a command line
     FREE_TEXT = enum.auto()  # its value can hold anything, a key too
@@ -140,7 +143,9 @@ class FlagSpec(NamedTuple):
         return bool(self.role & role)
 
     def paths(self, value: str) -> list[tuple[str, str]]:
-        """Each path in a value, with its `:SCALE` suffix, if any."""
+        """Each path in a value, with its `:SCALE` suffix or its second value, if any."""
+        if self.value_count == 2 and (scaled := re.fullmatch(r"(.*)( [-+.0-9eE]+)", value, re.DOTALL)):
+            return [(scaled[1], scaled[2])]
         items = value.split(",") if self.has(Role.PATH_LIST) else [value]
         if not self.has(Role.SCALED):
             return [(item, "") for item in items]
@@ -157,7 +162,7 @@ class FlagSpec(NamedTuple):
         return f"{int(number[1] or 0)}.{number[2]}" if number[2] else str(int(number[1] or 0))
 
     def refuse_if_owned(self, shown: str) -> None:
-        if self.has(Role.OWNED):
+        if self.has(Role.OWNED | Role.ASSEMBLED):
             message = f"{shown} is not for args: glmlaunch sets or forbids it."
             raise BadInput(message, self.detail, kind=ErrorKind.BAD_FLAG)
 
@@ -167,6 +172,7 @@ class Dialect:
     """What an engine knows of its flags without a build.
 
     `classify` gives a flag its role. `replacements` and `owned_variables` say what to use instead of each.
+    `key_shim` goes before a binary that does not read the API key from its variable.
     """
 
     engine: str
@@ -174,6 +180,7 @@ class Dialect:
     classify: Callable[[FlagSpec], FlagSpec]
     replacements: Mapping[str, str]
     owned_variables: Mapping[str, str]
+    key_shim: tuple[str, ...] = ()
 
 
 def spelled(name: str) -> str:

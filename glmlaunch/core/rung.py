@@ -9,7 +9,7 @@ from glmlaunch.errors import BadInput, did_you_mean
 # Bits for each cached value.
 KV_TYPES = {
     "f32": 32, "f16": 16, "bf16": 16, "q8_0": 8.5, "f8_e4m3": 8, "q5_1": 6, "q5_0": 5.5, "q4_1": 5, "q4_0": 4.5,
-    "iq4_nl": 4.5,
+    "iq4_nl": 4.5, "q6_0": 6.5, "q8_kv": 8.5,
 }  # fmt: skip
 DRAFT_TYPES = (
     "mtp", "draft-simple", "draft-eagle3", "draft-dflash", "draft-dflash2", "draft-dspark", "draft-lilicorr",

@@ -159,6 +159,8 @@ def _tensors(architecture: str, g: Geometry, mtp: bool) -> Iterator[tuple[str, S
                 "attn_q.weight": (e, q if glm else 2 * q), "attn_k.weight": (e, kv), "attn_v.weight": (e, kv),
                 "attn_output.weight": (q, e), "attn_q_norm.weight": (g.head,), "attn_k_norm.weight": (g.head,),
             }  # fmt: skip
+            # ik_llama.cpp does not load a GLM without them.
+            block |= {"attn_q.bias": (q,), "attn_k.bias": (kv,), "attn_v.bias": (kv,)} if glm else {}
         else:
             block |= {
                 "attn_qkv.weight": (e, 384), "attn_gate.weight": (e, 128), "ssm_conv1d.weight": (4, 384),
@@ -180,6 +182,8 @@ def _tensors(architecture: str, g: Geometry, mtp: bool) -> Iterator[tuple[str, S
 
 
 def tensor_values(name: str, shape: Shape, rng: np.random.Generator, noise: float) -> Any:
+    if name.endswith(("attn_q.bias", "attn_k.bias", "attn_v.bias")):
+        return np.zeros(shape)
     if "norm" in name:
         return np.ones(shape)
     if name.endswith("ssm_a"):

@@ -85,7 +85,7 @@ def _checked(flag: Flag, spec: FlagSpec, base: Path | None, environ: Mapping[str
         require_choice(spec, values[0])
     if spec.has(Role.PATH):
         parts = spec.paths(values[0])
-        values = (",".join(absolute(path, base or Path.cwd(), environ) + scale for path, scale in parts),)
+        values = (",".join(absolute(path, base or Path.cwd(), environ) + scale for path, scale in parts), *values[1:])
     return Flag(name, values)
 
 

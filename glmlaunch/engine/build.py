@@ -11,10 +11,10 @@ from typing import Any
 from glmlaunch.core.command import WORKING_FOLDER
 from glmlaunch.core.flags import FlagSpec, FlagTable
 from glmlaunch.core.setup import EXECUTABLE, BuildFile
-from glmlaunch.engine.engines import ENGINES, LLAMA_CPP
+from glmlaunch.engine.engines import ENGINES, IK, engine_with_help
 from glmlaunch.engine.llamacpp.log import bad_argument
 from glmlaunch.engine.protocol import Engine
-from glmlaunch.engine.strings import search as search
+from glmlaunch.engine.strings import search
 from glmlaunch.errors import BadInput, ErrorKind, NotNow
 from glmlaunch.host import elf
 from glmlaunch.host.cache import Cache
@@ -22,7 +22,6 @@ from glmlaunch.host.files import file_error
 from glmlaunch.host.hashes import file_hash
 
 _OWN_LIBRARY = re.compile(r"lib(llama|ggml|mtmd|llava|cpp-httplib)[^/]*\.so[^/]*")
-_IK_FLAGS = ("--run-time-repack", "--mla-use", "--attention-max-batch", "--smart-expert-reduction")
 _ANSWER_TIMEOUT_S = 120
 # The fields of a FlagSpec that --help gives. Its role is not cached, since a new release can change that.
 _HELP_FIELDS = 6
@@ -143,12 +142,6 @@ class Build:
 
     @cached_property
     def table(self) -> FlagTable:
-        if self._facts["ik_llama"]:
-            raise BadInput(
-                f"{self.binary} is ik_llama.cpp, whose flags differ from llama.cpp's.",
-                "Use a build of ggml-org/llama.cpp.",
-                kind=ErrorKind.IK_LLAMA,
-            )
         table = self.engine.flag_table(
             FlagSpec(tuple(names), count, hint, env, opposite, tuple(choices))
             for names, count, hint, env, opposite, choices in self._facts["flags"]
@@ -215,11 +208,11 @@ class Build:
 
     def _find_facts(self) -> dict[str, Any]:
         answer = self.ask("--help")
-        ik_llama = sum(flag in answer.stdout + answer.stderr for flag in _IK_FLAGS) >= 2
-        if answer.returncode and not ik_llama:
+        engine = engine_with_help(answer.stdout)
+        # The fork's --help always ends with status 1.
+        if answer.returncode and engine is not IK:
             last_line = (answer.stderr.strip().splitlines() or [f"status {answer.returncode}"])[-1]
             raise self._broken(f"--help fails: {last_line}")
-        engine = LLAMA_CPP
         version = re.search(r"^version: (.*)", self.ask("--version").stderr, re.MULTILINE)
         code = [path for role, path in self.paths if not role.startswith("libggml")]
         backend_libraries: dict[str, str] = {}
@@ -228,7 +221,6 @@ class Build:
         return {
             "engine": engine.name,
             "flags": [spec[:_HELP_FIELDS] for spec in engine.read_flags(self, answer.stdout)],
-            "ik_llama": ik_llama,
             "version": version[1] if version else "",
             "mtp": engine.mtp_architectures(code),
             "reads_config": any(search(path, re.compile(rb"using config file")) for path in code),

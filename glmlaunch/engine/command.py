@@ -50,8 +50,10 @@ def build_command(
         raise BadInput(f"--parallel {slots} is not a number of slots.", "Use a whole number from 1 up.")
     if (prefix := command.value(Setting.API_PREFIX)) and not re.fullmatch(r"(/[^/\s?#]+)+", prefix):
         raise BadInput(f"No request would reach a server with --api-prefix {prefix}.", "Write it as in /api.")
+    engine = engine_of(table)
+    engine.require_host(profile.host)
     # The operator's flags go first, because an earlier -ot wins over --n-cpu-moe.
-    command = engine_of(table).with_rung(command, rung)
+    command = engine.with_rung(command, rung, on_gpu=bool(devices))
     if command.value(Setting.DEVICE) is None:
         command = command.with_values({Setting.DEVICE: ",".join(devices) or "none"})
     return command.with_values({Setting.HOST: profile.host, Setting.PORT: str(profile.port)})
@@ -62,6 +64,6 @@ def _worker_flags(profile: Profile, table: FlagTable) -> list[Flag]:
     if not profile.workers:
         return []
     if not table.get(Setting.WORKERS):
-        message = "This build can't use workers: it was built without RPC."
+        message = "This build can't use workers: they need llama.cpp with RPC."
         raise BadInput(message, "Build llama.cpp with -DGGML_RPC=ON.", kind=ErrorKind.BAD_FLAG)
     return [Flag(table.spelling(Setting.WORKERS), (",".join(profile.workers),))]

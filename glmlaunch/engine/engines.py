@@ -1,12 +1,28 @@
-"""Which engine a binary or a table belongs to. The operator never says."""
+"""Which engine a binary, a table or a command line belongs to. The operator never says."""
+
+from collections.abc import Iterable
 
 from glmlaunch.core.flags import FlagTable
+from glmlaunch.engine.ik.engine import Ik
+from glmlaunch.engine.ik.flags import is_its_own
 from glmlaunch.engine.llamacpp.engine import LlamaCpp
 from glmlaunch.engine.protocol import Engine
 
 LLAMA_CPP: Engine = LlamaCpp()
-ENGINES = {engine.name: engine for engine in (LLAMA_CPP,)}
+IK: Engine = Ik()
+ENGINES = {engine.name: engine for engine in (LLAMA_CPP, IK)}
+
+_IK_HELP = ("--run-time-repack", "--mla-use", "--attention-max-batch", "--smart-expert-reduction")
 
 
 def engine_of(table: FlagTable) -> Engine:
     return ENGINES[table.dialect.engine]
+
+
+def engine_with_help(text: str) -> Engine:
+    return IK if sum(flag in text for flag in _IK_HELP) >= 2 else LLAMA_CPP
+
+
+def engine_with_words(words: Iterable[str]) -> Engine:
+    """For where no binary is at hand. A command line that both engines would take counts as llama.cpp's."""
+    return IK if any(map(is_its_own, words)) else LLAMA_CPP

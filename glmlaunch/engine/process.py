@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import psutil
@@ -14,8 +15,8 @@ from glmlaunch.core.profile import DEFAULT_HOST, DEFAULT_PORT, Profile
 from glmlaunch.core.rung import Rung
 from glmlaunch.core.secrets import keys_in
 from glmlaunch.engine.client import Client
-from glmlaunch.engine.llamacpp.known import known_flags
-from glmlaunch.engine.llamacpp.rungflags import RungFlags
+from glmlaunch.engine.engines import engine_with_words
+from glmlaunch.engine.protocol import Engine
 from glmlaunch.errors import BadInput
 from glmlaunch.host import ports
 from glmlaunch.host.processes import family
@@ -82,9 +83,14 @@ class Server:
     def everywhere(cls) -> Iterator["Server"]:
         return filter(None, map(cls.at, psutil.pids()))
 
+    @cached_property
+    def _engine(self) -> Engine:
+        """Enough to read its command line by, since the two read alike what has no word of the fork's."""
+        return engine_with_words(self.argv)
+
     def values(self, name: str) -> list[str]:
         """The word after each spelling of a flag."""
-        names = known_flags().names(name)
+        names = self._engine.known_flags().names(name)
         return [value for word, value in zip(self.argv, (*self.argv[1:], ""), strict=False) if word in names]
 
     def value(self, name: str) -> str | None:
@@ -92,7 +98,7 @@ class Server:
 
     def setting(self, name: str) -> str | None:
         """A flag's value, or else its variable's."""
-        return self.value(name) or self.environ.get(known_flags().spec(name).env)
+        return self.value(name) or self.environ.get(self._engine.known_flags().spec(name).env)
 
     @property
     def environ(self) -> dict[str, str]:
@@ -126,7 +132,7 @@ class Server:
     def rung(self) -> Rung | None:
         """None for a command line that leaves the context to the server."""
         with contextlib.suppress(BadInput, ValueError):
-            return RungFlags.read(self.values).rung
+            return self._engine.read_rung(self.values).rung
         return None
 
     @property
@@ -176,7 +182,8 @@ class Server:
     def _key(self) -> str | None:
         if keys := self.setting(Setting.API_KEY):
             return keys.split(",")[0]
-        if file := self.setting(Setting.API_KEY_FILE):
+        # A descriptor's path would name one of our own.
+        if (file := self.setting(Setting.API_KEY_FILE)) and not file.startswith("/dev/fd/"):
             with contextlib.suppress(OSError):
                 return next(iter(keys_in(Path(self._seen_by_it(file)).read_text(errors="replace"))), None)
         return None

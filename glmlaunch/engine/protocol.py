@@ -36,8 +36,11 @@ class Engine(Protocol):
     def mtp_architectures(self, code: Sequence[str]) -> list[str] | None:
         """The architectures for which these files have an MTP graph; None where they don't tell."""
 
-    def with_rung(self, command: Command, rung: Rung) -> Command:
+    def with_rung(self, command: Command, rung: Rung, *, on_gpu: bool) -> Command:
         """The operator's command, with the rung's flags and those that keep the server from changing the rung."""
+
+    def require_host(self, host: str) -> None:
+        """Refuse a kind of address that no build listens on. A probe would not notice, since it has its own."""
 
     def read_rung(self, values: Callable[[str], Sequence[str]]) -> "RungFlags":
         """What a command line says of a rung. `values` gives a word for each time that a flag is passed."""

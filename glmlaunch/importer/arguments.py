@@ -6,11 +6,11 @@ from dataclasses import dataclass
 
 from glmlaunch.core.flags import Flag, FlagTable, Role
 from glmlaunch.core.secrets import is_key_name
+from glmlaunch.engine.engines import IK, engine_of
 from glmlaunch.engine.llamacpp.flags import OWNED_VARIABLES, REPLACEMENTS, SECRET_FLAGS
 from glmlaunch.home.template import ArgValue
 from glmlaunch.importer.notes import Notes
 from glmlaunch.importer.places import Places
-from glmlaunch.importer.read import known_flags
 from glmlaunch.models.hub import HubReference
 
 _LOADING_FLAGS = ("--mmap", "--no-mmap", "--mlock", "--direct-io", "--no-direct-io")
@@ -54,7 +54,11 @@ class Translator:
         launch = self.places.launch
         placed = any(self.table.canonical(name) in names for name in _PLACEMENT_FLAGS)
         placed = placed or bool(launch.n_cpu_moe) or any(row.rung.n_cpu_moe for row in launch.rungs or ())
-        if names.get("--fit", ("on",))[0] not in ("off", "false", "0", "disabled") and not placed:
+        if engine_of(self.table) is IK:
+            fits = "--fit" in names
+        else:
+            fits = names.get("--fit", ("on",))[0] not in ("off", "false", "0", "disabled") and not placed
+        if fits:
             self.notes.warn(
                 "It leaves placement to --fit, which every measured launch has off, so a GPU gets all layers. "
                 "If they don't fit, `glmlaunch plan` finds a rung that does."
@@ -104,7 +108,9 @@ class Translator:
         """Under a name that this build has for it."""
         if self.table.get(flag.name):
             return flag
-        if alias := next((name for name in known_flags().names(flag.name) if self.table.get(name)), None):
+        if alias := next(
+            (name for name in engine_of(self.table).known_flags().names(flag.name) if self.table.get(name)), None
+        ):
             return Flag(alias, flag.values)
         if (successor := REPLACEMENTS.get(flag.name, "")) and self.table.get(successor):
             self.notes.warn(f"The profile has {successor} in place of {flag.name}.")

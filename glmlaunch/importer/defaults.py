@@ -9,6 +9,7 @@ from glmlaunch.core.flags import Flag, FlagTable
 from glmlaunch.core.profile import DEFAULT_PORT
 from glmlaunch.core.rung import Rung, Spec
 from glmlaunch.engine.build import Build
+from glmlaunch.engine.engines import IK, engine_of
 from glmlaunch.errors import BadInput, ErrorKind
 from glmlaunch.importer.notes import Notes
 from glmlaunch.importer.places import NEEDS_BINARY, NEEDS_MODEL
@@ -44,7 +45,8 @@ class ServerDefaults:
 
     def with_slots(self, flags: Sequence[Flag]) -> list[Flag]:
         given = self.value(flags, "--parallel")
-        if int(given or self._default("--parallel") or -1) > 0:
+        # ik_llama.cpp has one slot unless told otherwise.
+        if engine_of(self.table) is IK or int(given or self._default("--parallel") or -1) > 0:
             return list(flags)
         self.notes.fill(
             f"No number of slots is given, so it is llama-server's {_AUTOMATIC_SLOTS}, which share the context. "

@@ -12,6 +12,7 @@ from glmlaunch.core.target import parse_target
 from glmlaunch.engine.arguments import chosen_flags
 from glmlaunch.engine.build import Build
 from glmlaunch.engine.command import build_command
+from glmlaunch.engine.engines import ENGINES
 from glmlaunch.errors import BadInput
 from glmlaunch.home import Home
 from glmlaunch.home.template import ArgValue, Draft, as_args, as_path
@@ -19,7 +20,7 @@ from glmlaunch.importer.arguments import Translator, variables
 from glmlaunch.importer.defaults import ServerDefaults
 from glmlaunch.importer.notes import Notes
 from glmlaunch.importer.places import Places
-from glmlaunch.importer.read import FoundLaunch, TableRung, known_flags
+from glmlaunch.importer.read import FoundLaunch, TableRung
 from glmlaunch.launch.new_profile import launcher_for
 
 Args = Mapping[str, ArgValue]
@@ -67,7 +68,7 @@ class Drafter:
         self.located = located
         self.launch = places.launch
         self.notes: Notes = places.notes
-        self.table = located.build.table if located.build else known_flags()
+        self.table = located.build.table if located.build else ENGINES[self.launch.engine].known_flags()
         self.translator = Translator(places, self.table, self.notes)
         self.defaults = ServerDefaults(located.build, places.weights(located.model), self.table, self.notes)
         self.assigned_port = assigned_port

@@ -8,6 +8,8 @@ import math
 import os
 import struct
 from dataclasses import dataclass
+from itertools import zip_longest
+from typing import NamedTuple
 
 from glmlaunch.errors import BadInput, ErrorKind
 
@@ -40,7 +42,7 @@ class Header:
     """A GGUF file's header.
 
     `metadata` has the numbers, the short texts and the SHA-256 of each list of texts, such as the vocabulary.
-    `tensors` has the bytes of each, 0 for a type newer than we know.
+    `tensors` has the bytes of each.
     """
 
     metadata: dict[str, Scalar]
@@ -54,6 +56,29 @@ def bad_model(path: str, why: str, hint: str = "Download the file again.") -> Ba
 
 def read_header(descriptor: int, path: str) -> Header:
     return _Reader(descriptor, path).header()
+
+
+class _Tensor(NamedTuple):
+    name: str
+    kind: int
+    shape: tuple[int, ...]
+    offset: int
+
+
+def _sizes(tensors: list[_Tensor], data_bytes: int) -> dict[str, int]:
+    """Any type that we don't know, such as ik_llama.cpp's many, fills the room up to the next tensor."""
+    ordered = sorted(tensors, key=lambda tensor: tensor.offset)
+    sizes, seen = {}, dict[tuple[int, tuple[int, ...]], int]()
+    for tensor, following in zip_longest(ordered, ordered[1:]):
+        if tensor.kind in BLOCK_SIZES:
+            elements, block_bytes = BLOCK_SIZES[tensor.kind]
+            sizes[tensor.name] = math.prod(tensor.shape) // elements * block_bytes
+        elif following:
+            sizes[tensor.name] = seen[tensor.kind, tensor.shape] = following.offset - tensor.offset
+        else:
+            # The file's end would hide that it is cut short, so a like tensor tells the size where there is one.
+            sizes[tensor.name] = seen.get((tensor.kind, tensor.shape), max(data_bytes - tensor.offset, 0))
+    return {tensor.name: sizes[tensor.name] for tensor in tensors}
 
 
 class _Reader:
@@ -79,15 +104,13 @@ class _Reader:
             raise self.absurd(f"{tensor_count:,} tensors and {key_count:,} keys")
         pairs = ((self.name(), self.value()) for _ in range(key_count))
         metadata = {key: value for key, value in pairs if value is not None}
-        tensors, data_bytes = {}, 0
-        for _ in range(tensor_count):
-            name, size, offset = self.tensor()
-            tensors[name] = size
-            data_bytes = max(data_bytes, offset + size)
+        listed = [self.tensor() for _ in range(tensor_count)]
         alignment = metadata.get("general.alignment", 32)
         if not isinstance(alignment, int) or alignment < 1:
             raise self.absurd(f"an alignment of {alignment}")
-        needed = self.at + -self.at % alignment + data_bytes
+        data_start = self.at + -self.at % alignment
+        tensors = _sizes(listed, self.size - data_start)
+        needed = data_start + max((each.offset + tensors[each.name] for each in listed), default=0)
         if tensors and needed > self.size:
             raise bad_model(self.path, f"is truncated: it has {self.size:,} bytes of {needed:,}")
         return Header(metadata, tensors, hashlib.sha256(memoryview(self.buffer)[: self.at]).hexdigest())
@@ -153,11 +176,10 @@ class _Reader:
                 at += 8 + length_at(buffer, at)[0]
         self.advance(at - self.at)
 
-    def tensor(self) -> tuple[str, int, int]:
+    def tensor(self) -> _Tensor:
         name = self.name()
         (dimensions,) = self.unpack("I")
         if dimensions > 4:
             raise self.absurd(f"a tensor of {dimensions:,} dimensions")
         *shape, kind, offset = self.unpack(f"{dimensions}QIQ")
-        elements, block_bytes = BLOCK_SIZES.get(kind, (1, 0))
-        return name, math.prod(shape) // elements * block_bytes, offset
+        return _Tensor(name, kind, tuple(shape), offset)

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import subprocess
 
 import pytest
 
@@ -68,14 +67,6 @@ def test_a_wrapper_script_is_refused_by_name(box, new_server, tiny_glm):
     script.chmod(0o755)
     box.profile(script, tiny_glm)
     assert f"{script} is a wrapper script" in box.run("probe", RUNG, code=2).err
-
-
-def test_ik_llama_is_refused_by_name(box, program, tiny_glm):
-    """No package has ik_llama.cpp, so a program prints flags of its help."""
-    source = 'int puts(const char*); int main() { puts("-rtr, --run-time-repack\\n-mla, --mla-use"); return 1; }'
-    subprocess.run([program("cc"), "-xc", "-o", box.path / "llama-server", "-"], input=source, text=True, check=True)
-    box.profile(box.path / "llama-server", tiny_glm)
-    assert "is ik_llama.cpp" in box.run("probe", RUNG, code=2).err
 
 
 def test_a_build_without_the_graph_is_refused_before_any_load(box, old_server, tiny_glm):

@@ -41,11 +41,14 @@ class LlamaCpp:
     def mtp_architectures(self, code: Sequence[str]) -> list[str]:
         return sorted({name.decode() for path in code for name in search(path, _MTP_GRAPH)})
 
-    def with_rung(self, command: Command, rung: Rung) -> Command:
+    def with_rung(self, command: Command, rung: Rung, *, on_gpu: bool) -> Command:
         fixed = {Setting.SLOTS: str(command.slots)}
         if command.table.get(Setting.FIT):
             fixed[Setting.FIT] = "off"
         return command.with_flags(flags_for(rung, command.table)).with_values(fixed)
+
+    def require_host(self, host: str) -> None:
+        """Whether a build takes a socket or a list is left to it."""
 
     def read_rung(self, values: Callable[[str], Sequence[str]]) -> RungFlags:
         return RungFlags.read(values)

@@ -1,7 +1,7 @@
 """llama-server's flags: how it spells each setting, and what each flag is to a launcher."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from glmlaunch.core.flags import Dialect, FlagSpec, FlagTable, Role, Setting
 
@@ -64,6 +64,8 @@ SHORT_NAMES = {
     "--ubatch-size": "ub", "--batch-size": "b", "--threads": "t", "--threads-batch": "tb", "--load-mode": "lm",
     "--moe-cache-mib": "cache", "--moe-cache-cpu-share": "share", "--spec-draft-p-min": "p-min", "--gpu-layers": "ngl",
     "--spec-draft-type-k": "ctkd", "--spec-draft-type-v": "ctvd", "--override-tensor": "ot", "--tensor-split": "ts",
+    "--run-time-repack": "rtr", "--attention-max-batch": "amb", "--mla-use": "mla", "--draft-p-min": "p-min",
+    "--cache-type-k-draft": "ctkd", "--cache-type-v-draft": "ctvd",
     "--flash-attn": "fa", "GGML_OP_OFFLOAD_MIN_BATCH": "offload",
 }  # fmt: skip
 
@@ -81,14 +83,14 @@ REPLACEMENTS = {
     "--draft-n-min": "--spec-draft-n-min",
 }
 
-_RUNG = "Set it in the rung, as in 32768/92/q5_1+mtp."
+IN_THE_RUNG = "Set it in the rung, as in 32768/92/q5_1+mtp."
 _LOCAL = "Download the file, and name it in the profile."
 
 # Flags that a profile must leave alone, with what to do instead.
 _OWNED = {
-    **dict.fromkeys("-c --ctx-size -ncmoe --n-cpu-moe -cmoe --cpu-moe".split(), _RUNG),
-    **dict.fromkeys("-ctk --cache-type-k -ctv --cache-type-v".split(), _RUNG),
-    **dict.fromkeys("--spec-type --spec-draft-n-max --spec-default".split(), _RUNG),
+    **dict.fromkeys("-c --ctx-size -ncmoe --n-cpu-moe -cmoe --cpu-moe".split(), IN_THE_RUNG),
+    **dict.fromkeys("-ctk --cache-type-k -ctv --cache-type-v".split(), IN_THE_RUNG),
+    **dict.fromkeys("--spec-type --spec-draft-n-max --spec-default".split(), IN_THE_RUNG),
     **dict.fromkeys(("-m", "--model"), "Set the profile's `model`."),
     "--host": "Set the profile's `host`, or pass --host to `glmlaunch serve`.",
     "--port": "Set the profile's `port`, or pass --port to `glmlaunch serve`.",
@@ -208,10 +210,17 @@ _ROLES: dict[Role, Iterable[str]] = {
     Role.PATH_LIST: ["--lora", "--lora-scaled", "--control-vector", "--control-vector-scaled", "--shard"],
     Role.SCALED: ["--lora-scaled", "--control-vector-scaled"],
 }
-_ROLE_BY_NAME: dict[str, Role] = {}
-for _role, _names in _ROLES.items():
-    for _name in _names:
-        _ROLE_BY_NAME[_name] = _ROLE_BY_NAME.get(_name, Role.NONE) | _role
+
+
+def roles_by_name(roles: Mapping[Role, Iterable[str]]) -> dict[str, Role]:
+    by_name: dict[str, Role] = {}
+    for role, names in roles.items():
+        for name in names:
+            by_name[name] = by_name.get(name, Role.NONE) | role
+    return by_name
+
+
+_ROLE_BY_NAME = roles_by_name(_ROLES)
 _DETAILS = _WEIGHT | SECRET_FLAGS | _OWNED | _ORDERED
 
 

@@ -64,20 +64,32 @@ def _cache_type(value: str | None) -> str | None:
 
 
 def flags_for(rung: Rung, table: FlagTable) -> list[Flag]:
-    spec = rung.speculation
-    flags = [
-        Flag("--ctx-size", (str(rung.ctx),)),
-        Flag("--cpu-moe") if rung.n_cpu_moe == "all" else Flag("--n-cpu-moe", (str(rung.n_cpu_moe),)),
-        Flag("--cache-type-k", (rung.cache_type_k,)),
-        Flag("--cache-type-v", (rung.cache_type_v,)),
-    ]
+    spec, flags = rung.speculation, []
     if spec.types:
         flags.append(Flag("--spec-type", (",".join(spec.server_types),)))
     if spec.has_draft:
         flags.append(Flag("--spec-draft-n-max", (str(spec.draft_length),)))
+    return [*memory_flags(rung, table), *_checked(flags, rung, table)]
+
+
+def memory_flags(rung: Rung, table: FlagTable) -> list[Flag]:
+    """The axes that both engines spell alike."""
+    # A rung is in lower case, and ik_llama.cpp's q8_KV is not.
+    types = {name.lower(): name for name in table.spec("--cache-type-k").choices}
+    flags = [
+        Flag("--ctx-size", (str(rung.ctx),)),
+        Flag("--cpu-moe") if rung.n_cpu_moe == "all" else Flag("--n-cpu-moe", (str(rung.n_cpu_moe),)),
+        Flag("--cache-type-k", (types.get(rung.cache_type_k, rung.cache_type_k),)),
+        Flag("--cache-type-v", (types.get(rung.cache_type_v, rung.cache_type_v),)),
+    ]
+    return _checked(flags, rung, table)
+
+
+def _checked(flags: list[Flag], rung: Rung, table: FlagTable) -> list[Flag]:
     for flag in flags:
         if (known := table.get(flag.name)) is None:
-            raise BadInput(f"This build is too old for {rung}: it has no {flag.name}.", "Update llama.cpp.")
+            hint = f"Update {table.dialect.engine}."
+            raise BadInput(f"This build is too old for {rung}: it has no {flag.name}.", hint)
         for value in ",".join(flag.values).split(","):
             require_choice(known, value)
     return flags

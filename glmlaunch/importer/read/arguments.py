@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from glmlaunch.core.flags import Flag, FlagSpec, spelled
-from glmlaunch.engine.llamacpp.flags import REPLACEMENTS, SECRET_FLAGS
-from glmlaunch.engine.llamacpp.known import known_flags
+from glmlaunch.engine.engines import IK, engine_of, engine_with_words
+from glmlaunch.engine.llamacpp.flags import SECRET_FLAGS
 from glmlaunch.errors import BadInput, did_you_mean
 from glmlaunch.importer.read.context import Context
 from glmlaunch.importer.read.found import Place
@@ -24,6 +24,7 @@ _ACCUMULATING = (
 _INTEGERS = (
     "--ctx-size", "--n-cpu-moe", "--spec-draft-n-max", "--port", "--batch-size", "--ubatch-size", "--parallel",
     "--threads", "--threads-batch", "--n-gpu-layers", "--cache-ram", "--n-predict", "--main-gpu", "--cache-reuse",
+    "--draft-max",
 )  # fmt: skip
 _OLD_DRAFT_LENGTH = ("--draft", "--draft-n", "--draft-max")
 _OLD_WITH_VALUE = (*_OLD_DRAFT_LENGTH, "--draft-min", "--draft-n-min")
@@ -35,17 +36,30 @@ class Arguments:
     def __init__(self, words: Sequence[str], env: Mapping[str, str], place: Place, context: Context) -> None:
         self._place = place
         self._context = context
+        spoken = engine_with_words(words)
+        self.engine = engine_of(context.table) if context.table else spoken
+        self._known = self.engine.known_flags()
+        if spoken is IK and self.engine is not IK:
+            context.warn(place, f"This launch has flags of {IK.name}, and the build is {self.engine.name}.")
+        elif spoken is IK and not context.table:
+            context.warn(place, f"This launch has flags of {IK.name}, so it is read by that engine's rules.")
         self._accumulating = set(map(self.canonical, _ACCUMULATING))
         self.flags: list[Flag] = []
         self.used_variables: set[str] = set()
-        for flag in (*self._from_variables(env), *self._from_words(words)):
-            self._add(flag)
+        layers = [list(self._from_variables(env)), list(self._from_words(words))]
+        # The fork reads its variables last.
+        for layer in reversed(layers) if self.engine is IK else layers:
+            for flag in layer:
+                self._add(flag)
         integers = set(map(self.canonical, _INTEGERS))
         self.flags = [self._as_integer(flag) if flag.name in integers else flag for flag in self.flags]
         self._join_template_settings()
 
+    def spec(self, name: str) -> FlagSpec | None:
+        return (self._context.table.get(name) if self._context.table else None) or self._known.get(name)
+
     def canonical(self, name: str) -> str:
-        spec = self._context.flag(name)
+        spec = self.spec(name)
         return spec.name if spec else spelled(name)
 
     def values(self, name: str) -> list[str]:
@@ -69,14 +83,14 @@ class Arguments:
     def _add(self, flag: Flag) -> None:
         self._context.spend(self._place, 4 * len(self.flags))
         if flag.name not in self._accumulating:
-            spec = self._context.flag(flag.name)
+            spec = self.spec(flag.name)
             replaced = (flag.name, spec.opposite if spec else "")
             self.flags = [kept for kept in self.flags if kept.name not in replaced]
         self.flags.append(flag)
 
     def _from_variables(self, env: Mapping[str, str]) -> Iterator[Flag]:
         # Both tables, so that a variable whose flag the build has dropped is named too.
-        for spec in (*(self._context.table or ()), *known_flags()):
+        for spec in (*(self._context.table or ()), *self._known):
             if spec.env in env and spec.env not in self.used_variables and spec.name not in SECRET_FLAGS:
                 self.used_variables.add(spec.env)
                 if flag := self._from_variable(spec, env):
@@ -119,17 +133,18 @@ class Arguments:
                 rest.append(attached)
             self._check_build_has(name)
             values = self._values(name, rest)
-            yield Flag(self.canonical("--spec-draft-n-max" if spelled(name) in _OLD_DRAFT_LENGTH else name), values)
+            is_old_length = spelled(name) in _OLD_DRAFT_LENGTH and self.engine is not IK
+            yield Flag(self.canonical("--spec-draft-n-max" if is_old_length else name), values)
             previous = f"{name} and its value" if values else name
 
     def _values(self, name: str, rest: list[str]) -> tuple[str, ...]:
-        spec = self._context.flag(name)
+        spec = self.spec(name)
         flag_follows = not rest or bool(_FLAG.fullmatch(rest[-1].partition("=")[0]))
         if spec and spec.name == "--flash-attn" and flag_follows:
             self._context.warn(self._place, f"{name} now needs a value; it is read as {name} on.")
             return ("on",)
         count = spec.value_count if spec else int(spelled(name) in _OLD_WITH_VALUE or not flag_follows)
-        if len(rest) < count or (count and flag_follows and self._context.flag(rest[-1])):
+        if len(rest) < count or (count and flag_follows and self.spec(rest[-1])):
             raise BadInput(f"{self._place}: {name} has no value.", "Add one, or supply its variable with --set.")
         return tuple(rest.pop() for _ in range(count))
 
@@ -138,10 +153,10 @@ class Arguments:
         if table and table.get(name):
             return
         build = "This build has" if table else "Current builds have"
-        if replacement := REPLACEMENTS.get(spelled(name)):
+        if replacement := self._known.dialect.replacements.get(spelled(name)):
             self._context.warn(self._place, f"{build} dropped {name}. Use {replacement}.")
-        elif table or not known_flags().get(name):
-            names = (known for spec in table or known_flags() for known in spec.names)
+        elif table or not self._known.get(name):
+            names = (known for spec in table or self._known for known in spec.names)
             self._context.spend(self._place, 10_000)
             self._context.warn(self._place, f"{build} no flag {name}. {did_you_mean(name, names)}".strip())
 

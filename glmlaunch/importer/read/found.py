@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 from glmlaunch.core.flags import Flag
 from glmlaunch.core.rung import Rung
+from glmlaunch.engine.engines import LLAMA_CPP
 from glmlaunch.engine.llamacpp.rungflags import RungFlags
 from glmlaunch.models.hub import HubReference
 
@@ -87,6 +88,7 @@ class FoundLaunch(RungFlags):
     host_model: str | None = None
     host_address: str | None = None
     host_port: int | None = None
+    engine: str = LLAMA_CPP.name
 
     def to_json(self) -> dict[str, object]:
         rungs = None if self.rungs is None else [str(entry.rung) for entry in self.rungs]

@@ -7,10 +7,11 @@ from glmlaunch.core.flags import Flag, Role
 from glmlaunch.core.rung import Spec
 from glmlaunch.core.secrets import looks_secret
 from glmlaunch.core.variables import is_setting
+from glmlaunch.engine.engines import IK
 from glmlaunch.engine.llamacpp.flags import SECRET_FLAGS
-from glmlaunch.engine.llamacpp.known import known_flags
 from glmlaunch.engine.llamacpp.rungflags import SERVER_DRAFT_LENGTH, RungFlags
 from glmlaunch.errors import BadInput, ErrorKind
+from glmlaunch.importer.read import ik
 from glmlaunch.importer.read.arguments import Arguments
 from glmlaunch.importer.read.context import Context
 from glmlaunch.importer.read.environment import kept_variables, path_list
@@ -72,6 +73,7 @@ class _Interpretation:
             search_path=self._search_path(),
             secrets=secrets,
             hub=hub,
+            engine=self.arguments.engine.name,
         )
         if launch.spec_draft_n_max is None and Spec.parse(launch.spec_type or "none").has_draft:
             self._warn(f"No draft length is given: current builds use {SERVER_DRAFT_LENGTH}, older ones 16.")
@@ -83,7 +85,7 @@ class _Interpretation:
     def _secrets(self) -> tuple[SecretReference, ...]:
         references = []
         for name in dict.fromkeys(flag.name for flag in self.arguments.flags):
-            spec = self.context.flag(name)
+            spec = self.arguments.spec(name)
             if name in SECRET_FLAGS or (spec is None and looks_secret(name)):
                 variable = SECRET_FLAGS.get(name) or re.sub(r"\W", "_", name.lstrip("-")).upper()
                 references += [self._reference(name, variable, value) for value in self.arguments.take(name) if value]
@@ -154,17 +156,27 @@ class _Interpretation:
 
     def _rung_flags(self) -> RungFlags:
         self._warn_of_repeats()
+        engine = self.arguments.engine
+        if engine is IK:
+            self.arguments.flags += ik.stage_flags(self.arguments.values("--spec-type"), self.place, self.context)
         try:
-            found = RungFlags.read(lambda name: list(map(self.require, self.arguments.take(name))))
+            found = engine.read_rung(self._rung_values)
             Spec.parse(found.spec_type or "none")
         except BadInput as error:
             if error.kind == ErrorKind.UNKNOWN_VALUE:
                 raise
             raise BadInput(f"{self.place}: {error.message}", error.hint) from None
+        if engine is IK and found.spec_draft_n_max:
+            self.arguments.flags += ik.default_threshold(self.arguments.flags)
         if found.spec_type is None and any(self.arguments.values(name) for name in ("-md", "-hfd")):
             self._warn("A draft model turns speculation on. It is read as draft-simple; an MTP head needs +mtp.")
             return replace(found, spec_type="draft-simple")
         return found
+
+    def _rung_values(self, name: str) -> list[str]:
+        """A draft model can tell the speculation, and stays a flag."""
+        values = self.arguments.values(name) if name == "--model-draft" else self.arguments.take(name)
+        return list(map(self.require, values))
 
     def _warn_of_repeats(self) -> None:
         layers_at, overrides_at = self.arguments.position("--n-cpu-moe"), self.arguments.position("-ot")
@@ -183,7 +195,9 @@ class _Interpretation:
         for name, values in self.arguments.flags:
             if any(self.context.secrets.found_in(self.require(value)) for value in values):
                 self.context.leave_out(self.place, f"{name}, whose value holds a secret")
-            elif values and ((spec := known_flags().spec(name)).has(Role.PATH) or name in _ROUTER_PATH_FLAGS):
+            elif values and (
+                (spec := self.arguments.engine.known_flags().spec(name)).has(Role.PATH) or name in _ROUTER_PATH_FLAGS
+            ):
                 paths = values[0].split(",") if spec.has(Role.PATH_LIST) else values[:1]
                 flags.append(Flag(name, (",".join(self._host_path(path, name) or path for path in paths), *values[1:])))
             else:

@@ -31,11 +31,11 @@ def test_value_is_the_one_the_server_ends_up_with(launch, line, key, value):
 def test_remaining_flags_keep_their_order(launch):
     found = launch(
         f"LLAMA_ARG_NO_KV_OFFLOAD= LLAMA_ARG_KV_OFFLOAD=1 LLAMA_ARG_JINJA=0 LLAMA_ARG_UBATCH=1 {RUN}"
-        " -ot a=CPU -ub 2 --jinja -ot b=CPU -s -1 -fa -fmoe"
+        " -ot a=CPU -ub 2 --jinja -ot b=CPU -s -1 -fa -newer"
     )
     assert [" ".join(flag.words) for flag in found.flags] == [
         "--no-kv-offload", "--override-tensor a=CPU", "--ubatch-size 2", "--jinja", "--override-tensor b=CPU",
-        "--seed -1", "--flash-attn on", "-fmoe",
+        "--seed -1", "--flash-attn on", "-newer",
     ]  # fmt: skip
 
 

@@ -1,3 +1,0 @@
-from glmlaunch.engine.command import build_command, server_environment
-
-__all__ = ["build_command", "server_environment"]
