@@ -3,7 +3,7 @@
 EXAMPLES = {
     "init": [
         "init glm --binary llama-server --model ~/models/glm.gguf -- --jinja",
-        "init air --binary llama-server --model ORG/REPO:Q4_K_M",
+        "init air --model ORG/REPO:Q4_K_M",
         "init --from glm-4.7 --binary llama-server --model ~/glm.gguf",
     ],
     "import": ["import start.sh --dry-run", "import compose.yaml --binary llama-server", "import --pid 4242"],

@@ -48,20 +48,24 @@ def examples(name: str) -> list[str]:
     return [f"glmlaunch {words}" for words in EXAMPLES.get(name, inner)]
 
 
-def page(name: str, command: Any, takes_server_flags: bool) -> str:
-    """`name` is the command's words after `glmlaunch`: none for the program itself."""
+def page(name: str, command: Any, takes_server_flags: bool, order: Sequence[str] = ()) -> str:
+    """`name` is the command's words after `glmlaunch`: none for the program itself. `order` is that of its commands."""
     width = min(shutil.get_terminal_size().columns, _WIDEST_PAGE) - 1
     parts = [_folded(f"Usage: {usage(name, command, takes_server_flags)}", width, " " * len("Usage: "))]
     parts += [_folded(paragraph, width) for paragraph in inspect.cleandoc(command.help).split("\n\n")]
-    parts += ["\n".join([f"{title}:", *_table(rows, width)]) for title, rows in _sections(command).items() if rows]
+    sections = _sections(command, order)
+    parts += ["\n".join([f"{title}:", *_table(rows, width)]) for title, rows in sections.items() if rows]
     if lines := examples(name):
         parts.append("\n  ".join(["Examples:" if len(lines) > 1 else "Example:", *lines]))
     return "\n\n".join(parts)
 
 
-def _sections(command: Any) -> dict[str, list[Row]]:
+def _sections(command: Any, order: Sequence[str]) -> dict[str, list[Row]]:
     sections = {"Arguments": arguments(command)}
-    for name, inner in getattr(command, "commands", {}).items():
+    commands = getattr(command, "commands", {})
+    # typer puts commands with commands of their own last.
+    for name in order or commands:
+        inner = commands[name]
         title = inner.rich_help_panel if isinstance(inner.rich_help_panel, str) else "Commands"
         sections.setdefault(title, []).append((name, inspect.cleandoc(inner.help).partition("\n\n")[0]))
     for option in options(command):

@@ -1,11 +1,13 @@
 """`init`."""
 
+import shutil
 from typing import Annotated
 
 import typer
 
 from glmlaunch.cli import output
 from glmlaunch.cli.options import HomeOption, JsonOption, ModelOption, server_flags
+from glmlaunch.core.profile import Profile
 from glmlaunch.errors import BadInput, ErrorKind
 from glmlaunch.home import Home
 
@@ -13,14 +15,19 @@ from glmlaunch.home import Home
 def init(
     context: typer.Context,
     name: Annotated[
-        str | None, typer.Argument(metavar="NAME", help="The new profile's name. Optional with --from.")
+        str | None, typer.Argument(metavar="[NAME]", help="The new profile's name. Optional with --from.")
     ] = None,
-    binary: Annotated[str | None, typer.Option(metavar="B", help="llama-server: a path, or a name on PATH.")] = None,
+    binary: Annotated[
+        str | None, typer.Option(metavar="B", help="llama-server: a path, or a name on PATH. Default: llama-server.")
+    ] = None,
     model: ModelOption = None,
     shipped: Annotated[
         str | None,
         typer.Option(
-            "--from", metavar="SHIPPED", help="Start from a shipped profile and its reported records: glm-4.7."
+            "--from",
+            metavar="SHIPPED",
+            help="Start from a shipped profile and its reported records: glm-4.7.",
+            autocompletion=lambda: ["glm-4.7"],
         ),
     ] = None,
     home: HomeOption = None,
@@ -28,8 +35,7 @@ def init(
 ) -> None:
     """Write a commented profile.
 
-    It needs --binary and --model, or --from. Flags after `--` become its args. An existing profile is never
-    overwritten.
+    It needs NAME and --model, or --from. Flags after `--` become its args. An existing profile is never overwritten.
     """
     from glmlaunch.cli.progress import showing_progress
     from glmlaunch.launch.copies import init_from
@@ -40,12 +46,14 @@ def init(
         if shipped and flags:
             raise BadInput("--from takes no flags after --.", "Put them in the profile's [args] once it is written.")
         if shipped:
-            path, notes = init_from(place, shipped, name, binary, model, progress), list[str]()
-        elif name and binary and model:
-            path, notes = init_profile(place, name, binary, model, flags, progress)
+            path = init_from(place, shipped, name, binary, model, progress)
+            notes = _absent(place.profile(path.stem))
+        elif name and model:
+            path, notes = init_profile(place, name, binary or _on_path(place), model, flags, progress)
         else:
-            lacking = [what for what, given in (("NAME", name), ("--binary", binary), ("--model", model)) if not given]
-            raise BadInput(f"init needs {' and '.join(lacking)}.", "See glmlaunch init --help.", kind=ErrorKind.USAGE)
+            lacking = " and ".join(what for what, given in (("a NAME", name), ("--model", model)) if not given)
+            example = place.command_line("init", name or "NAME", "--model", model or "FILE.gguf")
+            raise BadInput(f"init needs {lacking}.", f"For example: {example}", kind=ErrorKind.USAGE)
     for note in notes:
         output.note(note)
     if as_json:
@@ -54,3 +62,15 @@ def init(
         output.say(f"Wrote {path}\nSee which of its rungs hold here: {place.command_line('rungs', path.stem)}")
     else:
         output.say(f"Wrote {path}\nSee which rungs should fit: {place.command_line('plan', path.stem)}")
+
+
+def _on_path(home: Home) -> str:
+    if found := shutil.which("llama-server", path=home.environ.get("PATH")):
+        return found
+    raise BadInput("There is no llama-server on PATH.", "Name it with --binary.", kind=ErrorKind.NEEDS_BINARY)
+
+
+def _absent(profile: Profile) -> list[str]:
+    """A shipped profile has its first operator's paths."""
+    files = {"binary": profile.binary, "model": profile.model}
+    return [f"{path} is absent. Correct `{key}` in the profile." for key, path in files.items() if not path.exists()]

@@ -44,7 +44,7 @@ class _Helped:
         from glmlaunch.cli.help import page
 
         name = ctx.command_path.partition(" ")[2]
-        formatter.write(page(name, self, name in TAKES_SERVER_FLAGS))
+        formatter.write(page(name, self, name in TAKES_SERVER_FLAGS, () if name else list(COMMANDS)))
 
 
 class Command(_Helped, TyperCommand):
@@ -109,6 +109,8 @@ def _run(words: list[str], server_words: list[str]) -> int:
     name = words[0] if words else "--help"
     if name not in COMMANDS and not name.startswith("-"):
         raise BadInput(f"There is no command '{name}'.", f"{did_you_mean(name, COMMANDS)}See glmlaunch --help.")
+    if words == ["profile"]:
+        words = ["profile", "--help"]
     if server_words and name not in TAKES_SERVER_FLAGS:
         raise BadInput(f"{name} takes no llama-server flags after --.", "Put them in the profile's [args].")
     app = build_app([name], completion=False) if name in COMMANDS else build_app()

@@ -1,8 +1,9 @@
 """`profile`: list, copy, rename, remove and prune."""
 
+import contextlib
 import sys
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Any
 
 import typer
@@ -51,7 +52,7 @@ def list_(home: HomeOption = None, as_json: JsonOption = False) -> None:
         for each in found
     ]
     render.show(render.table(("profile", "model", "rung", "tok/s", "state"), rows, numeric=["tok/s"]))
-    render.show(*(f"{each['profile']}: {each['reason']}" for each in found if each["state"] == "broken"))
+    render.show(*(f"{each['profile']}: {each['reason']}" for each in found if each["reason"]))
 
 
 def _summary(home: Home, name: str) -> dict[str, Any]:
@@ -65,7 +66,9 @@ def _summary(home: Home, name: str) -> dict[str, Any]:
         if standing := assess_selected(launcher):
             selected = row(launcher, standing.target).to_json()
             found |= {key: selected[key] for key in ("rung", "target", "decode_tps", "reason", "admitted")}
-            found["state"] = selected["status"]
+            # Reported figures are a status of their own, whether or not they admit the rung here.
+            is_refused = selected["status"] == "reported" and not selected["admitted"]
+            found["state"] = "refused" if is_refused else selected["status"]
         if running_server(launcher.home, name, service):
             found["state"] = "running"
     except GlmlaunchError as error:
@@ -130,13 +133,16 @@ def remove(name: NameArgument, yes: YesOption = False, home: HomeOption = None, 
     name = place.profile_name(name)
     service = housekeeping.idle_unit(place, name)
     going = housekeeping.belongings(place, name)
-    lines = [str(path.relative_to(place.path)) for path in going.paths]
-    if going.records:
-        lines[1] += f" ({counted(len(list(going.records.glob('*/*.toml'))), 'record')})"
-    _confirm([f"In {place.path}, this deletes:", *lines], [_unit_stays(service)] if service else [], yes)
+    notes = [_unit_stays(service)] if service else []
+    with contextlib.suppress(GlmlaunchError):
+        if server := running_server(place, name, service):
+            notes.append(f"Its server, pid {server.pid}, goes on running.")
+    _confirm([f"In {place.path}, this deletes:", *_listed(place, going)], notes, yes)
     with showing_progress() as progress:
         housekeeping.remove_profile(place, name, progress)
-    _done(f"Removed {name}.", [], {"profile": name, "removed": list(map(str, going.paths))}, as_json)
+    _done(
+        f"Removed {name}.", notes if as_json else [], {"profile": name, "removed": list(map(str, going.paths))}, as_json
+    )
 
 
 def prune(
@@ -167,11 +173,18 @@ def prune(
         return
     counts = Counter((each.profile, each.record.label, each.reason) for each in records)
     lines = [f"{profile} {label}: {counted(count, f'{why} record')}" for (profile, label, why), count in counts.items()]
-    lines += [f"{orphan}: the records and choice of a profile that is gone" for orphan in orphans]
+    for orphan in orphans:
+        lines += [f"{line}, whose profile is gone" for line in _listed(place, housekeeping.belongings(place, orphan))]
     _confirm([f"In {place.path}, this deletes:", *lines], [], yes)
     with showing_progress() as progress:
         pruning.prune(place, records, orphans, progress)
     _done("Pruned.", [], result, as_json)
+
+
+def _listed(home: Home, going: housekeeping.Belongings) -> Iterator[str]:
+    for path in going.paths:
+        count = f" ({counted(len(list(path.glob('*/*.toml'))), 'record')})" if path == going.records else ""
+        yield f"{path.relative_to(home.path)}{count}"
 
 
 def _confirm(going: Iterable[str], notes: Iterable[str], yes: bool) -> None:
@@ -181,7 +194,9 @@ def _confirm(going: Iterable[str], notes: Iterable[str], yes: bool) -> None:
     if not (sys.stdin.isatty() and sys.stderr.isatty()):
         raise BadInput("There is no terminal to ask on, so nothing was deleted.", "Pass --yes.", kind=ErrorKind.USAGE)
     print("Delete? [y/N] ", end="", file=sys.stderr, flush=True)
-    if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+    if not (answer := sys.stdin.readline()):
+        output.note("")
+    if answer.strip().lower() not in ("y", "yes"):
         raise BadInput("Nothing was deleted.", kind=ErrorKind.USAGE)
 
 

@@ -6,8 +6,9 @@ import time
 from collections.abc import Iterator
 
 from rich.console import Console
-from rich.progress import BarColumn, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.progress import BarColumn, ProgressColumn, SpinnerColumn, Task, TextColumn, TimeElapsedColumn
 from rich.progress import Progress as RichProgress
+from rich.table import Column
 from rich.text import Text
 
 from glmlaunch.cli import output
@@ -38,38 +39,49 @@ class _Lines(Progress):
         output.warn(text)
 
 
+class _Countdown(ProgressColumn):
+    """The ETA runs down between updates, which in a long prefill are a batch apart."""
+
+    def render(self, task: Task) -> Text:
+        due = task.fields["due"]
+        return Text(_eta(None if due is None else max(due - time.monotonic(), 0)))
+
+
 class _Bar(Progress):
     def __init__(self) -> None:
         self.display = RichProgress(
             SpinnerColumn(),
-            TextColumn("{task.description}", markup=False),
-            BarColumn(bar_width=20),
+            # In a narrow terminal the label gives way, and the figures stay whole.
+            TextColumn("{task.description}", markup=False, table_column=Column(ratio=1, no_wrap=True)),
+            BarColumn(bar_width=10),
             TimeElapsedColumn(),
-            TextColumn("{task.fields[eta]}"),
+            _Countdown(),
             console=Console(stderr=True),
+            expand=True,
             transient=True,
             refresh_per_second=2,
             redirect_stdout=False,
         )
-        self._task = self.display.add_task("", total=1, eta="", visible=False)
+        self._task = self.display.add_task("", total=1, due=None, visible=False)
 
     def update(self, label: str, fraction: float | None = None, eta_s: float | None = None) -> None:
         # A full bar would stop rich's clock.
         done = min(fraction or 0, 0.999)
-        self.display.update(
-            self._task, description=output.printable(label), completed=done, eta=_eta(eta_s), visible=True
-        )
+        due = None if eta_s is None else time.monotonic() + eta_s
+        self.display.update(self._task, description=output.printable(label), completed=done, due=due, visible=True)
 
     def note(self, text: str) -> None:
-        self.display.console.print(Text(output.printable(text)), soft_wrap=True)
+        self.display.console.print(Text(output.fitted(text, sys.stderr)), soft_wrap=True)
 
     def warn(self, text: str) -> None:
-        self.display.console.print(Text.assemble(("warning", "yellow"), f": {output.printable(text)}"), soft_wrap=True)
+        line = Text(output.fitted(f"warning: {text}", sys.stderr))
+        line.stylize("yellow", 0, len("warning"))
+        self.display.console.print(line, soft_wrap=True)
 
 
 @contextlib.contextmanager
 def showing_progress() -> Iterator[Progress]:
-    if not sys.stderr.isatty():
+    if not sys.stderr.isatty() or Console(stderr=True).is_dumb_terminal:
         yield _Lines()
         return
     bar = _Bar()

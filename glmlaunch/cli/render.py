@@ -126,8 +126,16 @@ def ladder_notes(rows: Sequence[Row]) -> list[str]:
     notes += [f"{tag}  {words}" for tag, words in settings.items()]
     if any(device.source in ("log", "rise") for row in rows if row.memory for device in row.memory.devices):
         notes.append("~ not the server's own peak, which no driver gave; `show` says what stands in for it")
-    reasons: dict[str, list[str]] = {}
+    reasons: dict[str, list[Row]] = {}
     for row in rows:
         if row.reason and row.status != "unmeasured":
-            reasons.setdefault(row.reason, []).append(row.target.typed)
-    return notes + [f"{', '.join(rungs)}: {reason}" for reason, rungs in reasons.items()]
+            reasons.setdefault(row.reason, []).append(row)
+    return notes + [f"{_named(some, rows)}: {reason}" for reason, some in reasons.items()]
+
+
+def _named(some: Sequence[Row], rows: Sequence[Row]) -> str:
+    """After a rebuild every rung has the same reason, and a list of them all says nothing."""
+    status = some[0].status
+    if len(some) > 2 and list(some) == [row for row in rows if row.status == status]:
+        return f"All {len(some)} {status} rungs"
+    return ", ".join(row.target.typed for row in some)

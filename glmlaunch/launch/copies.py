@@ -8,7 +8,7 @@ from pathlib import Path
 
 import tomli_w
 
-from glmlaunch.errors import BadInput, ErrorKind, did_you_mean
+from glmlaunch.errors import BadInput, ErrorKind
 from glmlaunch.home import Home
 from glmlaunch.home.template import as_path
 from glmlaunch.host.files import create_file, file_error, replace_file
@@ -44,7 +44,9 @@ def init_from(
     """A shipped profile with its reported records, on this machine's binary and model where they are given."""
     source = Home(_SHIPPED, home.environ)
     if (name := shipped.lower()) not in (names := source.profile_names()):
-        hint = f"{did_you_mean(name, names)}It ships {', '.join(names)}. To copy one of yours: glmlaunch profile copy"
+        hint = (
+            f"It ships {', '.join(names)}. To copy one of yours: {home.command_line('profile', 'copy', shipped, 'NEW')}"
+        )
         raise BadInput(f"glmlaunch ships no profile '{shipped}'.", hint, kind=ErrorKind.NO_PROFILE)
     home.require_no_profile(new := new or name)
     values = {}
@@ -81,9 +83,9 @@ def carry_over(
 
 
 def _files(path: Path) -> Iterator[Path]:
-    """Unlike a glob, this raises at a folder that can't be read."""
+    """Newest first, so that no pass is copied without the failure after it. Unlike a glob, it hides no error."""
     if path.is_dir():
-        for entry in sorted(path.iterdir()):
+        for entry in sorted(path.iterdir(), reverse=True):
             yield from _files(entry)
     elif path.is_file():
         yield path

@@ -19,7 +19,7 @@ from glmlaunch.service.managed import Service
 class Belongings:
     """What goes with a profile. `builds` are the pinned copies that no other profile's choice names."""
 
-    profile: Path
+    profile: Path | None
     records: Path | None
     choice: Path | None
     builds: tuple[Path, ...]
@@ -39,7 +39,7 @@ def belongings(home: Home, name: str) -> Belongings:
         own = set()
     builds = (home.pinned_binary(build).parents[1] for build in sorted(own))
     return Belongings(
-        home.profile_path(name),
+        home.profile_path(name) if name in home.profile_names() else None,
         records if records.exists() else None,
         choice if choice.exists() else None,
         tuple(build for build in builds if build.exists()),

@@ -45,6 +45,25 @@ def test_list_has_a_line_for_each_profile_even_a_broken_one(measured, home, new_
     assert lines[4] == ["torn", "-", "broken"]
 
 
+def test_list_does_not_call_a_refused_rung_reported(box):
+    assert "/opt/llama.cpp/bin/llama-server is absent" in box.run("init", "--from", "GLM-4.7").err
+    (line,) = box.run("profile", "list", "--json").json
+    assert (line["profile"], line["state"], line["admitted"]) == ("glm-4.7", "refused", False)
+    assert "All 7 reported rungs: The binary" in box.run("rungs").out
+
+
+def test_init_takes_the_server_on_path(box, old_server, tiny_qwen):
+    assert "--binary" in box.run("init", "p", "--model", tiny_qwen, code=2, env={"PATH": str(box.path)}).err
+    box.run("init", "p", "--model", tiny_qwen, env={"PATH": f"{old_server.parent}:{box.env['PATH']}"})
+    assert box.launcher().profile.binary == old_server
+
+
+def test_remove_says_that_a_server_started_by_hand_stays(measured, home):
+    with measured.serving() as (server, client):
+        assert f"pid {server.pid}, goes on" in measured.run("profile", "remove", "p", "--yes").err
+        assert client.is_healthy()
+
+
 def test_a_pin_goes_along_and_stays_until_its_last_profile_goes(measured, home):
     build = measured.home / "builds" / measured.run("pin", "--json").json["build"]
     before = standings(measured, "p")
@@ -153,7 +172,9 @@ def test_prune_takes_only_what_decides_nothing(measured, home):
 
     (measured.home / "measurements/gone/512-0-f16+none").mkdir(parents=True)
     before, files = standings(measured, "p"), set(measured.records("*/*/*"))
-    assert f"p {PLAIN}: 2 outdated records" in measured.run("profile", "prune", code=2).err
+    shown = measured.run("profile", "prune", code=2).err
+    assert f"p {PLAIN}: 2 outdated records" in shown
+    assert "measurements/gone (0 records), whose profile is gone" in shown
     assert measured.run("profile", "prune", "--yes", "--json").json["orphans"] == ["gone"]
     assert sorted(path.stem for path in files - set(measured.records("*/*/*"))) == sorted(going * 2)
     assert standings(measured, "p") == before
