@@ -105,7 +105,7 @@ def verify(
 
     place = Home(home)
     if deep:
-        place.cache = Cache(None)
+        place.cache = Cache(place.cache.folder, distrusts=True)
     name, typed = profile_and_rung(place, profile, rung)
     result = verification.verify(Launcher(place, name, flags=server_flags(context)), typed, deep=deep)
     if as_json:

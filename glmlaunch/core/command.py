@@ -9,6 +9,7 @@ from glmlaunch.core.flags import Flag, FlagTable, Setting
 
 # llama.cpp loads back ends from its working folder, so that must be one that nobody builds in.
 WORKING_FOLDER = "/"
+_DEFAULT_PROMPT_CACHE_MIB = 8192
 ON, OFF = ("1", "true", "on", "yes"), ("0", "false", "off", "no")
 
 
@@ -101,6 +102,14 @@ class Command:
         if limit := self.number(Setting.WINDOW_LIMIT, 0):
             return min(limit, ctx if self.unified else ctx // self.slots)
         return ctx if self.unified else ctx // self.slots
+
+    @property
+    def prompt_cache_mib(self) -> int:
+        """The RAM that the prompt cache may grow to. One without a limit counts as one of the default size."""
+        if not self.table.get(Setting.PROMPT_CACHE):
+            return 0
+        limit = self.number(Setting.PROMPT_CACHE, _DEFAULT_PROMPT_CACHE_MIB)
+        return _DEFAULT_PROMPT_CACHE_MIB if limit < 0 else limit
 
     @property
     def unified(self) -> bool:

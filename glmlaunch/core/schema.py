@@ -11,6 +11,9 @@ from glmlaunch.text import decode
 FORMAT = 1
 # Of a record or choice with a key that the first release would drop in silence, and of no other file.
 EXTENDED_FORMAT = 2
+# A path can have bytes that are not UTF-8, and TOML can't. Each is stored as a code point for private use.
+_STORED_BYTES = {0xDC00 + byte: 0x10FE00 + byte for byte in range(128, 256)}
+_RESTORED_BYTES = {stored: escaped for escaped, stored in _STORED_BYTES.items()}
 
 
 class Model(BaseModel):
@@ -21,7 +24,7 @@ class Model(BaseModel):
 def parse_toml(raw: bytes, source: object, hint: str, newest: int = FORMAT) -> dict[str, Any]:
     """Parse a versioned file. Errors give the place and never the text, which can hold a secret."""
     try:
-        data = tomllib.loads(decode(raw, source))
+        data = tomllib.loads(decode(raw, source).translate(_RESTORED_BYTES))
     except (ValueError, RecursionError) as error:
         raise BadInput(f"{source} is not valid TOML: {error}.", hint) from None
     version = data.get("format", FORMAT)
@@ -34,6 +37,10 @@ def parse_toml(raw: bytes, source: object, hint: str, newest: int = FORMAT) -> d
             kind=ErrorKind.NEWER_FORMAT,
         )
     return data
+
+
+def encode_toml(text: str) -> bytes:
+    return text.translate(_STORED_BYTES).encode(errors="replace")
 
 
 def first_problem(error: ValidationError) -> str:

@@ -57,18 +57,24 @@ class Gpu(Model):
     def backend(self) -> str:
         return self.device.rstrip("0123456789")
 
+    @property
+    def place(self) -> str:
+        """For a message: a worker's device with its address."""
+        return f"{self.device} ({self.worker})" if self.worker else self.device
+
 
 class Setup(Model):
     """The build, weights, GPUs, flags and variables of a launch. What needs a new probe is decided in comparing two.
 
-    `scripts` has the SHA-256 of each script in the wrapper. `clear` has the value of each digest, and is never stored.
-    `machine` is a digest that tells two machines of one make apart.
+    `scripts` and `programs` have the SHA-256 of each file that the wrapper runs. `machine` is a digest that tells two
+    machines of one make apart. `clear` has the value of each digest, and is never stored.
     """
 
     version: str = ""
     architecture: str = ""
     wrapper: tuple[str, ...] = ()
     scripts: dict[str, str] = {}
+    programs: dict[str, str] | None = None
     flags: tuple[tuple[str, ...], ...] = ()
     env: dict[str, str] = {}
     system: dict[str, str] = {}

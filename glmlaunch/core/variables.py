@@ -12,7 +12,11 @@ _SETTING = re.compile(
 )
 # JSON that can hold anything.
 _FREE_TEXT = re.compile(r"LLAMA_ARG_(WEB)?UI_CONFIG")
-_HARMLESS = re.compile(r"LD_LIBRARY_PATH|GGML_BACKEND_PATH|LLAMA_LOG_\w+|LLAMA_CACHE|CUDA_CACHE_\w+")
+_HARMLESS = re.compile(
+    r"LD_LIBRARY_PATH|GGML_BACKEND_PATH|LLAMA_LOG_\w+|LLAMA_CACHE|CUDA_CACHE_\w+|MESA_SHADER_CACHE_(DIR|MAX_SIZE)"
+    # These are for downloads, which a launch never makes.
+    r"|HF_HOME|(HF|HUGGINGFACE)_HUB_(CACHE|OFFLINE)|(HF|MODEL)_ENDPOINT|NO_PROXY|no_proxy|SSL_CERT_(FILE|DIR)"
+)
 _SPEED_ONLY = re.compile(r"GGML_OP_OFFLOAD_MIN_BATCH|GGML_CUDA_(DISABLE_GRAPHS|GRAPH_OPT|NO_PINNED)|(OMP|GOMP|KMP)_\w+")
 # These pick the libraries or the devices, which all launches of a profile share.
 _PROFILE_WIDE = re.compile(r"LD_\w+|\w+_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|ONEAPI_DEVICE_SELECTOR|LLAMA_ARG_\w+")

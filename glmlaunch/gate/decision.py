@@ -9,11 +9,13 @@ from glmlaunch.core.measurement import ALLOCATION_CAUSES, Damaged, Summary
 from glmlaunch.core.overlay import Overlay
 from glmlaunch.core.rung import Rung
 from glmlaunch.core.setup import Setup
-from glmlaunch.gate.differences import Difference, differences
+from glmlaunch.gate.differences import WHOLE_HASH, Difference, differences, is_same_machine
 
 # Free memory drifts by this much on an idle machine; a smaller shortfall explains no failure.
 _FREE_VRAM_NOISE_MIB = 16
 _FREE_RAM_NOISE_MIB = 1024
+# A load or a prompt can take this many times as long as in a pass, with a cold cache or a busy machine.
+_PATIENCE = 4
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,7 @@ class Decision:
 
     With no `record`, none matches this setup, and `differences` are those from the `nearest` pass.
     `need_mib` is the highest peak on each device that any pass with this setup has seen, and `passes` are those.
+    Where this machine has probed the setup, the records of other machines have no say.
     """
 
     record: Summary | None = None
@@ -80,17 +83,31 @@ def decide(history: History, setup: Setup, table: FlagTable, *, trust_reported: 
     passes = history.passes(trust_reported)
     usable = {record.id for record in passes}
     matching = [record for record in history.records if record.outcome != "interrupted" and not differing(record)]
-    audit = next((record for record in reversed(matching) if record.kind == "audit"), None)
-    for reported in (False, True) if trust_reported else (False,):
-        probes = [record for record in matching if record.kind == "probe" and record.reported == reported]
+    refuted = [record for record in passes if _differs_only_in_whole_hashes(differing(record))]
+    if refuted:
+        # The weights changed between the samples, which is all that the other records have of them.
+        matching = [record for record in matching if all(file.sha256 for file in record.setup.weights)]
+    measured = [record for record in matching if not record.reported]
+    own = [record for record in measured if is_same_machine(record.setup, setup)]
+    audit = _last_audit(own) or _last_audit(matching)
+    for group in (own, measured, [record for record in matching if record.reported and trust_reported]):
+        probes = [record for record in group if record.kind == "probe"]
         record = _deciding_probe(probes)
         if record and (not record.passed or record.id in usable):
             passed = tuple(probe for probe in probes if probe.passed)
-            return Decision(record, audit, highest_peaks(passed), passes=passed)
+            return Decision(record, _last_audit(own) if group is own else audit, highest_peaks(passed), passes=passed)
     if not passes:
         return Decision(audit=audit)
-    nearest = min(reversed(passes), key=lambda record: _distance(differing(record)))
+    nearest = min(reversed(refuted or passes), key=lambda record: _distance(differing(record)))
     return Decision(audit=audit, nearest=nearest, differences=tuple(differing(nearest)))
+
+
+def _differs_only_in_whole_hashes(found: Sequence[Difference]) -> bool:
+    return bool(found) and all(difference.subject.startswith(WHOLE_HASH) for difference in found)
+
+
+def _last_audit(records: Sequence[Summary]) -> Summary | None:
+    return next((record for record in reversed(records) if record.kind == "audit"), None)
 
 
 def highest_peaks(passes: Sequence[Summary]) -> tuple[int, ...]:
@@ -105,21 +122,42 @@ def _deciding_probe(probes: Sequence[Summary]) -> Summary | None:
         if probe.passed:
             passes.append(probe)
             failures = [failure for failure in failures if not probe.coverage.covers(failure.coverage)]
-        elif not any(_was_crowded_out(probe, earlier) for earlier in reversed(passes)):
+        elif not any(_is_excused(probe, earlier) for earlier in reversed(passes)):
             failures.append(probe)
     return failures[-1] if failures else passes[-1] if passes else None
 
 
-def _was_crowded_out(failed: Summary, passed: Summary) -> bool:
-    """Whether an allocation failed with less memory free than a pass had."""
-    if not failed.failure or failed.failure.cause not in ALLOCATION_CAUSES:
+def _is_excused(failed: Summary, passed: Summary) -> bool:
+    """Whether a probe failed for want of what a pass had: memory, time or a worker."""
+    failure = failed.failure
+    if failure is None:
         return False
-    if failed.failure.on_host:
-        pairs, noise = [(failed.memory.ram_free_mib, passed.memory.ram_free_mib)], _FREE_RAM_NOISE_MIB
-    else:
-        devices = zip(failed.memory.devices, passed.memory.devices, strict=False)
-        pairs, noise = [(now.free_mib, then.free_mib) for now, then in devices], _FREE_VRAM_NOISE_MIB
-    return any(now is not None and then is not None and now < then - noise for now, then in pairs)
+    if failure.cause == "worker":
+        return passed.coverage.covers(failed.coverage)
+    if failure.waited_s is not None and failure.waited_s < _PATIENCE * _longest_wait_s(passed):
+        return True
+    if failure.cause in ALLOCATION_CAUSES and not failure.on_host:
+        return _had_less_vram(failed, passed)
+    # Only a record's words tell the first release's OOM kills. Under a cap a server can end in any way.
+    was_killed = failure.cause == "crash" and "SIGKILL" in failure.message
+    was_capped = failure.cause in ("crash", "load", "timeout") and failed.memory.ram_cap is not None
+    return (failure.on_host or was_killed or was_capped) and _had_less_ram(failed, passed)
+
+
+def _longest_wait_s(passed: Summary) -> float:
+    prefill_tps = passed.speed.prefill_tps
+    return max(passed.load_s or 0, passed.coverage.prompt_tokens / prefill_tps if prefill_tps else 0)
+
+
+def _had_less_vram(failed: Summary, passed: Summary) -> bool:
+    devices = zip(failed.memory.devices, passed.memory.devices, strict=False)
+    pairs = ((now.free_mib, then.free_mib) for now, then in devices)
+    return any(now is not None and then is not None and now < then - _FREE_VRAM_NOISE_MIB for now, then in pairs)
+
+
+def _had_less_ram(failed: Summary, passed: Summary) -> bool:
+    now, then = failed.memory.ram_free_mib, passed.memory.ram_free_mib
+    return now is not None and then is not None and now < then - min(_FREE_RAM_NOISE_MIB, then / 10)
 
 
 def _distance(found: Sequence[Difference]) -> tuple[int, bool, int]:

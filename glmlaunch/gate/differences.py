@@ -13,6 +13,9 @@ from glmlaunch.text import mib
 
 Part = Literal["build", "model", "gpu", "flag", "variable", "wrapper", "system"]
 UNSET = "not set"
+WHOLE_HASH = "every byte of "
+# A GPU's total moves a little with its driver, and an integrated one's with the kernel.
+_TOTAL_DRIFT, _LEAST_TOTAL_DRIFT_MIB = 0.01, 2
 
 
 @dataclass(frozen=True)
@@ -41,8 +44,13 @@ def differences(recorded: Setup, current: Setup, table: FlagTable, *, reported: 
     if recorded.check_output != current.check_output and not reported:
         then, now = (str(setup.check_output).lower() for setup in (recorded, current))
         found.append(Difference("flag", "check_output", then, now))
-    wrappers = [_wrapper(setup) for setup in (recorded, current)]
-    return [*found, *_changed("wrapper", wrappers[0], wrappers[1], reported)]
+    return [*found, *_wrapper_differences(recorded, current, reported)]
+
+
+def is_same_machine(one: Setup, other: Setup) -> bool:
+    """By all that both tell: the CPU, the RAM and the machine's ID."""
+    facts = [(one.system.get(name), other.system.get(name)) for name in ("CPU", "RAM")]
+    return all(mine == theirs for mine, theirs in (*facts, (one.machine, other.machine)) if mine and theirs)
 
 
 def system_differences(recorded: Setup, current: Setup) -> list[Difference]:
@@ -91,6 +99,8 @@ def _model_differences(recorded: Setup, current: Setup, reported: bool) -> Itera
         for old, new in zip_longest(*sides):
             if _fingerprint(old) != _fingerprint(new):
                 yield Difference("model", f"{role} {(new or old).path}", _fingerprint(old), _fingerprint(new))
+            elif old.sha256 and new.sha256 and old.sha256 != new.sha256:
+                yield Difference("model", WHOLE_HASH + new.path, f"SHA-256 {old.sha256}", f"SHA-256 {new.sha256}")
 
 
 def _fingerprint(file: WeightFile | None) -> str:
@@ -101,27 +111,48 @@ def _fingerprint(file: WeightFile | None) -> str:
 
 def _gpu_differences(recorded: Sequence[Gpu], current: Sequence[Gpu], reported: bool) -> Iterator[Difference]:
     for index, (old, new) in enumerate(zip_longest(recorded, current) if recorded or not reported else ()):
-        alike = old and new and (old.backend, old.total_mib) == (new.backend, new.total_mib)
-        if not alike or old.name not in (None, new.name):
+        if not is_same_gpu(old, new):
             yield Difference("gpu", f"GPU {index}", describe_gpu(old), describe_gpu(new))
 
 
+def is_same_gpu(old: Gpu | None, new: Gpu | None) -> bool:
+    """Where it is, by UUID, PCI slot or a worker's address, does not count."""
+    if old is None or new is None or old.name not in (None, new.name):
+        return False
+    if abs(old.total_mib - new.total_mib) > max(old.total_mib * _TOTAL_DRIFT, _LEAST_TOTAL_DRIFT_MIB):
+        return False
+    return (old.backend, old.protocol, old.worker_device) == (new.backend, new.protocol, new.worker_device)
+
+
 def describe_gpu(gpu: Gpu | None) -> str:
+    if gpu and gpu.worker:
+        return f"worker {gpu.worker} ({gpu.device}, {mib(gpu.total_mib)}, protocol {gpu.protocol})"
     return f"{gpu.name or 'a card'} ({gpu.device}, {mib(gpu.total_mib)})" if gpu else "none"
 
 
 def _binding_flags(setup: Setup, table: FlagTable) -> dict[str, str]:
     values: dict[str, list[str]] = {}
+    orders: dict[str, list[str]] = {}
     for flag in setup.passed_flags:
         spec = table.spec(flag.name)
         # The rung and the GPUs are compared as such, so the flags that spell them out are not.
         if spec.has(Role.HARMLESS | Role.OWNED) or spec.name == table.canonical(Setting.DEVICE):
             continue
-        value = " ".join(flag.values) or "set"
+        value = _without_addresses(" ".join(map(spec.normal, flag.values)), setup.gpus) or "set"
         if spec.has(Role.PATH):
             value = ",".join(f"a file{scale}" for _, scale in spec.paths(value))
         values.setdefault(spec.name, []).append(value)
+        if spec.has(Role.ORDERED):
+            orders.setdefault(f"the order of the flags for {spec.detail}", []).append(spec.name)
+    values |= {subject: names for subject, names in orders.items() if len(set(names)) > 1}
     return {name: ", ".join(repeats) for name, repeats in values.items()}
+
+
+def _without_addresses(value: str, gpus: Sequence[Gpu]) -> str:
+    """A placement names a worker's memory as RPC0[HOST:PORT]."""
+    for number, address in enumerate(dict.fromkeys(gpu.worker for gpu in gpus if gpu.worker), start=1):
+        value = value.replace(f"[{address}]", f"[worker {number}]")
+    return value
 
 
 def _binding_variables(setup: Setup, table: FlagTable) -> dict[str, str]:
@@ -130,15 +161,32 @@ def _binding_variables(setup: Setup, table: FlagTable) -> dict[str, str]:
         spec = table.set_by(name)
         if variables.is_harmless(name) or secrets.is_secret(name) or (spec and spec.has(Role.HARMLESS)):
             continue
-        binding[name] = "a file" if spec and spec.has(Role.PATH) else value or "empty"
+        if spec:
+            value = "a file" if spec.has(Role.PATH) else spec.normal(value)
+        binding[name] = value or "empty"
     return binding
 
 
-def _wrapper(setup: Setup) -> dict[str, str]:
-    if not setup.wrapper:
-        return {}
-    scripts = {f"the wrapper's script {name}": f"SHA-256 {digest}" for name, digest in setup.scripts.items()}
-    return {"wrapper": " ".join([os.path.basename(setup.wrapper[0]), *setup.wrapper[1:]]), **scripts}
+def _wrapper_differences(recorded: Setup, current: Setup, reported: bool) -> Iterator[Difference]:
+    """Its files count by their content, wherever they lie and whatever they are called."""
+    # The first release hashed no compiled program.
+    now = current.scripts | (current.programs if recorded.programs is not None and current.programs else {})
+    then = recorded.scripts | (recorded.programs or {})
+    name_then = {digest: name for name, digest in then.items()}
+    renamed = {name: name_then.get(digest, name) for name, digest in now.items()}
+    return _changed("wrapper", _wrapper(recorded, then, {}), _wrapper(current, now, renamed), reported)
+
+
+def _wrapper(setup: Setup, digests: Mapping[str, str], renamed: Mapping[str, str]) -> dict[str, str]:
+    words = []
+    for index, word in enumerate(setup.wrapper):
+        name = os.path.basename(word)
+        words.append(renamed.get(name, name) if index == 0 or name in digests else word)
+    found = {"wrapper": " ".join(words)} if words else {}
+    for name, digest in digests.items():
+        kind = "script" if name in setup.scripts else "program"
+        found[f"the wrapper's {kind} {renamed.get(name, name)}"] = f"SHA-256 {digest}"
+    return found
 
 
 def _changed(part: Part, old: Mapping[str, str], new: Mapping[str, str], partial: bool) -> Iterator[Difference]:

@@ -10,6 +10,7 @@ from typing import Any
 
 from glmlaunch.core.measurement import Damaged, Measurement, Summary
 from glmlaunch.core.rung import Rung
+from glmlaunch.core.schema import encode_toml
 from glmlaunch.core.setup import Setup
 from glmlaunch.engine.llamacpp.flags import BY_NAME
 from glmlaunch.errors import BadInput, GlmlaunchError
@@ -112,7 +113,7 @@ class Records:
         self.forget()
         record_id = self._new_id(rung, measurement.kind)
         path = self.folder / (rung.folder + measurement.variant.suffix) / f"{record_id}.toml"
-        text = measurement.to_toml().encode(errors="replace")
+        text = encode_toml(measurement.to_toml())
         try:
             create_file(path, text)
         except OSError as error:
@@ -136,7 +137,7 @@ class Records:
         folder = str(self.folder / rung.folder)
         ids = self.ids(rung)
         cached = (self.cache.load(f"records {folder}") if ids else None) or {"setups": [], "rows": {}}
-        setups = [Setup.model_validate(setup) for setup in cached["setups"]]
+        setups = _Setups(cached["setups"])
         records, damaged, keep = [], [], {}
         for record_id in ids:
             try:
@@ -145,7 +146,7 @@ class Records:
                 file = [0]
             row = cached["rows"].get(record_id)
             if row and row["file"] == file:
-                summary = Summary.model_validate({**row["summary"], "setup": setups[row["setup"]]})
+                summary = Summary.model_validate({**row["summary"], "setup": setups.all[row["setup"]]})
             else:
                 try:
                     summary = self.read(rung, record_id).summary(record_id)
@@ -153,20 +154,35 @@ class Records:
                     damaged.append(Damaged(id=record_id, problem=error.message))
                     continue
                 row = _row(summary, file, setups)
-                summary = summary.model_copy(update={"setup": setups[row["setup"]]})
+                summary = summary.model_copy(update={"setup": setups.all[row["setup"]]})
             records.append(summary)
             if is_settled(file):
                 keep[record_id] = row
         if keep != cached["rows"]:
-            self.cache.store(f"records {folder}", {"setups": [s.model_dump() for s in setups], "rows": keep})
+            self.cache.store(f"records {folder}", {"setups": [s.model_dump() for s in setups.all], "rows": keep})
         return History(tuple(records), tuple(damaged))
 
 
-def _row(summary: Summary, file: list[int], setups: list[Setup]) -> dict[str, Any]:
-    if summary.setup not in setups:
-        setups.append(summary.setup)
+class _Setups:
+    """The distinct setups of a rung's records, which share them."""
+
+    def __init__(self, stored: list[dict[str, Any]]) -> None:
+        self.all = [Setup.model_validate(setup) for setup in stored]
+
+    @cached_property
+    def _places(self) -> dict[str, int]:
+        return {repr(setup): place for place, setup in enumerate(self.all)}
+
+    def place(self, setup: Setup) -> int:
+        place = self._places.setdefault(repr(setup), len(self.all))
+        if place == len(self.all):
+            self.all.append(setup)
+        return place
+
+
+def _row(summary: Summary, file: list[int], setups: _Setups) -> dict[str, Any]:
     fields = summary.model_dump(mode="json", exclude={"setup"}, exclude_none=True)
-    return {"file": file, "setup": setups.index(summary.setup), "summary": fields}
+    return {"file": file, "setup": setups.place(summary.setup), "summary": fields}
 
 
 def _listing(folder: Path) -> list[str]:

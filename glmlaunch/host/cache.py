@@ -33,13 +33,17 @@ def is_settled(file: Signature) -> bool:
 
 
 class Cache:
-    """JSON values, one to a slot. With no folder it remembers nothing."""
+    """JSON values, one to a slot. With no folder it remembers nothing.
 
-    def __init__(self, folder: Path | None) -> None:
+    One that `distrusts` finds everything out once more, and so corrects what is stored.
+    """
+
+    def __init__(self, folder: Path | None, *, distrusts: bool = False) -> None:
         self.folder = folder
+        self.distrusts = distrusts
 
     def load(self, slot: str) -> Any:
-        if self.folder is None:
+        if self.folder is None or self.distrusts:
             return None
         try:
             checksum, _, body = self._path(self.folder, slot).read_bytes().partition(b"\n")
@@ -58,7 +62,7 @@ class Cache:
     ) -> T:
         """`find_out()`, which returns JSON data, remembered while `paths` and `given` stay as they are."""
         slot, files = f"{topic} {paths[0]}", [signature(path) for path in paths]
-        key = hashlib.sha256(json.dumps([files, given], sort_keys=True).encode()).hexdigest()
+        key = _key(files, given)
         entry = None if fresh else self.load(slot)
         if entry and entry["key"] == key:
             return cast(T, entry["value"])
@@ -68,6 +72,11 @@ class Cache:
             self.store(slot, {"key": key, "value": value})
         return value
 
+    def known(self, topic: str, path: str) -> Any:
+        """What `about` remembers of one file, or None."""
+        entry = self.load(f"{topic} {path}")
+        return entry["value"] if entry and entry["key"] == _key([signature(path)], None) else None
+
     @staticmethod
     def _path(folder: Path, slot: str) -> Path:
         return folder / f"{slot.partition(' ')[0]}-{hashlib.sha256(os.fsencode(slot)).hexdigest()[:24]}"
@@ -76,3 +85,7 @@ class Cache:
     def _checksum(slot: str, body: bytes) -> bytes:
         # The version is part of it, so that a new release never reads an older one's shapes.
         return hashlib.sha256(os.fsencode(f"{__version__} {slot}") + body).hexdigest().encode()
+
+
+def _key(files: Sequence[Signature], given: Any) -> str:
+    return hashlib.sha256(json.dumps([files, given], sort_keys=True).encode()).hexdigest()

@@ -17,6 +17,11 @@ def file_hash(path: str, cache: Cache, algorithm: str = "sha256") -> str:
     return cache.about(algorithm, [path], read)
 
 
+def known_hash(path: str, cache: Cache) -> str | None:
+    """The SHA-256 that `file_hash` has already found, without reading the file."""
+    return cache.known("sha256", path) or None
+
+
 def sampled_hash(descriptor: int, size: int) -> str:
     """Evenly spaced blocks from the first byte to the last; all of a file of 8 MiB or less."""
     digest = hashlib.sha256()

@@ -1,5 +1,6 @@
 """The CPU and RAM, read from /proc: `serve` has no time to import psutil for two numbers."""
 
+import hashlib
 import os
 import re
 from pathlib import Path
@@ -29,6 +30,15 @@ def cpu_name() -> str:
     except OSError:
         found = None
     return f"{found[1] if found else os.uname().machine}, {os.cpu_count()} threads"
+
+
+def identity() -> str | None:
+    """A digest of the machine's ID, which is itself meant to stay private. A container often has none."""
+    try:
+        machine_id = Path("/etc/machine-id").read_bytes().strip()
+    except OSError:
+        return None
+    return hashlib.sha256(b"glmlaunch " + machine_id).hexdigest()[:16] if machine_id else None
 
 
 def gpu_nodes() -> list[str]:

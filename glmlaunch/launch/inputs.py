@@ -1,21 +1,25 @@
 """What a command names besides its weights: files, values that only the build can judge, and a wrapper."""
 
+import json
 import os
 import shutil
 import stat
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from glmlaunch.core.command import Command
-from glmlaunch.core.flags import FlagSpec, Role, Setting
+from glmlaunch.core.command import OFF, ON, Command
+from glmlaunch.core.flags import Flag, FlagSpec, Role, Setting
 from glmlaunch.core.profile import absolute
 from glmlaunch.core.secrets import keys_in
 from glmlaunch.core.variables import API_KEY
 from glmlaunch.engine.build import Build
+from glmlaunch.engine.llamacpp import library
 from glmlaunch.engine.llamacpp.log import rejected
 from glmlaunch.errors import BadInput, ErrorKind, NotNow
 from glmlaunch.home import Home
 from glmlaunch.host.hashes import file_hash
+
+_DISTRIBUTION_FOLDERS = ("/bin/", "/sbin/", "/usr/bin/", "/usr/sbin/", "/usr/lib/")
 
 
 def require_paths(command: Command) -> None:
@@ -38,15 +42,64 @@ def require_paths(command: Command) -> None:
 
 
 def require_values(build: Build, command: Command) -> None:
-    """Have the build parse the harmless values, which may have changed since the probe."""
-    unproved = [flag for flag in command.all_flags if _is_unproved(command.table.require(flag.name))]
-    if unproved and (problem := build.complaint_about(*(word for flag in unproved for word in flag.words))):
+    """Have the build parse the harmless values and files, which may have changed since the probe."""
+    table = command.table
+    unproved = [flag for flag in command.all_flags if _is_unproved(flag, table.require(flag.name))]
+    for flag in unproved:
+        if table.spec(flag.name).has(Role.JSON_FILE):
+            _require_json(flag)
+        if flag.name in table.names(Setting.GRAMMAR):
+            _require_grammar(build, flag, flag.values[0])
+        if flag.name in table.names(Setting.GRAMMAR_FILE):
+            _require_grammar(build, flag, Path(flag.values[0]).read_text(errors="replace"))
+    words = [word for flag in unproved for word in _as_typed(flag, table.spec(flag.name))]
+    if any(table.spec(flag.name).value_count for flag in unproved) and (problem := build.complaint_about(*words)):
         raise rejected(problem)
 
 
-def _is_unproved(spec: FlagSpec) -> bool:
-    """A probe proves every other flag. Paths are left out, since what they name can change under a cached answer."""
-    return bool(spec.value_count) and spec.has(Role.HARMLESS) and not spec.has(Role.PATH | Role.OWNED | Role.SECRET)
+def _is_unproved(flag: Flag, spec: FlagSpec) -> bool:
+    """A probe proves every other flag. Keys stay unread, and so does a pipe, whose text is the server's."""
+    if not spec.has(Role.HARMLESS) or spec.has(Role.OWNED | Role.SECRET | Role.ACCESS):
+        return False
+    if spec.has(Role.PATH):
+        return spec.has(Role.INPUT_FILE) and os.path.isfile(flag.values[0]) and os.access(flag.values[0], os.R_OK)
+    return True
+
+
+def _as_typed(flag: Flag, spec: FlagSpec) -> tuple[str, ...]:
+    """A switch that was set through its variable has a value."""
+    if spec.value_count or not flag.values:
+        return flag.words
+    return tuple(filter(None, [flag.name if flag.values[0].lower() in ON else spec.opposite]))
+
+
+def _require_json(flag: Flag) -> None:
+    try:
+        json.loads(Path(flag.values[0]).read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise rejected(f"{flag.name} {flag.values[0]} is not JSON: {error}") from None
+
+
+def _require_grammar(build: Build, flag: Flag, grammar: str) -> None:
+    def parse() -> str | None:
+        return library.grammar_problem(build.linked, build.env, grammar)
+
+    if grammar and (problem := build.remember(f"grammar {flag.values[0]}", parse, given=grammar)):
+        raise BadInput(
+            f"The grammar of {flag.name} would fail every request: {problem}", "Mend it.", kind=ErrorKind.BAD_FLAG
+        )
+
+
+def open_tools(command: Command) -> list[str]:
+    """The flags for tools that this build won't offer to the network without a key."""
+    if not command.table.get(Setting.TOOLS_WITHOUT_KEY) or _is_on(command, Setting.TOOLS_WITHOUT_KEY):
+        return []
+    return [name for name in command.table.with_role(Role.TOOLS) if _is_on(command, name)]
+
+
+def _is_on(command: Command, name: str) -> bool:
+    value = command.value(name)
+    return value is not None and value.lower() not in OFF
 
 
 def has_api_key(command: Command) -> bool:
@@ -76,10 +129,20 @@ def find_wrapper(words: Sequence[str], home: Home, env: Mapping[str, str]) -> tu
     return (os.path.abspath(found), *arguments)
 
 
-def script_hashes(command: Command, home: Home) -> dict[str, str]:
-    """The scripts among the wrapper's words, by name: an edit to one can add any flag or variable."""
-    paths = (os.path.join(command.cwd, word) for word in command.wrapper)
-    return {os.path.basename(path): file_hash(path, home.cache) for path in paths if _is_script(path)}
+def wrapper_hashes(command: Command, home: Home) -> tuple[dict[str, str], dict[str, str]]:
+    """Its scripts and its compiled programs, by name: a change to one can add any flag or variable.
+
+    The distribution's programs, such as env and numactl, are left out: updating them must not stop a service.
+    """
+    scripts, programs = {}, {}
+    for word in command.wrapper:
+        path = os.path.join(command.cwd, word)
+        program = shutil.which(path if "/" in word else word, os.R_OK | os.X_OK, command.env.get("PATH"))
+        if _is_script(path):
+            scripts[os.path.basename(path)] = file_hash(path, home.cache)
+        elif program and not os.path.realpath(program).startswith(_DISTRIBUTION_FOLDERS):
+            programs[os.path.basename(path)] = file_hash(program, home.cache)
+    return scripts, programs
 
 
 def _is_script(path: str) -> bool:

@@ -17,8 +17,8 @@ from glmlaunch.core.target import Target
 from glmlaunch.engine.arguments import checked_settings, chosen_flags, chosen_variables
 from glmlaunch.engine.build import Build
 from glmlaunch.engine.command import build_command, server_environment
-from glmlaunch.engine.llamacpp import config
-from glmlaunch.engine.llamacpp.devices import find_gpus
+from glmlaunch.engine.llamacpp import config, rpc
+from glmlaunch.engine.llamacpp.devices import local_gpus
 from glmlaunch.engine.llamacpp.flags import BY_NAME
 from glmlaunch.engine.mtp import mtp_problem
 from glmlaunch.errors import BadInput, ErrorKind, Mismatch, NotNow
@@ -27,7 +27,10 @@ from glmlaunch.gate.differences import describe_gpu, device_choice
 from glmlaunch.home import Home
 from glmlaunch.host import gpu as host_gpu
 from glmlaunch.host import machine
+from glmlaunch.host.hashes import known_hash
+from glmlaunch.launch import gpus as choice
 from glmlaunch.launch import inputs
+from glmlaunch.launch.workers import first_obstacle, in_use, worker_gpus
 from glmlaunch.models.weights import Weights, open_weights
 
 CREDENTIAL = "api-key"
@@ -79,8 +82,8 @@ class Launcher:
         self.records = home.records(self.profile.name)
         self._selection = selection
         self._weights: dict[tuple[str, str], Weights | BadInput] = {}
-        self._gpus: dict[str | None, tuple[Gpu, ...]] = {}
         self._fresh_devices = False
+        self._measuring: set[Target] = set()
         self._prepared: dict[Target, Prepared] = {}
 
     @cached_property
@@ -120,6 +123,24 @@ class Launcher:
     def model(self) -> Weights:
         return self._open(str(self.profile.model), "model")
 
+    @cached_property
+    def workers(self) -> list[rpc.Worker]:
+        """The profile's, as they were when first asked. That takes a few seconds at most."""
+        return rpc.ask_all(self.profile.workers)
+
+    @property
+    def workers_are_free(self) -> bool:
+        """Asked afresh. A server that is started while one is not, for a projection too, waits for ever."""
+        return all(worker.is_free for worker in rpc.ask_all(self.profile.workers))
+
+    @cached_property
+    def _local_gpus(self) -> tuple[Gpu, ...]:
+        return local_gpus(self.build, fresh=self._fresh_devices)
+
+    @cached_property
+    def _worker_gpus(self) -> tuple[Gpu, ...]:
+        return worker_gpus(self.build, self.workers, self.records) if self.build.table.get(Setting.WORKERS) else ()
+
     def variant(self, target: Target, settings: Sequence[Flag] | None = None) -> Target:
         """`target` with `settings` in its overlay, or else this launcher's flags."""
         if not (settings := self.flags if settings is None else settings):
@@ -137,16 +158,33 @@ class Launcher:
         """Build the command and the setup of a rung, without judging them."""
         if target not in self._prepared:
             prepared = self._prepare(target)
-            if not self._fresh_devices and self._lost_gpus(prepared):
-                # The remembered list of devices can be older than the driver's start.
-                self._fresh_devices, self._gpus, self._prepared = True, {}, {}
+            if self._lost_gpus(prepared) and self._look_again():
                 prepared = self._prepare(target)
-            self._prepared[target] = prepared
+            self._prepared[target] = prepared if target in self._measuring else self._as_first_measured(prepared)
         return replace(self._prepared[target], target=target)
 
+    def _look_again(self) -> bool:
+        """Once only. The remembered list of devices can be older than the driver's start."""
+        if self._fresh_devices:
+            return False
+        self._fresh_devices, self._prepared = True, {}
+        self.__dict__.pop("_local_gpus", None)
+        return True
+
+    def _as_first_measured(self, prepared: Prepared) -> Prepared:
+        """The first release used an integrated GPU beside a card. Such a rung stays so until it passes without."""
+        local = self._local_gpus if prepared.setup.gpus else ()
+        if choice.default_gpus(local) == choice.of_first_backend(local) or self._decide(prepared).admitted:
+            return prepared
+        with_integrated = self._prepare(prepared.target, with_integrated=True)
+        return with_integrated if self._decide(with_integrated).admitted else prepared
+
     def decide(self, target: Target) -> Decision:
-        setup, trust = self.prepare(target).setup, self.profile.trust_reported
-        history = self.history(target)
+        return self._decide(self.prepare(target))
+
+    def _decide(self, prepared: Prepared) -> Decision:
+        setup, trust = prepared.setup, self.profile.trust_reported
+        history = self.history(prepared.target)
         if any(record.reported for record in history.passes(trust)):
             setup = setup.model_copy(update={"build": self.build.files(md5=True)})
         return decide(history, setup, self.build.table, trust_reported=trust)
@@ -157,12 +195,23 @@ class Launcher:
     def loadable(self, target: Target) -> Prepared:
         """`prepare`, and every refusal that does not depend on a measurement: what `probe` needs before a load."""
         # An absent build or model is named before any flag that it would have judged.
-        _ = self.build.files(), self.model
+        self.build.files()
+        if not os.path.isfile(self.profile.model):
+            _ = self.model
         prepared = self.prepare(target)
         self.require_no_system_config()
         self.require_gpus(target)
         if problem := self.mtp_problem(target):
             raise problem
+        return prepared
+
+    def measurable(self, target: Target) -> Prepared:
+        """`loadable`, on the devices that a new measurement gets, whose workers must be free."""
+        self._measuring.add(target)
+        self._prepared.pop(target, None)
+        prepared = self.loadable(target)
+        if blocked := first_obstacle(in_use(prepared.command, self.workers)):
+            raise blocked.refusal
         return prepared
 
     def require_no_system_config(self) -> None:
@@ -179,7 +228,8 @@ class Launcher:
         if then := self._lost_gpus(prepared):
             now = prepared.setup.gpus
             seen = ", ".join(map(describe_gpu, now)) or "no GPU"
-            why = f"the build now finds {seen}" if len(now) < len(then) else "NVML does not answer"
+            is_listed = [gpu.name for gpu in now] == [gpu.name for gpu in then]
+            why = "NVML does not answer" if is_listed else f"the build now finds {seen}"
             raise NotNow(
                 f"{target.rung} was measured on {', '.join(map(describe_gpu, then))}, and {why}.",
                 "Check the driver. If the card is gone for good, name what is left with --device in [args], and probe.",
@@ -188,10 +238,11 @@ class Launcher:
 
     def _lost_gpus(self, prepared: Prepared) -> Sequence[Gpu]:
         """The GPUs of the last pass that chose its devices alike, if one of them is gone."""
-        choice = device_choice(prepared.setup, self.build.table)
+        chosen, now = device_choice(prepared.setup, self.build.table), prepared.setup.gpus
         for record in reversed(self.history(prepared.target).passes(self.profile.trust_reported)):
-            if device_choice(record.setup, self.build.table) == choice:
-                return record.setup.gpus if _is_one_gone(record.setup.gpus, prepared.setup.gpus) else ()
+            if device_choice(record.setup, self.build.table) == chosen:
+                unused = [gpu for gpu in self._local_gpus if gpu.integrated and gpu not in now] if now else []
+                return record.setup.gpus if choice.is_one_gone(record.setup.gpus, now, unused) else ()
         return ()
 
     def dropped_warning(self) -> str | None:
@@ -223,15 +274,27 @@ class Launcher:
             raise opened
         return opened
 
-    def _prepare(self, target: Target) -> Prepared:
+    def _gpus(self, named: str | None, with_integrated: bool) -> tuple[Gpu, ...]:
+        """Those in `--device`, or else the workers' and then this machine's."""
+        if named == "none":
+            return ()
+        if named is None:
+            local = choice.of_first_backend if with_integrated else choice.default_gpus
+            return (*self._worker_gpus, *local(self._local_gpus))
+        remote = self._worker_gpus if rpc.BACKEND in named else ()
+        if not set(named.split(",")) <= {gpu.device for gpu in (*remote, *self._local_gpus)}:
+            self._look_again()
+        return choice.named_gpus(named, (*remote, *self._local_gpus))
+
+    def _prepare(self, target: Target, *, with_integrated: bool = False) -> Prepared:
         table = self.build.table
         flags = chosen_flags(self.profile, target, self.flags, table, self.home.environ)
         varied = chosen_variables(target, self.flags, table)
         profile = replace(self.profile, wrapper=inputs.find_wrapper(self.profile.wrapper, self.home, self.env))
         named = Command((), self.binary, tuple(flags), self.env, table).value(Setting.DEVICE)
-        if named not in self._gpus:
-            self._gpus[named] = find_gpus(self.build, named, fresh=self._fresh_devices)
-        gpus = self._gpus[named]
+        if named is not None and not any(rpc.BACKEND in value for flag in flags for value in flag.values):
+            profile = replace(profile, workers=())
+        gpus = self._gpus(named, with_integrated)
         command = build_command(
             profile,
             target.rung,
@@ -246,16 +309,20 @@ class Launcher:
         inputs.require_values(self.build, command)
         # A --device that glmlaunch added is no choice of the operator's; the GPUs stand for it.
         recorded = command if named is not None else command.without([Setting.DEVICE])
+        scripts, programs = inputs.wrapper_hashes(command, self.home)
+        files = (file for each in weights for file in each.files)
         setup = Setup(
             version=self.build.version,
             architecture=weights[0].architecture,
             wrapper=command.wrapper,
-            scripts=inputs.script_hashes(command, self.home),
+            scripts=scripts,
+            programs=programs if command.wrapper else None,
             flags=tuple(flag.words for flag in recorded.flags),
             env={name: value for name, value in command.env.items() if name in self.profile.env or name in varied},
             system=self._system(gpus),
+            machine=machine.identity(),
             build=self.build.files(),
-            weights=tuple(file for each in weights for file in each.files),
+            weights=tuple(file.model_copy(update={"sha256": known_hash(file.path, self.home.cache)}) for file in files),
             gpus=gpus,
             check_output=self.profile.check_output,
         )
@@ -294,10 +361,3 @@ class Launcher:
 def _library_version(path: str) -> str:
     """Its versioned file name and its size, since glibc's names carry no version."""
     return f"{os.path.basename(path)} ({os.path.getsize(path):,} bytes)" if os.path.exists(path) else "absent"
-
-
-def _is_one_gone(then: Sequence[Gpu], now: Sequence[Gpu]) -> bool:
-    unanswered = any(
-        old.uuid and not new.uuid and "NVIDIA" in (new.name or "") for old, new in zip(then, now, strict=False)
-    )
-    return len(now) < len(then) or unanswered

@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 
 from glmlaunch.core.setup import Gpu
 from glmlaunch.engine.build import Build
+from glmlaunch.engine.llamacpp import rpc
 from glmlaunch.engine.llamacpp.devices import free_vram
 from glmlaunch.errors import ErrorKind, NotNow
 from glmlaunch.host import ports
@@ -60,16 +61,18 @@ def require_vram(
     for gpu, need, reading in zip(gpus, need_mib, free_vram(build, gpus), strict=False):
         free = _available(gpu, reading, leaving)
         if reading is None or free is None:
-            found.append(f"{gpu.device} needs {mib(need)}; what will be free can't be told")
+            found.append(f"{gpu.place} needs {mib(need)}; what will be free can't be told")
             continue
         if free < need:
+            if gpu.worker and not (worker := rpc.ask(gpu.worker)).is_free:
+                raise worker.refusal
             others = sorted(((used or 0, pid) for pid, used in reading.processes.items() if pid not in leaving))
             holders = [f"{describe(pid)} holds {mib(used) if used else 'some'}" for used, pid in others[::-1][:4]]
             raise NotNow(
-                f"{rung} needs {mib(need)} on {gpu.device}, and {mib(free)} are free: "
+                f"{rung} needs {mib(need)} on {gpu.place}, and {mib(free)} are free: "
                 f"{', '.join(holders) or 'the driver does not say who holds the rest'}.",
                 "Stop what holds the memory, or choose a smaller rung.",
                 kind=ErrorKind.VRAM,
             )
-        found.append(f"{gpu.device} needs {mib(need)} of {mib(free)} free")
+        found.append(f"{gpu.place} needs {mib(need)} of {mib(free)} free")
     return "; ".join(found)

@@ -146,13 +146,15 @@ def _mtp_unmeasured(standing: Standing) -> Result:
 
 
 def _deep(standing: Standing) -> Result:
+    """What it finds goes into the cache, so that the next `serve` knows of a change too."""
     current = standing.prepared.setup.weights
+    cache = Cache(standing.launcher.home.cache.folder, distrusts=True)
     samples = [(file.role, file.sample_sha256) for file in current]
     for record in reversed(_passes(standing)):
         files = record.setup.weights
         if [(file.role, file.sample_sha256) for file in files] == samples and all(file.sha256 for file in files):
             for old, new in zip(files, current, strict=True):
-                if (found := file_hash(new.path, Cache(None))) != old.sha256:
+                if (found := file_hash(new.path, cache)) != old.sha256:
                     raise Mismatch(
                         f"{new.path} changed: measured with SHA-256 {old.sha256}, now {found}.",
                         "Download it again, or probe it with --deep.",

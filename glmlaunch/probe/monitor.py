@@ -3,52 +3,93 @@
 import math
 import threading
 from collections.abc import Sequence
+from dataclasses import astuple
+from typing import Literal
 
-from glmlaunch.core.measurement import DeviceMemory, Memory
+from glmlaunch.core.measurement import DeviceMemory, Failure, Memory
 from glmlaunch.core.setup import Gpu
 from glmlaunch.engine.build import Build
+from glmlaunch.engine.llamacpp import buffers, rpc
 from glmlaunch.engine.llamacpp.devices import free_vram
-from glmlaunch.engine.llamacpp.log import device_buffers
 from glmlaunch.host import gpu as host_gpu
-from glmlaunch.host import machine, processes
+from glmlaunch.host import memory, processes
+from glmlaunch.launch.workers import require_free
+from glmlaunch.text import mib
 
 INTERVAL_S = 0.1
+# Less than this, or than this share of the buffers, can be a driver's rounding and staging.
+_LEAST_SPILL_MIB, _LEAST_SPILL_SHARE = 64, 0.05
 
 
 class _DeviceWatch:
-    def __init__(self, gpu: Gpu, before: host_gpu.Reading | None) -> None:
+    def __init__(self, gpu: Gpu, before: host_gpu.Reading | None, worker: rpc.Worker | None) -> None:
         self.gpu = gpu
         self.before = before
-        self.peak = 0
+        self.worker = worker
+        self.peak = self.rise = self.in_ram = self.evicted = 0
+        self.idle = host_gpu.read(gpu, ())
         self.others_before = self.others_peak = _total(before.processes) if before else 0
         self.neighbours = {pid: processes.describe(pid) for pid in host_gpu.computing_pids(gpu)}
         self.newcomers: dict[int, str] = {}
 
     def sample(self, own: set[int]) -> None:
-        if reading := host_gpu.read(self.gpu):
-            used = _total({pid: mib for pid, mib in reading.processes.items() if pid in own})
-            self.peak = max(self.peak, used)
-            # Only while NVML shows the server: in a container it knows the server under another PID.
-            if used:
-                self.others_peak = max(self.others_peak, _total(reading.processes) - used)
-                for pid in reading.processes.keys() - own - (self.before.processes.keys() if self.before else set()):
-                    self.newcomers.setdefault(pid, processes.describe(pid))
+        reading = host_gpu.read(self.gpu, own)
+        if reading is None:
+            return
+        used = sum(reading.processes.get(pid) or 0 for pid in own)
+        self.peak = max(self.peak, used)
+        self.in_ram = max(self.in_ram, sum(reading.in_ram.get(pid, 0) for pid in own))
+        self.evicted = max(self.evicted, sum(reading.evicted.get(pid, 0) for pid in own))
+        # What is free on an integrated GPU also falls with the server's RAM.
+        if self.idle and not self.gpu.integrated:
+            self.rise = max(self.rise, self.idle.free_mib - reading.free_mib)
+        # Only while NVML shows the server: in a container it knows the server under another PID.
+        if used:
+            self.others_peak = max(self.others_peak, _total(reading.processes) - used)
+            for pid in reading.processes.keys() - own - (self.before.processes.keys() if self.before else set()):
+                self.newcomers.setdefault(pid, processes.describe(pid))
 
-    def result(self, logged: dict[str, float]) -> DeviceMemory:
-        free = self.before.free_mib - (self.others_peak - self.others_before) if self.before else None
+    def result(self, logged_mib: float, held_mib: int, pinned_mib: int) -> DeviceMemory:
+        size, source = self._size(math.ceil(logged_mib))
+        in_ram = None
+        if self.gpu.integrated:
+            # No byte counts twice: a driver's figure has the pinned buffers, and without one they can all be `held`.
+            in_ram = max(self.in_ram - pinned_mib if self.peak else size - held_mib, 0)
+        return DeviceMemory(
+            name=self.gpu.device,
+            vram_mib=size,
+            source=source,
+            free_mib=self.before.free_mib - (self.others_peak - self.others_before) if self.before else None,
+            in_ram_mib=in_ram,
+            round_trip_ms=self.worker.round_trip_ms if self.worker else None,
+        )
+
+    def _size(self, logged_mib: int) -> tuple[int, Literal["nvml", "drm", "rise", "log"]]:
         if self.peak:
-            return DeviceMemory(name=self.gpu.device, vram_mib=self.peak, source="nvml", free_mib=free)
-        size = logged.get(self.gpu.device, 0)
-        return DeviceMemory(name=self.gpu.device, vram_mib=math.ceil(size), source="log", free_mib=free)
+            return self.peak, "nvml" if self.gpu.uuid else "drm"
+        # A rise below the log's buffers means that something else has left.
+        return (self.rise, "rise") if 0 < logged_mib <= self.rise else (logged_mib, "log")
+
+    def spilled_mib(self, logged_mib: float, pinned_mib: int) -> float:
+        """amdgpu says so. Otherwise it is what the card lacks of the log's buffers, where RAM has it instead."""
+        if self.gpu.integrated:
+            return 0
+        moved = min(logged_mib - self.peak, self.in_ram - pinned_mib)
+        return max(self.evicted, moved if moved > max(_LEAST_SPILL_MIB, logged_mib * _LEAST_SPILL_SHARE) else 0)
 
 
 class MemoryMonitor:
-    """A sampler of a server's VRAM and RAM. Make it before the server starts, so that it knows what was free."""
+    """A sampler of a server's VRAM and RAM. Make it before the server starts, so that it knows what was free.
+
+    It refuses to be made while a worker is not free, since the server would wait for that one for ever.
+    """
 
     def __init__(self, build: Build, gpus: Sequence[Gpu]) -> None:
-        self._devices = [_DeviceWatch(*pair) for pair in zip(gpus, free_vram(build, gpus), strict=True)]
-        self._ram_free = machine.free_ram_mib()
-        self._ram_peak = 0
+        workers = {worker.address: worker for worker in require_free(gpus)}
+        readings = zip(gpus, free_vram(build, gpus), strict=True)
+        self._devices = [_DeviceWatch(gpu, reading, workers.get(gpu.worker or "")) for gpu, reading in readings]
+        self._room = memory.ram_room()
+        self._peaks = memory.Usage()
         self._stopping = threading.Event()
         self._thread: threading.Thread | None = None
 
@@ -69,15 +110,36 @@ class MemoryMonitor:
                 own = processes.family(pid)
             for device in self._devices:
                 device.sample(own)
-            resident = sum(machine.proc_mib(f"/proc/{one}/status", "VmHWM") or 0 for one in own)
-            self._ram_peak, ticks = max(self._ram_peak, resident), ticks + 1
+            self._peaks = memory.Usage(*map(max, astuple(self._peaks), astuple(memory.usage(own))))
+            ticks += 1
             if last:
                 return
 
     def memory(self, log: str) -> Memory:
-        logged = device_buffers(log)
-        devices = tuple(device.result(logged) for device in self._devices)
-        return Memory(devices=devices, ram_mib=self._ram_peak or None, ram_free_mib=self._ram_free)
+        used, pinned = self._peaks, buffers.pinned_mib(log)
+        # Pinned memory shows as shared, as anonymous or not at all, by driver. A model on tmpfs is shared too.
+        private = max(used.anonymous - buffers.prompt_cache_mib(log), 0) + min(used.shared, pinned)
+        held = max(private, pinned) + used.locked_files
+        devices = (device.result(size, held, pinned) for device, size in self._with_logged(log))
+        return Memory(
+            devices=tuple(devices),
+            ram_mib=used.peak or None,
+            ram_held_mib=held if used.peak else None,
+            ram_locked_mib=max(used.locked, pinned + used.locked_files) or None,
+            ram_free_mib=self._room.resident_mib,
+            ram_cap=None if self._room.limit == memory.MACHINE else self._room.limit,
+        )
+
+    def spill(self, log: str) -> Failure | None:
+        """Under Vulkan a full card fails no allocation, and the server only gets slow."""
+        for device, logged in self._with_logged(log):
+            if spilled := device.spilled_mib(logged, buffers.pinned_mib(log)):
+                message = f"{mib(spilled)} did not fit on {device.gpu.device}, and spilled into the machine's RAM"
+                return Failure(cause="out-of-memory", message=message)
+        return None
+
+    def _with_logged(self, log: str) -> list[tuple[_DeviceWatch, float]]:
+        return list(zip(self._devices, buffers.on_gpus(log, [one.gpu for one in self._devices]), strict=True))
 
     def warnings(self) -> list[str]:
         return [
@@ -88,4 +150,4 @@ class MemoryMonitor:
 
 
 def _total(by_pid: dict[int, int | None]) -> int:
-    return sum(mib or 0 for mib in by_pid.values())
+    return sum(size or 0 for size in by_pid.values())

@@ -56,7 +56,7 @@ def probe(launcher: Launcher, target: Target, options: Options, progress: Progre
 
     The caller holds `measuring_lock`.
     """
-    prepared = launcher.loadable(target)
+    prepared = launcher.measurable(target)
     task = probed_task(prepared)
     output = _output_check(launcher, prepared, task, options)
     launcher.records.require_writable()

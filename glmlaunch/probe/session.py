@@ -100,6 +100,8 @@ class Session:
                 yield client
                 if (status := self.server.wait(0)) is not None:
                     raise self._ended(status)
+                if spill := self.monitor.spill(self.server.log):
+                    raise ServerFailed(spill)
             except RequestFailed as error:
                 raise self._explain(error) from None
             finally:

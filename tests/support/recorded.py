@@ -15,6 +15,7 @@ class RecordedNvml:
     """Answers as pynvml did. Set `reading` to RECORDED["idle"] or ["serving"], or to None for a lost driver."""
 
     NVMLError = pynvml.NVMLError
+    NVML_ERROR_NOT_SUPPORTED = pynvml.NVML_ERROR_NOT_SUPPORTED
 
     def __init__(self):
         self.card, self.reading = RECORDED["card"], RECORDED["idle"]

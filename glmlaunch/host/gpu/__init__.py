@@ -1,26 +1,36 @@
 """Every reading of a GPU. Each function answers with nothing where no source does."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from glmlaunch.core.setup import Gpu
-from glmlaunch.host.gpu import nvml
+from glmlaunch.host.gpu import drm, nvml
 from glmlaunch.host.gpu.reading import Card, Reading
 
-__all__ = ["Card", "Reading", "cards", "computing_pids", "driver_version", "held_mib", "read"]
+__all__ = ["Card", "Reading", "cards", "computing_pids", "driver_version", "held_mib", "other_cards", "read"]
 
 
 def cards() -> list[Card]:
+    """NVIDIA's."""
     return nvml.cards()
 
 
-def read(gpu: Gpu) -> Reading | None:
-    return nvml.read(gpu.uuid) if gpu.uuid else None
+def other_cards() -> list[Card]:
+    """AMD's and Intel's."""
+    return drm.cards()
+
+
+def read(gpu: Gpu, pids: Collection[int] | None = None) -> Reading | None:
+    """With `pids`, other processes may be left out, which is quicker."""
+    if gpu.uuid:
+        return nvml.read(gpu.uuid)
+    return drm.read(gpu.pci, gpu.total_mib, integrated=gpu.integrated, pids=pids) if gpu.pci else None
 
 
 def held_mib(pid: int) -> int | None:
     """What one process holds on all cards."""
-    held = [reading.processes.get(pid) for card in cards() if (reading := nvml.read(card.uuid))]
-    return sum(used or 0 for used in held) or None
+    readings = [nvml.read(card.uuid) for card in cards()]
+    readings += [drm.read(card.pci, 0, integrated=card.integrated, pids=[pid]) for card in other_cards()]
+    return sum(reading.processes.get(pid) or 0 for reading in readings if reading) or None
 
 
 def computing_pids(gpu: Gpu) -> set[int]:

@@ -4,6 +4,7 @@ import contextlib
 from types import ModuleType
 from typing import Any
 
+from glmlaunch.host import memory
 from glmlaunch.host.gpu.reading import Card, Reading
 
 MIB = 1024 * 1024
@@ -37,8 +38,19 @@ def _card(nvml: Any, handle: Any) -> Card:
     pci = ""
     with contextlib.suppress(nvml.NVMLError):
         pci = _text(nvml.nvmlDeviceGetPciInfo(handle).busId)
-    total = nvml.nvmlDeviceGetMemoryInfo(handle).total // MIB
-    return Card(_text(nvml.nvmlDeviceGetName(handle)), _text(nvml.nvmlDeviceGetUUID(handle)), pci, total)
+    name, uuid = _text(nvml.nvmlDeviceGetName(handle)), _text(nvml.nvmlDeviceGetUUID(handle))
+    own = _own_memory(nvml, handle)
+    return Card(name, uuid, pci, own and own.total // MIB, integrated=own is None)
+
+
+def _own_memory(nvml: Any, handle: Any) -> Any:
+    """None for a GPU that shares the machine's RAM, as a DGX Spark's does."""
+    try:
+        return nvml.nvmlDeviceGetMemoryInfo(handle)
+    except nvml.NVMLError as error:
+        if error.value != nvml.NVML_ERROR_NOT_SUPPORTED:
+            raise
+        return None
 
 
 def driver_version() -> str | None:
@@ -57,7 +69,9 @@ def read(uuid: str) -> Reading | None:
             for listing in (nvml.nvmlDeviceGetGraphicsRunningProcesses, nvml.nvmlDeviceGetComputeRunningProcesses):
                 with contextlib.suppress(nvml.NVMLError):
                     processes |= {p.pid: p.usedGpuMemory and p.usedGpuMemory // MIB for p in listing(handle)}
-            return Reading(nvml.nvmlDeviceGetMemoryInfo(handle).free // MIB, processes)
+            if own := _own_memory(nvml, handle):
+                return Reading(own.free // MIB, processes)
+            return Reading(memory.machine_room().resident_mib, processes, {p: m or 0 for p, m in processes.items()})
     return None
 
 

@@ -71,7 +71,7 @@ def test_a_new_driver_only_warns(on_gpu, driver):
 
 def watched(box, driver, pid, readings):
     launcher = box.launcher()
-    monitor = MemoryMonitor(launcher.build, devices.find_gpus(launcher.build, None))
+    monitor = MemoryMonitor(launcher.build, devices.local_gpus(launcher.build))
     listing, seen = driver.answers["nvmlDeviceGetComputeRunningProcesses"], []
     driver.answers["nvmlDeviceGetComputeRunningProcesses"] = lambda card: seen.append(driver.reading) or listing(card)
     monitor.start(pid, wrapped=False)
