@@ -11,9 +11,11 @@ from typing import Any
 import httpx
 
 from glmlaunch.core.measurement import Sample
+from glmlaunch.engine.ik import completions as ik
 from glmlaunch.errors import ErrorKind, RunFailed
 
 _EXCERPT_LENGTH = 60
+_COMPLETION = "/completion"
 
 
 class RequestFailed(RunFailed):
@@ -112,6 +114,7 @@ class Client:
 
     `url` includes any API prefix. `verify=False` is for our own server, whose certificate names another host.
     `timeout_s` bounds a whole answer, or the wait for each event of a stream. `inspect` sees what `complete` gets.
+    /completion answers in llama.cpp's form on either engine.
     """
 
     def __init__(
@@ -134,7 +137,10 @@ class Client:
             headers={b"Authorization": b"Bearer " + key.encode()} if key else None,
             timeout=httpx.Timeout(timeout_s, connect=min(timeout_s, 10)),
             trust_env=False,
+            event_hooks={"response": [self._note_software]},
         )
+        self._software: str | None = None
+        self._ik = ik.Completions(self)
 
     def __enter__(self) -> "Client":
         return self
@@ -152,11 +158,18 @@ class Client:
             return self._whole("GET", path, None, timeout_s).decode(errors="replace")
 
     def post(self, path: str, body: dict[str, Any]) -> Any:
+        if path == _COMPLETION and self._is_ik():
+            with well_formed():
+                return self._ik.complete(body)
         with self._errors(path):
             return json.loads(self._whole("POST", path, body))
 
     def stream(self, path: str, body: dict[str, Any]) -> Iterator[Any]:
         """The events of a streamed answer. Closing the iterator hangs up."""
+        if path == _COMPLETION and self._is_ik():
+            with well_formed():
+                yield from self._ik.stream(body)
+            return
         deadline, rest = time.monotonic() + self.timeout_s, b""
         with self._errors(path), self._http.stream("POST", self.url + path, json={**body, "stream": True}) as response:
             if not response.is_success:
@@ -196,6 +209,15 @@ class Client:
         if self.inspect and "n_probs" not in options:
             self.inspect(prompt, answer)
         return answer
+
+    def _note_software(self, response: httpx.Response) -> None:
+        self._software = response.headers.get("Server", "")
+
+    def _is_ik(self) -> bool:
+        if self._software is None:
+            # Any answer tells, a refusal too.
+            self.is_healthy()
+        return self._software == ik.SERVER
 
     def _whole(self, method: str, path: str, body: dict[str, Any] | None, timeout_s: float | None = None) -> bytes:
         deadline, timeout = time.monotonic() + (timeout_s or self.timeout_s), timeout_s or httpx.USE_CLIENT_DEFAULT
