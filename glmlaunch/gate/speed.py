@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from glmlaunch.core.measurement import Speed, Summary
 from glmlaunch.core.rung import Rung
-from glmlaunch.core.stats import Ratio, speed_ratio
+from glmlaunch.core.stats import Ratio, Samples, median, speed_ratio
 from glmlaunch.core.target import Target
 
 AGENT_PROMPT_TOKENS, AGENT_ANSWER_TOKENS = 12_000, 500
@@ -16,6 +16,11 @@ AGENT_TURN_TOKENS = AGENT_PROMPT_TOKENS + AGENT_ANSWER_TOKENS
 LOAD_NOISE = 1.03
 # Figures without repeats, such as reported ones, have no interval to judge by.
 _UNSAMPLED_NOISE = 1.05
+# Two loads of one launch have been seen this far apart. A smaller lead is worth a second load.
+CLOSE = 1.25
+_POOLED_LOADS = 3
+# A short turn is timed once, so only a large difference counts.
+_SHORT_TURN_LEAD = 1.5
 
 
 class Goal(StrEnum):
@@ -25,7 +30,10 @@ class Goal(StrEnum):
 
 @dataclass(frozen=True)
 class Contender:
-    """A launch with the record of its speed. `window` is the tokens that one of its slots holds."""
+    """A launch with the record of its speed. `window` is the tokens that one of its slots holds.
+
+    `passes` are all its passed probes.
+    """
 
     target: Target
     record: Summary
@@ -36,21 +44,70 @@ class Contender:
     def rung(self) -> Rung:
         return self.target.rung
 
-    def score(self, goal: Goal = Goal.CHAT) -> float:
+    @property
+    def loads(self) -> list[Summary]:
+        """The records that are ranked together: the deciding one, and the last that `tune` made."""
+        earlier = [record for record in self.passes if record.tuning and record.id != self.record.id]
+        return [*earlier, self.record][-_POOLED_LOADS:]
+
+    @property
+    def is_baseline(self) -> bool:
+        return any(record.tuning and record.tuning.baseline for record in (*self.passes, self.record))
+
+    def prefill_tps(self) -> float:
+        return median([load.speed.prefill_tps for load in self.loads if load.speed.prefill_tps]) or 0
+
+    def decode_tps(self, depth: int | None = None) -> float:
+        runs = [tps for runs in self.samples(Goal.CHAT, depth).values() for tps in runs]
+        return median(runs) or self.record.speed.decode_tps or 0
+
+    def short_turn_ms(self) -> float | None:
+        """The time of the longest of the short prompts that `tune --for agent` sends."""
+        timed = [load.speed.short_prompt_ms for load in self.loads if load.speed.short_prompt_ms]
+        return median([times[max(times)] for times in timed])
+
+    def score(self, goal: Goal = Goal.CHAT, depth: int | None = None) -> float:
         """Higher is better: tok/s, or agent turns a second. A window too short for the turn scores nothing."""
         if goal is Goal.CHAT:
-            return self.record.speed.decode_tps or 0
-        seconds = agent_turn_s(self.record.speed)
+            return self.decode_tps(depth)
+        seconds = turn_s(self.prefill_tps(), self.decode_tps(depth))
         return 1 / seconds if seconds and self.window >= AGENT_TURN_TOKENS else 0
+
+    def samples(self, goal: Goal, depth: int | None) -> Samples:
+        """The score of each run, by prompt."""
+        pooled: dict[str, list[float]] = {}
+        for speed in (load.speed for load in self.loads):
+            by_prompt = {"depth": self._at_depth(speed, depth)} if depth else speed.by_prompt
+            for prompt, runs in by_prompt.items():
+                if goal is Goal.AGENT:
+                    runs = [1 / seconds for tps in runs if (seconds := turn_s(speed.prefill_tps, tps))]
+                pooled.setdefault(prompt, []).extend(runs)
+        return pooled
+
+    def _at_depth(self, speed: Speed, depth: int) -> list[float]:
+        """The runs at depth write prose, on which speculation gains least, so they get its gain on all prompts."""
+        prose = median(speed.by_prompt.get("prose", []))
+        factor = speed.decode_tps / prose if self.rung.speculation.types and speed.decode_tps and prose else 1
+        return [tps * factor for tps in speed.by_depth.get(depth, [])]
 
 
 C = TypeVar("C", bound=Contender)
 
 
-def agent_turn_s(speed: Speed) -> float | None:
-    if not (speed.prefill_tps and speed.decode_tps):
+def turn_s(prefill_tps: float | None, decode_tps: float | None) -> float | None:
+    if not (prefill_tps and decode_tps):
         return None
-    return AGENT_PROMPT_TOKENS / speed.prefill_tps + AGENT_ANSWER_TOKENS / speed.decode_tps
+    return AGENT_PROMPT_TOKENS / prefill_tps + AGENT_ANSWER_TOKENS / decode_tps
+
+
+def agent_turn_s(speed: Speed) -> float | None:
+    return turn_s(speed.prefill_tps, speed.decode_tps)
+
+
+def common_depth(contenders: Sequence[Contender]) -> int | None:
+    """The depth at which they are ranked: the first at which all were timed, if there is one."""
+    depths = [{depth for load in each.loads for depth in load.speed.by_depth} for each in contenders]
+    return min(set.intersection(*depths), default=None) if depths else None
 
 
 def is_clear(ratio: Ratio) -> bool:
@@ -61,25 +118,62 @@ def is_clear(ratio: Ratio) -> bool:
 
 def gain(one: Contender, other: Contender, goal: Goal = Goal.CHAT) -> Ratio | None:
     """How many times faster `one` is than `other`; None where either has no figure."""
-    if not (one.score(goal) and other.score(goal)):
+    return _gain(one, other, goal, common_depth([one, other]))
+
+
+def _gain(one: Contender, other: Contender, goal: Goal, depth: int | None) -> Ratio | None:
+    mine, theirs = one.score(goal, depth), other.score(goal, depth)
+    if not (mine and theirs):
         return None
-    sampled = speed_ratio(one.record.speed.by_prompt, other.record.speed.by_prompt) if goal is Goal.CHAT else None
-    return sampled or Ratio(one.score(goal) / other.score(goal))
+    return speed_ratio(one.samples(goal, depth), other.samples(goal, depth)) or Ratio(mine / theirs)
+
+
+def speedup(one: Contender, contenders: Sequence[Contender], goal: Goal = Goal.CHAT) -> tuple[Contender, Ratio] | None:
+    """The baseline that `tune` measured at the same context and KV type, and the gain of `one` over it."""
+    alike = [each for each in contenders if (each.rung.ctx, each.rung.kv) == (one.rung.ctx, one.rung.kv)]
+    baseline = max((each for each in alike if each.is_baseline), key=lambda each: each.record.id, default=None)
+    if baseline is None:
+        return None
+    if baseline.target == one.target:
+        return baseline, Ratio(1, 1, 1)
+    ratio = gain(one, baseline, rankable([one, baseline], goal))
+    return (baseline, ratio) if ratio else None
 
 
 def clearly_faster(one: Contender, other: Contender, goal: Goal = Goal.CHAT) -> bool:
-    ratio = gain(one, other, goal)
-    return one.score(goal) > other.score(goal) if ratio is None else ratio.value > 1 and is_clear(ratio)
+    return _clearly_faster(one, other, goal, common_depth([one, other]))
 
 
-def fastest(contenders: Sequence[C], goal: Goal = Goal.CHAT) -> C:
-    """The simplest of those that the best figure does not clearly beat."""
-    if not any(each.score(goal) for each in contenders):
-        goal = Goal.CHAT
-    best = max(contenders, key=lambda each: each.score(goal))
-    tied = [each for each in contenders if not clearly_faster(best, each, goal)]
+def _clearly_faster(one: Contender, other: Contender, goal: Goal, depth: int | None) -> bool:
+    if (ratio := _gain(one, other, goal, depth)) is None:
+        return one.score(goal, depth) > other.score(goal, depth)
+    return ratio.value > CLOSE or (ratio.value > 1 and is_clear(ratio))
+
+
+def rankable(contenders: Sequence[Contender], goal: Goal) -> Goal:
+    """Where no window holds an agent's turn, decode decides."""
+    return goal if any(each.score(goal) for each in contenders) else Goal.CHAT
+
+
+def fastest(contenders: Sequence[C], goal: Goal = Goal.CHAT, selected: Target | None = None) -> C:
+    """The simplest of those that the best figure does not clearly beat.
+
+    It is never one that measured slower than a baseline, or than the `selected` launch.
+    """
+    goal, depth = rankable(contenders, goal), common_depth(contenders)
+    scores = {id(each): each.score(goal, depth) for each in contenders}
+    best = max(contenders, key=lambda each: scores[id(each)])
+    floor = max((scores[id(e)] for e in contenders if e.is_baseline or e.target.is_same(selected)), default=0)
+    tied = [each for each in contenders if scores[id(each)] >= floor and not _clearly_faster(best, each, goal, depth)]
     tied = [each for each in tied if not any(_places_more_on_the_gpu(other, each) for other in tied)]
-    return min(tied, key=lambda each: (_complexity(each), -each.score(goal), -each.rung.ctx))
+    if goal is Goal.AGENT:
+        tied = [each for each in tied if not any(_answers_short_turns_sooner(other, each) for other in tied)]
+    return min(tied, key=lambda each: (_complexity(each), -scores[id(each)], -each.rung.ctx))
+
+
+def _answers_short_turns_sooner(one: Contender, other: Contender) -> bool:
+    mine, theirs = one.short_turn_ms(), other.short_turn_ms()
+    return mine is not None and theirs is not None and mine * _SHORT_TURN_LEAD < theirs
 
 
 def _complexity(one: Contender) -> tuple[int, int]:
@@ -94,10 +188,12 @@ def _places_more_on_the_gpu(one: Contender, other: Contender) -> bool:
 
 def why_fastest(winner: Contender, contenders: Sequence[Contender], goal: Goal = Goal.CHAT) -> str:
     """The winner's figure against the best of the others."""
-    rival = max((each for each in contenders if each is not winner), key=lambda each: each.score(goal))
+    goal, depth = rankable(contenders, goal), common_depth(contenders)
+    rival = max((each for each in contenders if each is not winner), key=lambda each: each.score(goal, depth))
     if goal is Goal.AGENT and winner.score(goal) and rival.score(goal):
-        figures = f"{1 / winner.score(goal):.1f} s a turn against {1 / rival.score(goal):.1f}"
+        figures = f"{1 / winner.score(goal, depth):.1f} s a turn against {1 / rival.score(goal, depth):.1f}"
     else:
-        figures = f"{winner.score():.2f} tok/s against {rival.score():.2f}"
-    noise = "" if clearly_faster(winner, rival, goal) else ", which is no faster beyond noise"
+        where = f" at depth {depth:,}" if depth else ""
+        figures = f"{winner.decode_tps(depth):.2f} tok/s{where} against {rival.decode_tps(depth):.2f}"
+    noise = "" if _clearly_faster(winner, rival, goal, depth) else ", which is no faster beyond noise"
     return f"{figures} for {rival.target.typed}{noise}"

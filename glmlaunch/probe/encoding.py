@@ -10,10 +10,9 @@ from glmlaunch.engine.client import Client
 from glmlaunch.errors import BadInput, ErrorKind
 from glmlaunch.launch.launcher import Prepared
 from glmlaunch.probe.prompts import filler
-from glmlaunch.probe.workload import DEFAULT_BATCH
+from glmlaunch.probe.workload import DEFAULT_BATCH, DEFAULT_UBATCH
 from glmlaunch.progress import Progress
 
-_DEFAULT_UBATCH = 512
 _QUICK_RUNS, _RUNS = 2, 5
 # Room for special tokens. A reranker also gets the query, and some a template around both.
 _SPARE_TOKENS = {Task.EMBEDDING: 4, Task.RERANK: 128}
@@ -50,7 +49,7 @@ class Encoding:
         self.window, self.slots = command.window, command.slots
         batch = max(command.number(Setting.BATCH, DEFAULT_BATCH), 1)
         # One text must fit into one micro-batch.
-        self.longest = max(min(command.window, command.number(Setting.UBATCH, _DEFAULT_UBATCH), batch), 1)
+        self.longest = max(min(command.window, command.number(Setting.UBATCH, DEFAULT_UBATCH), batch), 1)
         self.length = max(self.longest - _SPARE_TOKENS[task], self.longest // 2, 1)
         self.count = max(math.ceil(batch / self.length), command.slots, 2)
         self.refuses_longer = self.longest < command.window and _is_encoder(prepared)

@@ -47,8 +47,8 @@ class Options:
     renew_reference: bool = False
 
     def schedule(self, prepared: Prepared) -> Schedule:
-        rung = prepared.target.rung
-        return Schedule.of(prepared.command, rung, quick=self.quick, tokens=self.tokens, rounds=self.rounds)
+        command, rung = prepared.command, prepared.target.rung
+        return Schedule.of(command, rung, quick=self.quick, tokens=self.tokens, rounds=self.rounds, tuning=self.tuning)
 
 
 def probe(launcher: Launcher, target: Target, options: Options, progress: Progress = SILENT) -> Summary:

@@ -1,9 +1,10 @@
-"""The requests of a probe: warm-up, a full batch, the speed runs, the depths, all slots, an image."""
+"""The requests of a probe: warm-up, a long prompt, the speed runs, the depths, all slots, an image."""
 
 import base64
 import math
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import Any
 
 from glmlaunch.core.command import Command
 from glmlaunch.core.flags import Setting
@@ -17,7 +18,14 @@ DEPTHS = (4096, 32768, 131072)
 FULL_WINDOW = 0.9
 DEFAULT_TOKENS = 256
 DEFAULT_BATCH = 2048
+DEFAULT_UBATCH = 512
+# On either side of the batch size from which llama.cpp sends the CPU's experts to the GPU.
+SHORT_PROMPTS = (24, 48)
 _WARM_UP_TOKENS = 16
+# An expert cache behaves as in service only once it is full.
+_CACHE_WARM_UP_TOKENS = 96
+# A greedy answer can fall into a loop, which asks for the same few experts and flatters a cache.
+_SAMPLED = {"temperature": 1.0, "top_k": 100}
 _DEPTH_RUNS, _DEPTH_TOKENS = 3, 64
 _SPARE_TOKENS = 8
 # These learn from earlier requests, so a repeated prompt would measure their memory of it.
@@ -44,6 +52,8 @@ class Schedule:
     slots: int
     slot_depth: int
     image: bool
+    has_cache: bool = False
+    tuning: Tuning | None = None
 
     @classmethod
     def of(
@@ -59,20 +69,44 @@ class Schedule:
         window, slots = command.window, command.slots
         share = min(window, rung.ctx // slots)
         batch = max(command.number(Setting.BATCH, DEFAULT_BATCH), 1)
+        two_ubatches = 2 * min(command.number(Setting.UBATCH, DEFAULT_UBATCH), batch)
+        prefill = max(min(max(batch, two_ubatches), window - _SPARE_TOKENS), 1)
         tokens = max(min(tokens, window // 2), 2)
+        depths = depths_for(window, _DEPTH_RUNS * min(tokens, _DEPTH_TOKENS))
+        batch_runs = min(rounds or (1 if quick else 2), 2)
+        if quick:
+            depths = depths[:1] if tuning else []
+        if quick and tuning and prefill <= max(depths[0], DEPTHS[0]):
+            # Filling the window to that depth is the long prompt.
+            batch_runs = 0
         single_round = quick or not _LEARNING_TYPES.isdisjoint(rung.speculation.types)
         slot_depth = math.ceil(share * FULL_WINDOW)
         return cls(
             window=window,
             tokens=tokens,
             rounds=rounds or (1 if single_round else 2),
-            batch=max(min(batch, window - _SPARE_TOKENS), 1),
-            batch_runs=min(rounds or (1 if quick else 2), 2),
-            depths=() if quick else tuple(depths_for(window, _DEPTH_RUNS * min(tokens, _DEPTH_TOKENS))),
+            batch=prefill,
+            batch_runs=batch_runs,
+            depths=tuple(depths),
             slots=slots,
             slot_depth=0 if slots == 1 else min(batch, slot_depth) if quick else slot_depth,
             image=command.value(Setting.PROJECTOR) is not None,
+            has_cache=command.number(Setting.EXPERT_CACHE, 0) > 0,
+            tuning=tuning,
         )
+
+    @property
+    def warm_up_tokens(self) -> int:
+        return min(self.tokens, _CACHE_WARM_UP_TOKENS if self.has_cache else _WARM_UP_TOKENS)
+
+    @property
+    def short_prompts(self) -> tuple[int, ...]:
+        for_agent = self.tuning is not None and self.tuning.goal == "agent"
+        return SHORT_PROMPTS if for_agent and self.window > SHORT_PROMPTS[-1] + _SPARE_TOKENS else ()
+
+    def sampling(self, workload: str) -> dict[str, Any]:
+        """`tune` sets launches with and without a cache side by side at depth, so there it samples in both."""
+        return _SAMPLED if self.has_cache or (self.tuning and workload == "depth") else {}
 
     @property
     def prefill_tokens(self) -> int:
@@ -81,7 +115,7 @@ class Schedule:
     @property
     def decode_tokens(self) -> int:
         at_depth = len(self.depths) * _DEPTH_RUNS * min(self.tokens, _DEPTH_TOKENS)
-        return min(self.tokens, _WARM_UP_TOKENS) + self.rounds * len(prompts.PROMPTS) * self.tokens + at_depth
+        return self.warm_up_tokens + self.rounds * len(prompts.PROMPTS) * self.tokens + at_depth
 
 
 def filler_tokens(client: Client, count: int, seed: int = 0) -> list[int]:
@@ -103,11 +137,9 @@ class Workload:
 
     def run(self, client: Client) -> None:
         schedule = self.schedule
-        self._ask(
-            client, "warm-up", "warm-up", self._prompt(client, prompts.WARM_UP), min(schedule.tokens, _WARM_UP_TOKENS)
-        )
+        self._ask(client, "warm-up", "warm-up", self._prompt(client, prompts.WARM_UP), schedule.warm_up_tokens)
         for run in range(schedule.batch_runs):
-            self._ask(client, "prefill", "one full batch", filler_tokens(client, schedule.batch, seed=run), 1)
+            self._ask(client, "prefill", "a long prompt", filler_tokens(client, schedule.batch, seed=run), 1)
         for run in range(schedule.rounds):
             for kind, text in prompts.PROMPTS.items():
                 self._ask(
@@ -118,6 +150,8 @@ class Workload:
                     schedule.tokens,
                 )
         self._depths(client)
+        for length in schedule.short_prompts:
+            self._ask(client, "short-prompt", "a short turn", filler_tokens(client, length, seed=length), 1)
         if schedule.slot_depth:
             self._all_slots(client)
         if schedule.image:
@@ -139,7 +173,8 @@ class Workload:
         """With `depth`, the prompt continues what slot 0 holds."""
         self._reach(depth or len(prompt))
         self.pace.show(label)
-        answer = client.complete(prompt, tokens, cache_prompt=depth is not None, id_slot=0)
+        sampling = self.schedule.sampling(workload)
+        answer = client.complete(prompt, tokens, cache_prompt=depth is not None, id_slot=0, **sampling)
         sample = answer.sample(workload, depth or len(prompt))
         self.samples.append(sample)
         self.pace.prefilled(sample.prompt_tokens if workload in ("prefill", "warm-up") else 0, sample.prompt_ms)
@@ -178,7 +213,10 @@ class Workload:
             label, gap = f"depth {depth:,}", max(depth - len(context), 1)
             context += (filler_tokens(client, gap - len(question), seed=depth) + question)[-gap:]
             self._reach(depth)
-            context += self._fill(client, label, context, 1, slot=0).tokens
+            filled = self._fill(client, label, context, 1, slot=0)
+            if not self.schedule.batch_runs:
+                self.samples.append(filled.sample("prefill", depth))
+            context += filled.tokens
             room = (self.schedule.window - len(context) - _SPARE_TOKENS) // _DEPTH_RUNS
             for _ in range(_DEPTH_RUNS if room > 1 else 0):
                 context += self._ask(
