@@ -140,9 +140,8 @@ def remove(name: NameArgument, yes: YesOption = False, home: HomeOption = None, 
     _confirm([f"In {place.path}, this deletes:", *_listed(place, going)], notes, yes)
     with showing_progress() as progress:
         housekeeping.remove_profile(place, name, progress)
-    _done(
-        f"Removed {name}.", notes if as_json else [], {"profile": name, "removed": list(map(str, going.paths))}, as_json
-    )
+    result = {"profile": name, "removed": list(map(str, going.paths))}
+    _done(f"Removed {name}.", notes if as_json else [], result, as_json)
 
 
 def prune(

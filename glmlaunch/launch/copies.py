@@ -44,9 +44,8 @@ def init_from(
     """A shipped profile with its reported records, on this machine's binary and model where they are given."""
     source = Home(_SHIPPED, home.environ)
     if (name := shipped.lower()) not in (names := source.profile_names()):
-        hint = (
-            f"It ships {', '.join(names)}. To copy one of yours: {home.command_line('profile', 'copy', shipped, 'NEW')}"
-        )
+        copying = home.command_line("profile", "copy", shipped, "NEW")
+        hint = f"It ships {', '.join(names)}. To copy one of yours: {copying}"
         raise BadInput(f"glmlaunch ships no profile '{shipped}'.", hint, kind=ErrorKind.NO_PROFILE)
     home.require_no_profile(new := new or name)
     values = {}
