@@ -1,5 +1,6 @@
 """From a projection and this machine's measurements to a prediction. Pure."""
 
+import contextlib
 import math
 import re
 from collections.abc import Sequence
@@ -159,17 +160,21 @@ def _lower_bounds(lessons: Sequence[Lesson], index: int) -> list[float]:
     return bounds
 
 
+def _placed(tensor: str, overrides: Sequence[str]) -> str | None:
+    """The buffer type that the first matching pattern among the values of -ot gives a tensor."""
+    for override in ",".join(overrides).split(","):
+        pattern, _, place = override.rpartition("=")
+        with contextlib.suppress(re.error):
+            if pattern and re.search(pattern, tensor):
+                return place
+    return None
+
+
 def movable_experts(model: Weights, overrides: Sequence[str] = ()) -> dict[int, float]:
     """MiB by block that `--n-cpu-moe` moves: the expert tensors that no -ot pattern has placed first."""
-    patterns = []
-    for override in overrides:
-        try:
-            patterns.append(re.compile(override.rpartition("=")[0]))
-        except re.error:
-            continue
     sizes: dict[int, float] = {}
     for name, size in model.tensors.items():
-        if (found := EXPERT_TENSOR.match(name)) and not any(pattern.search(name) for pattern in patterns):
+        if (found := EXPERT_TENSOR.match(name)) and not _placed(name, overrides):
             sizes[int(found[1])] = sizes.get(int(found[1]), 0) + size / MIB
     return sizes
 
@@ -188,10 +193,12 @@ def with_missing_draft(projection: Projection, rung: Rung, model: Weights, head:
     return replace(projection, devices=(*others, last)) if projection.devices else replace(projection, host=last)
 
 
-def onto_devices(on_cpu: Projection, rung: Rung, model: Weights, shares: Sequence[float]) -> Projection:
+def onto_devices(
+    on_cpu: Projection, rung: Rung, model: Weights, shares: Sequence[float], overrides: Sequence[str] = ()
+) -> Projection:
     """What a projection on the CPU means with every layer on GPUs, which take `shares` of it.
 
-    For a card that is not here, or one too full to start a driver context on.
+    For a card that is not here, one too full to start a driver context on, or an engine that projects no GPU.
     """
     trunk = model.block_count - (0 if rung.speculation.has_mtp else model.number("nextn_predict_layers"))
     on_host = on_gpu = largest_offloaded = 0.0
@@ -199,7 +206,8 @@ def onto_devices(on_cpu: Projection, rung: Rung, model: Weights, shares: Sequenc
         block = int(name.split(".")[1]) if name.startswith("blk.") else -1
         if block >= trunk:
             continue
-        if EXPERT_TENSOR.match(name) and block < rung.cpu_layers:
+        by_rung = "CPU" if EXPERT_TENSOR.match(name) and block < rung.cpu_layers else None
+        if (_placed(name, overrides) or by_rung) == "CPU":
             on_host, largest_offloaded = on_host + size / MIB, max(largest_offloaded, size / MIB)
         elif name.startswith("token_embd."):
             on_host += size / MIB

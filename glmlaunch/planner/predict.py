@@ -11,7 +11,7 @@ from glmlaunch.core.rung import Rung
 from glmlaunch.core.setup import Gpu
 from glmlaunch.core.target import Target
 from glmlaunch.engine.llamacpp.devices import free_vram
-from glmlaunch.engine.llamacpp.projection import Parts, Projection, parse_projection, projection_log
+from glmlaunch.engine.llamacpp.projection import Parts, Projection
 from glmlaunch.engine.process import Server
 from glmlaunch.errors import BadInput, RunFailed
 from glmlaunch.gate.differences import differences
@@ -113,7 +113,7 @@ class Planner:
             command = command.with_values({Setting.TENSOR_SPLIT: ",".join(map(str, shares))})
         if not gpus and not self.budget:
             return self._ask(prepared, command, ())
-        if gpus:
+        if gpus and self.launcher.build.engine.projects_gpus:
             roomy = all(not reading or reading.free_mib >= _ROOM_FOR_A_CONTEXT_MIB for reading in self._read(gpus))
             try:
                 return self._ask(prepared, command, [gpu.device for gpu in gpus], may_start=roomy)
@@ -125,15 +125,20 @@ class Planner:
         )
         projection = self._ask(prepared, replace(on_cpu, env=on_cpu.env | _HIDDEN_GPUS), ())
         sizes = [max(size, 1) for size in self.room(prepared).devices.values()]
-        return arithmetic.onto_devices(projection, prepared.target.rung, prepared.weights[0], sizes)
+        overrides = [
+            flag.values[0] for flag in command.all_flags if flag.name in command.table.names(Setting.OVERRIDE_TENSOR)
+        ]
+        return arithmetic.onto_devices(projection, prepared.target.rung, prepared.weights[0], sizes, overrides)
 
     def _ask(self, prepared: Prepared, command: Command, devices: Sequence[str], may_start: bool = True) -> Projection:
+        engine = self.launcher.build.engine
+
         def start() -> str:
             if not may_start:
                 raise RunFailed("The GPU is too full for a projection.")
             self.progress.update(f"projecting {prepared.target.rung}")
             try:
-                return projection_log(command)
+                return engine.projection_log(command)
             except RunFailed as error:
                 raise RunFailed(f"No projection of {prepared.target.rung}: {error.message}", error.hint) from None
 
@@ -142,7 +147,8 @@ class Planner:
         given = [shape.argv, setup.env, [file.header_sha256 for file in setup.weights], [g.name for g in setup.gpus]]
         topic = f"projection {hashlib.sha256(repr(given).encode(errors='replace')).hexdigest()}"
         model, head = prepared.weights[0], prepared.head
-        projection = parse_projection(self.launcher.build.remember(topic, start), devices, shares_model=head is model)
+        log = self.launcher.build.remember(topic, start)
+        projection = engine.parse_projection(log, devices, shares_model=head is model)
         return arithmetic.with_missing_draft(projection, prepared.target.rung, model, head)
 
     def _lessons(self, prepared: Prepared) -> list[Lesson]:
@@ -177,7 +183,9 @@ class Planner:
         if _lacks_fast_kernel(rung, forecast.projection):
             found.append(f"This build has no fast attention kernel for {rung.kv}: it runs, slowly.")
         if forecast.projection.derived:
-            found.append("The GPU figures are worked out from a projection on the CPU, with every layer offloaded.")
+            found.append(
+                "The GPU figures are estimates, worked out from a projection on the CPU with every layer offloaded."
+            )
         return found
 
 

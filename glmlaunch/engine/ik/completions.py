@@ -8,7 +8,6 @@ compares across engines: a token that ends inside a character is left out, biase
 import math
 from collections.abc import Iterator
 from functools import cached_property
-from os.path import commonprefix
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -59,7 +58,7 @@ class Completions:
         prompt, last = body["prompt"], self._last_prompts.get(body.get("id_slot"))
         if not (body.get("return_progress") and isinstance(prompt, list)):
             return range(0)
-        held = len(commonprefix([prompt, last])) if body.get("cache_prompt") and isinstance(last, list) else 0
+        held = _shared_length(prompt, last) if body.get("cache_prompt") and isinstance(last, list) else 0
         return range(held + _PIECE_TOKENS, len(prompt), _PIECE_TOKENS)
 
     def _post(self, body: Json) -> Json:
@@ -74,7 +73,7 @@ class Completions:
             bans = [[token, False] for token in self._end_tokens]
             body = body | {"logit_bias": [*body.get("logit_bias", ()), *bans]}
         if isinstance(prompt, list) and self._takes_only_text:
-            own = prompt[len(self._first_tokens) :] if commonprefix([prompt, self._first_tokens]) else prompt
+            own = prompt[_shared_length(prompt, self._first_tokens) :]
             body = body | {"prompt": self.client.post("/detokenize", {"tokens": own})["content"]}
         return body
 
@@ -146,6 +145,11 @@ class Completions:
     def _first_tokens(self) -> list[int]:
         """What it puts before every text."""
         return self.client.tokenize("", add_special=True)
+
+
+def _shared_length(one: list[int], other: list[int]) -> int:
+    differing = (at for at, (mine, theirs) in enumerate(zip(one, other, strict=False)) if mine != theirs)
+    return next(differing, min(len(one), len(other)))
 
 
 def _translated(body: Json, answer: Json) -> Json:
