@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from glmlaunch.core.flags import FlagTable
 from glmlaunch.engine.ik.engine import Ik
-from glmlaunch.engine.ik.flags import is_its_own
+from glmlaunch.engine.ik.flags import is_its_command
 from glmlaunch.engine.llamacpp.engine import LlamaCpp
 from glmlaunch.engine.protocol import Engine
 
@@ -23,6 +23,6 @@ def engine_with_help(text: str) -> Engine:
     return IK if sum(flag in text for flag in _IK_HELP) >= 2 else LLAMA_CPP
 
 
-def engine_with_words(words: Iterable[str]) -> Engine:
+def engine_with_command(program: str, words: Iterable[str]) -> Engine:
     """For where no binary is at hand. A command line that both engines would take counts as llama.cpp's."""
-    return IK if any(map(is_its_own, words)) else LLAMA_CPP
+    return IK if is_its_command(program, words) else LLAMA_CPP

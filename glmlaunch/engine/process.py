@@ -15,7 +15,7 @@ from glmlaunch.core.profile import DEFAULT_HOST, DEFAULT_PORT, Profile
 from glmlaunch.core.rung import Rung
 from glmlaunch.core.secrets import keys_in
 from glmlaunch.engine.client import Client
-from glmlaunch.engine.engines import engine_with_words
+from glmlaunch.engine.engines import engine_with_command
 from glmlaunch.engine.protocol import Engine
 from glmlaunch.errors import BadInput
 from glmlaunch.host import ports
@@ -86,7 +86,7 @@ class Server:
     @cached_property
     def _engine(self) -> Engine:
         """Enough to read its command line by, since the two read alike what has no word of the fork's."""
-        return engine_with_words(self.argv)
+        return engine_with_command("", self.argv)
 
     def values(self, name: str) -> list[str]:
         """The word after each spelling of a flag."""

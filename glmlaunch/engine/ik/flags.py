@@ -42,7 +42,7 @@ VARIABLES = {
     "--k-cache-hadamard": "K_CACHE_HADAMARD", "--v-cache-hadamard": "V_CACHE_HADAMARD",
 }  # fmt: skip
 
-_ON_BY_DEFAULT = "no flag, since that is now the default"
+_ON_BY_DEFAULT = "nothing in its place: that is now the default"
 _REPLACEMENTS = dict.fromkeys(("-fmoe", "--fused-moe", "-ooae", "--offload-only-active-experts"), _ON_BY_DEFAULT)
 
 _OWNED = {
@@ -92,10 +92,12 @@ _ITS_OWN = re.compile(
     r"|no-fused-.*|merge-qkv|merge-up-gate-experts|[kv]-cache-hadamard|multi-token-prediction|cuda-params"
     r"|fit-margin|max-gpu|graph-reuse|defer-experts)|[a-z0-9-]+:(n_max|n_min|p_min|ngram_\w+)=.*"
 )
+_ITS_NAME = re.compile(r"\bik[_-]llama", re.IGNORECASE)
 
 
-def is_its_own(word: str) -> bool:
-    return bool(_ITS_OWN.fullmatch(word))
+def is_its_command(program: str, words: Iterable[str]) -> bool:
+    """`program` is a binary's path or a container's image."""
+    return bool(_ITS_NAME.search(program)) or any(map(_ITS_OWN.fullmatch, words))
 
 
 def _classify(spec: FlagSpec) -> FlagSpec:

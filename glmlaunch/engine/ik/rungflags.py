@@ -87,7 +87,8 @@ def read_rung(values: Callable[[str], Sequence[str]]) -> RungFlags:
     drafting = ",".join(keys for name, _, keys in stages if not name.startswith("ngram-"))
     lengths = [*values("--draft-max"), *re.findall(r"n_max=(\d+)", drafting)]
     drafts = any(not name.startswith("ngram-") for name in types)
-    memory = RungFlags.read(lambda name: () if name.startswith("--spec-") else values(name))
+    # Unlike llama.cpp, it keeps the last --n-cpu-moe too.
+    memory = RungFlags.read(lambda name: () if name.startswith("--spec-") else values(name)[-1:])
     return replace(
         memory,
         spec_type=",".join(types) or None,

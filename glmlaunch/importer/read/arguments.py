@@ -5,11 +5,11 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from glmlaunch.core.flags import Flag, FlagSpec, spelled
-from glmlaunch.engine.engines import IK, engine_of, engine_with_words
+from glmlaunch.engine.engines import IK, engine_of, engine_with_command
 from glmlaunch.engine.llamacpp.flags import SECRET_FLAGS
 from glmlaunch.errors import BadInput, did_you_mean
 from glmlaunch.importer.read.context import Context
-from glmlaunch.importer.read.found import Place
+from glmlaunch.importer.read.invocation import Invocation
 
 TRUTHY = ("on", "enabled", "true", "1")
 FALSEY = ("off", "disabled", "false", "0")
@@ -21,6 +21,7 @@ _ACCUMULATING = (
     "--reverse-prompt", "--api-key", "--api-key-file", "--spec-type", "--n-cpu-moe", "--n-cpu-moe-draft", "-ncffn",
     "--chat-template-kwargs", "--rpc",
 )  # fmt: skip
+_LAST_WINS_IN_IK = ("--n-cpu-moe", "--alias")
 _INTEGERS = (
     "--ctx-size", "--n-cpu-moe", "--spec-draft-n-max", "--port", "--batch-size", "--ubatch-size", "--parallel",
     "--threads", "--threads-batch", "--n-gpu-layers", "--cache-ram", "--n-predict", "--main-gpu", "--cache-reuse",
@@ -33,17 +34,20 @@ _OLD_WITH_VALUE = (*_OLD_DRAFT_LENGTH, "--draft-min", "--draft-n-min")
 class Arguments:
     """The flags in effect, in order, under their long names. Variables come first, as they do in the server."""
 
-    def __init__(self, words: Sequence[str], env: Mapping[str, str], place: Place, context: Context) -> None:
+    def __init__(self, invocation: Invocation, context: Context) -> None:
+        (program, *words), env, place = invocation.words, invocation.env, invocation.place
         self._place = place
         self._context = context
-        spoken = engine_with_words(words)
+        spoken = engine_with_command(invocation.container.image if invocation.container else program, words)
         self.engine = engine_of(context.table) if context.table else spoken
         self._known = self.engine.known_flags()
         if spoken is IK and self.engine is not IK:
-            context.warn(place, f"This launch has flags of {IK.name}, and the build is {self.engine.name}.")
+            context.warn(place, f"This launch is for {IK.name}, and the build is {self.engine.name}.")
         elif spoken is IK and not context.table:
-            context.warn(place, f"This launch has flags of {IK.name}, so it is read by that engine's rules.")
+            context.warn(place, f"This launch is for {IK.name}, so it is read by that engine's rules.")
         self._accumulating = set(map(self.canonical, _ACCUMULATING))
+        if self.engine is IK:
+            self._accumulating -= set(map(self.canonical, _LAST_WINS_IN_IK))
         self.flags: list[Flag] = []
         self.used_variables: set[str] = set()
         layers = [list(self._from_variables(env)), list(self._from_words(words))]

@@ -42,7 +42,7 @@ class _Interpretation:
         for word, following in zip(invocation.words, invocation.words[1:], strict=False):
             if word.startswith("-") and looks_secret(word):
                 context.secrets.add(following)
-        self.arguments = Arguments(invocation.words[1:], invocation.env, self.place, context)
+        self.arguments = Arguments(invocation, context)
 
     def launch(self) -> FoundLaunch:
         invocation, take = self.invocation, self.arguments.take_last
@@ -152,6 +152,8 @@ class _Interpretation:
 
     def _workers(self) -> tuple[str, ...]:
         listed = ",".join(map(self.require, self.arguments.take("--rpc")))
+        if listed and self.arguments.engine is IK:
+            self._warn(f"Workers need llama.cpp: a profile with them is refused on {IK.name}.")
         return tuple(dict.fromkeys(filter(None, listed.split(","))))
 
     def _rung_flags(self) -> RungFlags:
@@ -159,6 +161,7 @@ class _Interpretation:
         engine = self.arguments.engine
         if engine is IK:
             self.arguments.flags += ik.stage_flags(self.arguments.values("--spec-type"), self.place, self.context)
+        has_length = bool(self.arguments.values("--draft-max"))
         try:
             found = engine.read_rung(self._rung_values)
             Spec.parse(found.spec_type or "none")
@@ -168,6 +171,8 @@ class _Interpretation:
             raise BadInput(f"{self.place}: {error.message}", error.hint) from None
         if engine is IK and found.spec_draft_n_max:
             self.arguments.flags += ik.default_threshold(self.arguments.flags)
+        elif has_length:
+            self.context.leave_out(self.place, "--draft-max, since a rung has a length only for MTP or a draft model")
         if found.spec_type is None and any(self.arguments.values(name) for name in ("-md", "-hfd")):
             self._warn("A draft model turns speculation on. It is read as draft-simple; an MTP head needs +mtp.")
             return replace(found, spec_type="draft-simple")
