@@ -38,7 +38,6 @@ class Setting(enum.StrEnum):
     DEVICE = enum.auto()
     DRAFT_DEVICE = enum.auto()
     WORKERS = enum.auto()
-    EXTRA_SHARD = enum.auto()
     GRAMMAR = enum.auto()
     GRAMMAR_FILE = enum.auto()
     TOOLS_WITHOUT_KEY = enum.auto()

@@ -36,7 +36,7 @@ class Failure(Model):
     """Why a run failed.
 
     `cause` is one of ALLOCATION_CAUSES, or crash, timeout, load, request, window, no-gpu, no-draft,
-    not-applied, output, growth or audit.
+    not-applied, worker, output, growth or audit.
     """
 
     cause: str

@@ -1,25 +1,36 @@
-"""What a command names besides its weights: files, values that only the build can judge, and a wrapper."""
+"""What a command names besides its weights: files, values that only the build can judge, a wrapper, the system."""
 
 import json
 import os
 import shutil
 import stat
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from glmlaunch.core.command import OFF, ON, Command
 from glmlaunch.core.flags import Flag, FlagSpec, Role, Setting
 from glmlaunch.core.profile import absolute
 from glmlaunch.core.secrets import keys_in
+from glmlaunch.core.setup import Gpu
 from glmlaunch.core.variables import API_KEY
 from glmlaunch.engine.build import Build
 from glmlaunch.engine.llamacpp import library
+from glmlaunch.engine.llamacpp.flags import BY_NAME
 from glmlaunch.engine.llamacpp.log import rejected
 from glmlaunch.errors import BadInput, ErrorKind, NotNow
 from glmlaunch.home import Home
+from glmlaunch.host import gpu as host_gpu
+from glmlaunch.host import machine
 from glmlaunch.host.hashes import file_hash
+from glmlaunch.models.weights import EXTRA_SHARD
 
 _DISTRIBUTION_FOLDERS = ("/bin/", "/sbin/", "/usr/bin/", "/usr/sbin/", "/usr/lib/")
+
+
+def named_shards(flags: Iterable[Flag], base: Path, environ: Mapping[str, str]) -> list[str]:
+    """The files of the model that these flags name."""
+    own = [flag for flag in flags if flag.values and BY_NAME.spec(flag.name).detail == EXTRA_SHARD]
+    return [absolute(path, base, environ) for flag in own for path in flag.values[0].split(",")]
 
 
 def require_paths(command: Command) -> None:
@@ -150,3 +161,18 @@ def _is_script(path: str) -> bool:
         return False
     with open(path, "rb") as file:
         return path.endswith((".sh", ".py")) or file.read(2) == b"#!"
+
+
+def system_facts(build: Build, gpus: Sequence[Gpu]) -> dict[str, str]:
+    driver = host_gpu.driver_version(gpus)
+    return {
+        "CPU": machine.cpu_name(),
+        "RAM": f"{round(machine.total_ram_mib() / 1024)} GiB",
+        **({"driver": driver} if driver else {}),
+        **{name: _library_version(path) for name, path in sorted(build.system_libraries.items())},
+    }
+
+
+def _library_version(path: str) -> str:
+    """Its versioned file name and its size, since glibc's names carry no version."""
+    return f"{os.path.basename(path)} ({os.path.getsize(path):,} bytes)" if os.path.exists(path) else "absent"

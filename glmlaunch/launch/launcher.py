@@ -25,13 +25,12 @@ from glmlaunch.errors import BadInput, ErrorKind, Mismatch, NotNow
 from glmlaunch.gate.decision import Decision, History, decide
 from glmlaunch.gate.differences import describe_gpu, device_choice
 from glmlaunch.home import Home
-from glmlaunch.host import gpu as host_gpu
 from glmlaunch.host import machine
 from glmlaunch.host.hashes import known_hash
 from glmlaunch.launch import gpus as choice
 from glmlaunch.launch import inputs
 from glmlaunch.launch.workers import first_obstacle, in_use, worker_gpus
-from glmlaunch.models.weights import Weights, open_weights
+from glmlaunch.models.weights import EXTRA_SHARD, Weights, open_weights
 
 CREDENTIAL = "api-key"
 
@@ -81,7 +80,7 @@ class Launcher:
         self.other_binary = os.path.abspath(binary) if binary else None
         self.records = home.records(self.profile.name)
         self._selection = selection
-        self._weights: dict[tuple[str, str], Weights | BadInput] = {}
+        self._weights: dict[tuple[str, ...], Weights | BadInput] = {}
         self._fresh_devices = False
         self._measuring: set[Target] = set()
         self._prepared: dict[Target, Prepared] = {}
@@ -121,7 +120,11 @@ class Launcher:
 
     @property
     def model(self) -> Weights:
-        return self._open(str(self.profile.model), "model")
+        """With the shards that the profile or the call names. It needs no build."""
+        own = (flag for repeats in self.profile.args.values() for flag in repeats)
+        shards = inputs.named_shards(own, self.home.path, self.home.environ)
+        shards = inputs.named_shards(self.flags, Path(), self.home.environ) or shards
+        return self._open(str(self.profile.model), "model", shards)
 
     @cached_property
     def workers(self) -> list[rpc.Worker]:
@@ -263,14 +266,14 @@ class Launcher:
         extra = ["--", *flags] if flags else []
         return self.home.command_line(command, self.profile.name, target.typed, *options, *binary, *extra)
 
-    def _open(self, path: str, role: str) -> Weights:
+    def _open(self, path: str, role: str, shards: Sequence[str] = ()) -> Weights:
         """A refusal is kept too: `verify` asks once for each check, and the ladder for each rung."""
-        if (path, role) not in self._weights:
+        if (key := (path, role, *shards)) not in self._weights:
             try:
-                self._weights[path, role] = open_weights(path, role, self.home.cache)
+                self._weights[key] = open_weights(path, role, self.home.cache, shards)
             except BadInput as error:
-                self._weights[path, role] = error
-        if isinstance(opened := self._weights[path, role], BadInput):
+                self._weights[key] = error
+        if isinstance(opened := self._weights[key], BadInput):
             raise opened
         return opened
 
@@ -319,7 +322,7 @@ class Launcher:
             programs=programs if command.wrapper else None,
             flags=tuple(flag.words for flag in recorded.flags),
             env={name: value for name, value in command.env.items() if name in self.profile.env or name in varied},
-            system=self._system(gpus),
+            system=inputs.system_facts(self.build, gpus),
             machine=machine.identity(),
             build=self.build.files(),
             weights=tuple(file.model_copy(update={"sha256": known_hash(file.path, self.home.cache)}) for file in files),
@@ -330,10 +333,11 @@ class Launcher:
 
     def _weights_of(self, command: Command, target: Target) -> tuple[Weights, ...]:
         """Open every GGUF that the command names."""
-        weights = [self.model]
+        shards = inputs.named_shards(command.all_flags, Path(command.cwd), self.home.environ)
+        weights = [self._open(str(self.profile.model), "model", shards)]
         for flag in command.all_flags:
             spec = command.table.spec(flag.name)
-            if spec.has(Role.WEIGHTS) and not spec.has(Role.OWNED):
+            if spec.has(Role.WEIGHTS) and not spec.has(Role.OWNED) and spec.detail != EXTRA_SHARD:
                 paths = (os.path.join(command.cwd, path) for path, _ in spec.paths(flag.values[0]))
                 weights += [self._open(path, spec.detail) for path in paths]
         needy = [name for name in target.rung.speculation.types if name.startswith("draft-")]
@@ -347,17 +351,3 @@ class Launcher:
         path = os.path.join(folder, CREDENTIAL) if folder else ""
         provided = os.path.isfile(path) and Path(path).read_bytes().strip()
         return [Flag(self.build.table.spelling(Setting.API_KEY_FILE), (path,))] if provided else []
-
-    def _system(self, gpus: Sequence[Gpu]) -> dict[str, str]:
-        driver = host_gpu.driver_version(gpus)
-        return {
-            "CPU": machine.cpu_name(),
-            "RAM": f"{round(machine.total_ram_mib() / 1024)} GiB",
-            **({"driver": driver} if driver else {}),
-            **{name: _library_version(path) for name, path in sorted(self.build.system_libraries.items())},
-        }
-
-
-def _library_version(path: str) -> str:
-    """Its versioned file name and its size, since glibc's names carry no version."""
-    return f"{os.path.basename(path)} ({os.path.getsize(path):,} bytes)" if os.path.exists(path) else "absent"

@@ -1,6 +1,11 @@
-"""The words of a refusal: what was asked, why not, what is available, and what to type next."""
+"""The words of a refusal: what was asked, why not, what is available, and what to type next.
+
+One fits in ten lines of a terminal. `verify` and `show` have the rest.
+"""
 
 import contextlib
+import os
+import textwrap
 from collections.abc import Sequence
 from itertools import islice
 
@@ -15,7 +20,10 @@ from glmlaunch.text import mib
 
 _NEIGHBOURS = 6
 _OUTLOOK_NEIGHBOURS = 24
-_MOST_DIFFERENCES = 12
+_MOST_LINES = 10
+# Of 80 columns, what a label such as `error:` leaves.
+_COLUMNS = 73
+_NAMED_FILES = 2
 
 
 def figures(record: Summary) -> str:
@@ -30,13 +38,13 @@ def describe_failure(record: Summary) -> str:
 
 
 def unmeasured(launcher: Launcher, target: Target) -> Refused:
-    """No build or model file is opened for this one."""
+    """This one holds whatever state the build and the model are in."""
     histories = [launcher.records.history(rung).of(target.overlay) for rung in launcher.records.rungs(target.rung)]
     failures = [history.last_failure for history in histories if history.last_failure]
     asked = f"{target.label} ({target.why})" if target.why else target.label
     lines = [f"{asked} has no passing measurement in {launcher.profile.name}."]
     lines += map(describe_failure, failures)
-    lines += [damaged.problem for history in histories for damaged in history.damaged[-3:]]
+    lines += [damaged.problem for history in histories for damaged in history.damaged[-1:]]
     if not launcher.profile.trust_reported and any(history.passes(True) for history in histories):
         lines.append("It has reported figures, which count only with trust_reported = true in the profile.")
     neighbours = _by_distance(launcher, target.rung)
@@ -45,18 +53,15 @@ def unmeasured(launcher: Launcher, target: Target) -> Refused:
     kind = ErrorKind.DAMAGED if any(history.damaged for history in histories) else ErrorKind.UNMEASURED
     if failures:
         kind = ErrorKind.KNOWN_FAILURE
-    return Refused("\n".join([*lines, *_available(launcher, neighbours)]), _probe(launcher, target), kind=kind)
+    hint = _probe(launcher, target)
+    return Refused(_with_available(launcher, lines, neighbours, hint), hint, kind=kind)
 
 
 def known_failure(launcher: Launcher, target: Target, record: Summary) -> Refused:
-    lines = [
-        describe_failure(record),
-        *_log(launcher, record),
-        *_available(launcher, _by_distance(launcher, target.rung)),
-    ]
-    return Refused(
-        "\n".join(lines), _probe(launcher, target, "Once the cause is gone, measure"), kind=ErrorKind.KNOWN_FAILURE
-    )
+    lines = [describe_failure(record), *_log(launcher, record)]
+    hint = _probe(launcher, target, "Once the cause is gone, measure")
+    message = _with_available(launcher, lines, _by_distance(launcher, target.rung), hint)
+    return Refused(message, hint, kind=ErrorKind.KNOWN_FAILURE)
 
 
 def vetoed(launcher: Launcher, target: Target, audit: Summary) -> Refused:
@@ -68,16 +73,39 @@ def vetoed(launcher: Launcher, target: Target, audit: Summary) -> Refused:
     return Refused(describe_failure(audit), f"{offer}\n{again}", kind=ErrorKind.AUDIT_FAILED)
 
 
-def changed(launcher: Launcher, target: Target, nearest: Summary, found: Sequence[Difference]) -> GlmlaunchError:
+def changed(
+    launcher: Launcher, target: Target, nearest: Summary, found: Sequence[Difference], *, whole: bool = False
+) -> GlmlaunchError:
+    """With `whole` it lists every difference, however long that gets."""
     files = [part for part in ("build", "model") if any(difference.part == part for difference in found)]
     what = f"The {' and the '.join(files)} changed since" if files else "The setup differs from the one in which"
-    lines = [f"{what} {nearest.label} was {'reported' if nearest.reported else 'measured'} ({nearest.id}):"]
-    lines += [f"  {difference}" for difference in found[:_MOST_DIFFERENCES]]
-    if len(found) > _MOST_DIFFERENCES:
-        lines.append(f"  and {len(found) - _MOST_DIFFERENCES} more")
-    lines += [damaged.problem for damaged in launcher.history(target).damaged[-3:]]
+    head = [f"{what} {nearest.label} was {'reported' if nearest.reported else 'measured'}:"]
+    if "build" in files:
+        head += _versions(nearest.setup.version, launcher.build.version)
+    damage = [damaged.problem for damaged in launcher.history(target).damaged[-1:]]
     hint = _probe(launcher, target, "Go back to that, or measure")
+    lines = [*head, *(f"  {difference}" for difference in found), *damage]
+    if not whole and len(found) > 1 and _height([*lines, hint]) > _MOST_LINES:
+        see = f"Every difference: {launcher.command_line('verify', target)}"
+        rows = _fitting([*head, *damage, see, hint], [f"  {row}" for row in _in_brief(found)])
+        lines = [*head, *rows, *damage, see]
     return Mismatch("\n".join(lines), hint) if files else Refused("\n".join(lines), hint, kind=ErrorKind.SETUP_DIFFERS)
+
+
+def _versions(then: str, now: str) -> list[str]:
+    if then == now:
+        return [f"  version: still {now}"] if now else []
+    return [f"  version: measured with {then or 'an unknown one'}, now {now or 'an unknown one'}"]
+
+
+def _in_brief(found: Sequence[Difference]) -> list[str]:
+    """The files of the build and of the model by name, without their hashes."""
+    rows = []
+    for part in ("build", "model"):
+        if names := [os.path.basename(difference.subject) for difference in found if difference.part == part]:
+            more = f" and {len(names) - _NAMED_FILES} more" if len(names) > _NAMED_FILES else ""
+            rows.append(f"{part} files: {', '.join(names[:_NAMED_FILES])}{more}")
+    return rows + [str(difference) for difference in found if difference.part not in ("build", "model")]
 
 
 def as_change(launcher: Launcher, target: Target, error: GlmlaunchError) -> GlmlaunchError:
@@ -90,8 +118,22 @@ def as_change(launcher: Launcher, target: Target, error: GlmlaunchError) -> Glml
     lines, last = [error.message, f"The build changed since {target.rung} was measured."], passes[-1]
     with contextlib.suppress(GlmlaunchError):
         now = launcher.build.files(md5=last.reported)
-        lines += [f"  {found}" for found in build_differences(last.setup.build, now, reported=last.reported)]
+        found = list(build_differences(last.setup.build, now, reported=last.reported))
+        lines += [f"  {row}" for row in (found if len(found) == 1 else _in_brief(found))]
     return Mismatch("\n".join(lines), error.hint)
+
+
+def _height(texts: Sequence[str]) -> int:
+    lines = (line for text in texts for line in text.splitlines())
+    return sum(len(textwrap.wrap(line, _COLUMNS, break_on_hyphens=False)) for line in lines)
+
+
+def _fitting(fixed: Sequence[str], rows: Sequence[str]) -> list[str]:
+    """The first rows, as many as there is room for beside `fixed`, and one in any case."""
+    count = len(rows)
+    while count > 1 and _height([*fixed, *rows[:count]]) > _MOST_LINES:
+        count -= 1
+    return list(rows[:count])
 
 
 def _probe(launcher: Launcher, target: Target, verb: str = "Measure") -> str:
@@ -115,12 +157,35 @@ def _last_word(launcher: Launcher, rung: Rung) -> Summary | None:
     return max(known, key=lambda record: record.id, default=None)
 
 
-def _available(launcher: Launcher, neighbours: Sequence[Rung]) -> list[str]:
-    records = (_last_word(launcher, rung) for rung in neighbours)
-    nearest = list(islice((record for record in records if record and record.passed), _NEIGHBOURS))
-    width = max((len(record.label) for record in nearest), default=0)
-    rows = [f"  {record.label:<{width}}  {figures(record)}".rstrip() for record in nearest]
-    return ["Nearest measured rungs:", *rows] if rows else ["No other rung has passed yet."]
+def _with_available(launcher: Launcher, lines: Sequence[str], neighbours: Sequence[Rung], hint: str) -> str:
+    """`lines`, and then the nearest rungs that have passed: those that would start now come first."""
+    words = ((rung, _last_word(launcher, rung)) for rung in neighbours)
+    passed = list(islice(((rung, record) for rung, record in words if record), _OUTLOOK_NEIGHBOURS))
+    usable, stale = [], []
+    for rung, newest in passed:
+        if record := _admitting(launcher, rung, newest):
+            usable.append((record.label, figures(record)))
+        elif newest.passed:
+            stale.append((newest.label, "stale: measured in another setup"))
+        if len(usable) == _NEIGHBOURS:
+            break
+    if not (nearest := (usable + stale)[:_NEIGHBOURS]):
+        return "\n".join([*lines, "No other rung has passed yet."])
+    width, title = max(len(label) for label, _ in nearest), "Nearest measured rungs:"
+    rows = [f"  {label:<{width}}  {text}".rstrip() for label, text in nearest]
+    return "\n".join([*lines, title, *_fitting([*lines, title, hint], rows)])
+
+
+def _admitting(launcher: Launcher, rung: Rung, newest: Summary) -> Summary | None:
+    """The pass that counts in today's setup, of the rung or a variant. Where today's is unknown, the newest."""
+    passes = launcher.records.history(rung).passes(launcher.profile.trust_reported)
+    overlays = dict.fromkeys(record.variant for record in reversed(passes))
+    with contextlib.suppress(GlmlaunchError):
+        targets = (one.with_overlay(overlay) for overlay in overlays for one in targets_for(launcher.profile, rung))
+        record = next((decision.record for decision in map(launcher.decide, targets) if decision.admitted), None)
+        if record or not newest.reported:
+            return record
+    return newest if newest.passed else None
 
 
 def _outlook(launcher: Launcher, asked: Rung, neighbours: Sequence[Rung]) -> list[str]:

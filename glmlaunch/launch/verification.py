@@ -30,7 +30,7 @@ class Verification:
 
     @property
     def error(self) -> GlmlaunchError | None:
-        """The first failure. A taken port or memory and an unset key are only warnings here."""
+        """The first failure. A taken port, memory or worker and an unset key are only warnings here."""
         return next((check.error for check in self.checks if check.error), None)
 
     @property
@@ -95,6 +95,12 @@ def _gpu(standing: Standing) -> Result:
     return "pass", ", ".join(map(describe_gpu, standing.prepared.setup.gpus)) or "none: the CPU alone"
 
 
+def _worker_builds(standing: Standing) -> Result:
+    if not any(gpu.worker for gpu in standing.prepared.setup.gpus):
+        return "skipped", "no worker in use"
+    return "skipped", "a worker's build can't be hashed from here: only its protocol version is compared"
+
+
 def _mtp(standing: Standing) -> Result:
     if not standing.target.rung.speculation.has_mtp:
         return "skipped", "this rung does not use MTP"
@@ -125,7 +131,7 @@ def _unchanged(standing: Standing, *parts: Part) -> Result:
     decision = _decision(standing)
     if decision.nearest and any(difference.part in parts for difference in decision.differences):
         own = [difference for difference in decision.differences if difference.part in parts]
-        raise refusals.changed(standing.launcher, standing.target, decision.nearest, own)
+        raise refusals.changed(standing.launcher, standing.target, decision.nearest, own, whole=True)
     compared = decision.record or decision.nearest
     if compared is None:
         return "skipped", "no record to compare with"
@@ -176,6 +182,7 @@ _ADMISSION: dict[str, Callable[[Standing], Result]] = {
     "measurement": _measurement,
     "audit": _audit,
     "build_hashes": lambda standing: _unchanged(standing, "build"),
+    "worker_builds": _worker_builds,
     "model_hashes": lambda standing: _unchanged(standing, "model"),
     "setup": lambda standing: _unchanged(standing, "gpu", "flag", "variable", "wrapper"),
 }

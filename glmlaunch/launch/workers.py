@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 
 from glmlaunch.core.command import Command
 from glmlaunch.core.flags import Setting
-from glmlaunch.core.measurement import Summary
+from glmlaunch.core.measurement import Failure, Summary
 from glmlaunch.core.setup import Gpu
 from glmlaunch.engine.build import Build
 from glmlaunch.engine.llamacpp import rpc
@@ -56,6 +56,13 @@ def require_free(gpus: Sequence[Gpu]) -> list[Worker]:
         if gpu.worker and not is_same_gpu(gpu, now.get((gpu.worker, gpu.worker_device))):
             raise NotNow(f"The worker {gpu.worker} has just changed.", "Try again.", kind=ErrorKind.WORKER)
     return workers
+
+
+def lost_worker(gpus: Sequence[Gpu]) -> Failure:
+    """The server's last words don't say which one it lost."""
+    workers = rpc.ask_all(rpc.addresses(gpus))
+    gone = [worker.address for worker in workers if not worker.is_free] or [worker.address for worker in workers]
+    return Failure(cause="worker", message=f"the server lost the worker {' or '.join(gone)}; its log there says why")
 
 
 def in_use(command: Command, workers: Sequence[Worker]) -> Sequence[Worker]:

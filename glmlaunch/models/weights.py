@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,9 @@ from glmlaunch.models.gguf import Scalar, bad_model, read_header
 
 # The tensors that --n-cpu-moe moves, with their block.
 EXPERT_TENSOR = re.compile(r"blk\.(\d+)\.ffn_(?:up|down|gate|gate_up)_(?:ch)?exps")
+EXTRA_SHARD = "extra shard"
+# Given a file with only this tensor, the server does without the shard that holds it.
+_LAYER_TABLE = "per_layer_token_embd.weight"
 _SHARD_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf", re.DOTALL)
 
 
@@ -46,15 +50,29 @@ class Weights:
         return self.number("context_length")
 
 
-def open_weights(path: str, role: str, cache: Cache) -> Weights:
+def open_weights(path: str, role: str, cache: Cache, named: Sequence[str] = ()) -> Weights:
+    """Each of the `named` files stands in for the shard of the same name, or else is one more."""
     first = _shard(path, role, cache)
-    shards = {path: first}
-    for number, other in enumerate(_other_shards(path, first["metadata"]), start=1):
+    shards, roles = {path: first}, {}
+    others = _other_shards(path, first["metadata"])
+    placed = {os.path.basename(each): each for each in named}
+    numbered = {os.path.basename(each) for each in others}
+    extras = {each: _shard(each, EXTRA_SHARD, cache) for each in named if os.path.basename(each) not in numbered}
+    has_own_table = any(list(extra["tensors"]) == [_LAYER_TABLE] for extra in extras.values())
+    for number, beside in enumerate(others, start=1):
+        other = placed.get(os.path.basename(beside), beside)
+        if has_own_table and not os.path.exists(other):
+            continue
         shards[other] = _shard(other, f"{role}'s shard", cache)
         if shards[other]["metadata"].get("split.no") != number:
             raise bad_model(other, f"is not shard {number + 1} of {path}")
+    for name, extra in extras.items():
+        if name != path:
+            shards[name], roles[name] = extra, EXTRA_SHARD
     return Weights(
-        files=tuple(WeightFile(role=role, path=name, **shard["file"]) for name, shard in shards.items()),
+        files=tuple(
+            WeightFile(role=roles.get(name, role), path=name, **shard["file"]) for name, shard in shards.items()
+        ),
         metadata=first["metadata"],
         tensors={name: size for shard in shards.values() for name, size in shard["tensors"].items()},
     )

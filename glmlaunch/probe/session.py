@@ -34,6 +34,7 @@ from glmlaunch.host import processes
 from glmlaunch.host.files import Signature, signature
 from glmlaunch.host.hashes import sampled_hash
 from glmlaunch.launch.launcher import Launcher, Prepared
+from glmlaunch.launch.workers import lost_worker
 from glmlaunch.probe.monitor import MemoryMonitor
 from glmlaunch.text import duration
 
@@ -206,6 +207,8 @@ class Session:
         log = self.server.log
         if server_log.PORT_TAKEN in log:
             return NotNow("Another process took the probe's port first.", "Try again.", kind=ErrorKind.PORT)
+        if server_log.WORKER_LOST in log:
+            return ServerFailed(lost_worker(self.prepared.setup.gpus))
         if self.load_s is None and (bad_argument := server_log.bad_argument(log)):
             return server_log.rejected(bad_argument)
         if self.load_s is None and status > 0 and (refusal := self._wrapper_refusal()):

@@ -30,7 +30,6 @@ _SPELLINGS: dict[str, str] = {
     Setting.DEVICE: "--device",
     Setting.DRAFT_DEVICE: "--device-draft",
     Setting.WORKERS: "--rpc",
-    Setting.EXTRA_SHARD: "--shard",
     Setting.GRAMMAR: "--grammar",
     Setting.GRAMMAR_FILE: "--grammar-file",
     Setting.TOOLS_WITHOUT_KEY: "--allow-unauthenticated-tools",
@@ -161,6 +160,7 @@ _WEIGHT = {
     "--control-vector": "control vector",
     "--control-vector-scaled": "control vector",
     "--shard": "extra shard",
+    "--ple": "extra shard",
 }
 _ORDERED = {
     **dict.fromkeys(("--rope-scale", "--rope-freq-scale"), "the RoPE scale"),

@@ -35,6 +35,7 @@ _BAD_ARGUMENT = re.compile(
     r"|failed to parse (?:(?:web)?ui config|MCP config JSON)",
     re.MULTILINE | re.IGNORECASE,
 )
+WORKER_LOST = "Remote RPC server crashed"
 PORT_TAKEN = "couldn't bind "
 SLOW_ATTENTION = "no FlashAttention vector kernel compiled"
 
