@@ -12,6 +12,7 @@ from glmlaunch.text import duration, mib
 if TYPE_CHECKING:
     from glmlaunch.service.managed import Service
     from glmlaunch.service.status import Running, Status
+    from glmlaunch.service.worker_status import WorkerStatus
 
 _MOST_CHANGES = 6
 _LABEL_WIDTH = 11
@@ -57,6 +58,8 @@ def _rows(home: Home, found: "Status") -> Iterator[tuple[str, str]]:
         yield "server", f"PID {service.state.pid} is still at the gate"
     else:
         yield "server", "not running"
+    for worker in found.workers:
+        yield "worker", _worker(worker)
     yield "restart", _restart(found)
     if stop := found.stop:
         when = "" if stop.ago_s is None else f"{duration(stop.ago_s)} ago: "
@@ -82,13 +85,26 @@ def _running_rows(running: "Running", *, by_hand: bool) -> Iterator[tuple[str, s
     yield "server", how + (", outside systemd" if by_hand else "")
     yield "rung", f"{running.target or 'none that its command line tells'}{_on(running.build)}"
     memory = running.record.memory if running.record else None
-    if running.vram_mib or (memory and memory.devices):
-        yield "VRAM", _against_peak(running.vram_mib, memory.vram_mib if memory else None)
+    peak_vram = running.record.local_vram_mib if running.record else None
+    if running.vram_mib or peak_vram:
+        yield "VRAM", _against_peak(running.vram_mib, peak_vram)
     yield "RAM", _against_peak(running.ram_mib, memory.ram_mib if memory else None)
     lines = [f"{change.how}: {change.path}" for change in running.changes[:_MOST_CHANGES]]
     if more := len(running.changes[_MOST_CHANGES:]):
         lines.append(f"and {more} more")
     yield "files", "\n".join(["changed since it started", *lines]) if lines else "unchanged since it started"
+
+
+def _worker(worker: "WorkerStatus") -> str:
+    states = {"in-use": "in use by this server", "lost": "lost: the server's next request ends it"}
+    parts = [f"{worker.address} {states.get(worker.state, worker.state)}"]
+    if worker.detail and worker.state != "in-use":
+        parts.append(worker.detail)
+    if worker.total_mib and worker.free_mib is not None:
+        parts.append(f"{mib(worker.free_mib)} of {mib(worker.total_mib)} free")
+    if worker.total_mib and worker.peak_mib is not None:
+        parts.append(f"measured {mib(worker.peak_mib)}" + ("" if worker.free_mib else f" of {mib(worker.total_mib)}"))
+    return "; ".join(parts)
 
 
 def _on(build: str | None) -> str:

@@ -221,6 +221,13 @@ class _Run(Model):
         return Overlay.from_stored(self.overlay or ())
 
     @property
+    def local_vram_mib(self) -> int | None:
+        """The peaks on this machine's GPUs, without the workers'; None where there is no figure."""
+        remote = {gpu.device for gpu in self.setup.gpus if gpu.worker}
+        local = tuple(device for device in self.memory.devices if device.name not in remote)
+        return Memory(devices=local).vram_mib if local else None
+
+    @property
     def label(self) -> str:
         """The rung, with its tag if it is a variant."""
         return self.rung + self.variant.suffix

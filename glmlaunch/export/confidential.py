@@ -1,4 +1,4 @@
-"""What must not leave the machine: secrets, and paths that name a user."""
+"""What must not leave the machine: secrets, paths that name a user, and the addresses of workers."""
 
 import os
 import re
@@ -10,6 +10,8 @@ from glmlaunch.engine.llamacpp.flags import BY_NAME
 from glmlaunch.home import Home
 
 _ANY_USER = r"(?:/var|/usr|/export)?/(?:home|Users)/[^/\s:,'\"]+|/root"
+# As messages and the server name one. A record can have an address that the profile no longer has.
+_ANY_WORKER = r"(?:(?<=worker )|(?<=\d\[)|(?<=\d \())[\w.-]+:\d+"
 
 
 def secret_values(
@@ -39,8 +41,10 @@ class Redactor:
         self._folders = {real: short for path, short in folders.items() for real in _spellings(path)}
         known = map(re.escape, sorted(self._folders, key=len, reverse=True))
         self._folder = re.compile(rf"(?<![\w.~-])(?:{'|'.join([*known, _ANY_USER])})(?![\w-]|\.\w)")
+        self._worker = re.compile("|".join([_ANY_WORKER, *map(re.escape, profile.workers)]))
 
     def __call__(self, text: str) -> str:
+        text = self._worker.sub(secrets.MASK, text)
         text = secrets.without_digests(secrets.scrubbed(secrets.without(self._secrets, text)))
         text = self._folder.sub(lambda found: self._folders.get(found[0], "~"), text)
         return "".join(char if char.isprintable() or char == "\n" else " " if char.isspace() else "?" for char in text)

@@ -65,18 +65,25 @@ def lost_worker(gpus: Sequence[Gpu]) -> Failure:
     return Failure(cause="worker", message=f"the server lost the worker {' or '.join(gone)}; its log there says why")
 
 
+def cut_off_worker(gpus: Sequence[Gpu]) -> Failure | None:
+    """A server waits in silence for a worker that the network has lost."""
+    gone = [address for address in rpc.addresses(gpus) if not rpc.is_reachable(address)]
+    return Failure(cause="worker", message=f"the worker {' and '.join(gone)} was cut off") if gone else None
+
+
 def in_use(command: Command, workers: Sequence[Worker]) -> Sequence[Worker]:
     return workers if command.value(Setting.WORKERS) else ()
 
 
 def first_obstacle(workers: Sequence[Worker], leaving: Collection[int] = ()) -> Worker | None:
     """An unreachable worker, else one that is busy with any server but `leaving`, which is stopped first."""
-    released = _attached_to(leaving) if leaving else set()
+    released = attached_to(leaving) if leaving else set()
     blocked = [one for one in workers if not one.is_free and not (one.state is State.BUSY and one.address in released)]
     return min(blocked, key=lambda worker: worker.state is State.BUSY, default=None)
 
 
-def _attached_to(pids: Collection[int]) -> set[str]:
+def attached_to(pids: Collection[int]) -> set[str]:
+    """The workers that these servers were started with."""
     from glmlaunch.engine.process import Server
 
     servers = filter(None, map(Server.at, pids))

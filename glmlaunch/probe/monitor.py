@@ -39,7 +39,8 @@ class _DeviceWatch:
         used = sum(reading.processes.get(pid) or 0 for pid in own)
         self.peak = max(self.peak, used)
         self.in_ram = max(self.in_ram, sum(reading.in_ram.get(pid, 0) for pid in own))
-        self.evicted = max(self.evicted, sum(reading.evicted.get(pid, 0) for pid in own))
+        # The newest figure, since a buffer also counts as evicted until its first use.
+        self.evicted = sum(reading.evicted.get(pid, 0) for pid in own)
         # What is free on an integrated GPU also falls with the server's RAM.
         if self.idle and not self.gpu.integrated:
             self.rise = max(self.rise, self.idle.free_mib - reading.free_mib)

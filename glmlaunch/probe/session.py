@@ -34,7 +34,7 @@ from glmlaunch.host import processes
 from glmlaunch.host.files import Signature, signature
 from glmlaunch.host.hashes import sampled_hash
 from glmlaunch.launch.launcher import Launcher, Prepared
-from glmlaunch.launch.workers import lost_worker
+from glmlaunch.launch.workers import cut_off_worker, lost_worker
 from glmlaunch.probe.monitor import MemoryMonitor
 from glmlaunch.text import duration
 
@@ -200,8 +200,8 @@ class Session:
         return ServerFailed(failure or Failure(cause=cause, message=error.message))
 
     def _timed_out(self, what: str) -> ServerFailed:
-        message = f"{what} {duration(self.timeout_s)}"
-        return ServerFailed(Failure(cause="timeout", message=message, waited_s=self.timeout_s))
+        failure = Failure(cause="timeout", message=f"{what} {duration(self.timeout_s)}", waited_s=self.timeout_s)
+        return ServerFailed(cut_off_worker(self.prepared.setup.gpus) or failure)
 
     def _ended(self, status: int) -> Exception:
         log = self.server.log

@@ -19,6 +19,7 @@ from glmlaunch.launch.launcher import Launcher
 from glmlaunch.service.managed import Service
 from glmlaunch.service.running import Change, changed_files, running_target
 from glmlaunch.service.stops import Stop, last_stop
+from glmlaunch.service.worker_status import WorkerStatus, worker_statuses
 
 _HEALTH_TIMEOUT_S = 1
 _HEALTH = {503: "loading", 401: "answering"}
@@ -50,6 +51,7 @@ class Status:
     restart: Launch | GlmlaunchError
     pinned: str | None
     stop: Stop | None
+    workers: tuple[WorkerStatus, ...] = ()
 
     def to_json(self) -> dict[str, Any]:
         running, state = self.running, self.service.state if self.service else None
@@ -79,10 +81,11 @@ class Status:
             "args": target and target.overlay.words,
             "build": running and running.build,
             "vram_mib": running and running.vram_mib,
-            "peak_vram_mib": record.memory.vram_mib if record and record.memory.devices else None,
+            "peak_vram_mib": record and record.local_vram_mib,
             "ram_mib": running and running.ram_mib,
             "peak_ram_mib": record and record.memory.ram_mib,
             "changed_files": [asdict(change) for change in running.changes] if running else [],
+            "workers": [asdict(worker) for worker in self.workers],
             "restart": self._restart_json(),
             "last_stop": self.stop and asdict(self.stop),
         }
@@ -125,7 +128,9 @@ def status_of(home: Home, profile: str) -> Status:
     except GlmlaunchError as error:
         restart = error
     running = _running(home, launcher, server) if server else None
-    return Status(profile, service, running, restart, pinned, last_stop(service) if service else None)
+    record = running.record if running else restart.measurement if isinstance(restart, Launch) else None
+    workers = worker_statuses(launcher, server.pid if server else None, record) if launcher else []
+    return Status(profile, service, running, restart, pinned, last_stop(service) if service else None, tuple(workers))
 
 
 def _running(home: Home, launcher: Launcher | None, server: Server) -> Running:

@@ -124,3 +124,62 @@ def test_speculation_must_be_faster_beyond_noise(runs, winner):
         return Contender(Target(Rung.parse(f"4096/0/f16+{spec}")), record(1, speed=speed))
 
     assert str(fastest([launch("none", [10.0, 10.1]), launch("mtp", runs)]).rung.spec) == winner
+
+
+HERE, TWIN = changed(machine="here"), changed(machine="there")
+SMALLER = changed(system={"RAM": "16 GiB"})
+KILLED = Failure(cause="crash", message="the server was killed (SIGKILL)")
+MACHINES = {
+    "a failure here outweighs a roomier pass elsewhere": (
+        [record(1, setup=TWIN), record(2, "kv-cache", free=15000, setup=HERE)],
+        False,
+    ),
+    "and a newer one": ([record(1, "crash", setup=HERE), record(2, setup=TWIN)], False),
+    "a pass here outweighs a newer failure elsewhere": ([record(1, setup=HERE), record(2, "crash", setup=TWIN)], True),
+    "and a failed audit elsewhere": ([record(1, setup=HERE), record(2, "audit", kind="audit", setup=TWIN)], True),
+    "and the first release's OOM kill on a smaller machine": (
+        [record(1, setup=HERE), record(2, "crash", failure=KILLED, setup=SMALLER)],
+        True,
+    ),
+    "a pass elsewhere admits where nothing was probed here": ([record(1, setup=TWIN)], True),
+    "but not past a failed audit here": ([record(1, "audit", kind="audit", setup=HERE), record(2, setup=TWIN)], False),
+}
+
+
+@pytest.mark.parametrize(("records", "admitted"), MACHINES.values(), ids=MACHINES)
+def test_this_machines_records_decide(records, admitted):
+    now = changed(machine="here", system={"RAM": "64 GiB"})
+    assert decide(History(tuple(records)), now, TABLE).admitted == admitted
+
+
+def ended(failure, ram_free_mib=60000, **memory):
+    return record(2, failure.cause, failure=failure, memory=Memory(ram_free_mib=ram_free_mib, **memory))
+
+
+CRASH = Failure(cause="crash", message="SIGSEGV")
+EXCUSES = {
+    "killed with less RAM free": (ended(KILLED, 8000), True),
+    "killed with as much": (ended(KILLED), False),
+    "a crash under a cap": (ended(CRASH, 8000, ram_cap="ulimit -d"), True),
+    "a crash with less free and no cap": (ended(CRASH, 8000), False),
+    "a timeout shorter than the load": (ended(Failure(cause="timeout", message="", waited_s=5)), True),
+    "a timeout of many times the load": (ended(Failure(cause="timeout", message="", waited_s=1800)), False),
+    "a lost worker": (ended(Failure(cause="worker", message="")), True),
+}
+
+
+@pytest.mark.parametrize(("failed", "admitted"), EXCUSES.values(), ids=EXCUSES)
+def test_a_failure_for_want_of_what_a_pass_had_takes_no_rung_away(failed, admitted):
+    passed = record(1, load_s=30, memory=Memory(ram_free_mib=60000))
+    assert decide(History((passed, failed)), SETUP, TABLE).admitted == admitted
+
+
+def on_worker(address="a:1", protocol="10.0.2"):
+    gpu = Gpu(device="RPC0", total_mib=8000, worker=address, worker_device=0, protocol=protocol)
+    return changed(gpus=(gpu,), flags=(("--rpc", address), ("-ot", f"exps=RPC0[{address}]")))
+
+
+def test_a_workers_protocol_binds_and_its_address_does_not():
+    history = History((record(1, setup=on_worker()),))
+    assert decide(history, on_worker(address="b:2"), TABLE).admitted
+    assert not decide(history, on_worker(protocol="10.1.0"), TABLE).admitted

@@ -55,6 +55,8 @@ class Box:
             # Tests run side by side, so each has a lock of its own.
             "GLMLAUNCH_LOCK": os.urandom(8).hex(),
         }
+        # The words that run a command on the box's machine, where that is not this one.
+        self.enter = []
         self._started = []
 
     def profile(self, binary, model, *, name="p", top="", args="", tables=""):
@@ -71,7 +73,7 @@ class Box:
         """A glmlaunch process that ends with the test at the latest."""
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL} | options
         process = subprocess.Popen(
-            [sys.executable, "-m", "glmlaunch", *map(str, words)],
+            [*self.enter, sys.executable, "-m", "glmlaunch", *map(str, words)],
             env=self.env | (env or {}),
             cwd=options.pop("cwd", self.path),
             text=True,

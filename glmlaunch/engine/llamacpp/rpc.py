@@ -99,6 +99,17 @@ def ask(address: str, patience_s: float = PATIENCE_S) -> Worker:
     return Worker(address, State.UNREACHABLE, "what listens there does not speak llama.cpp's RPC")
 
 
+def is_reachable(address: str) -> bool:
+    """Whether it takes a connection, as one that is busy does too."""
+    host, _, port = address.rpartition(":")
+    try:
+        with socket.create_connection((host, int(port)), PATIENCE_S) as connection:
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
+    except OSError:
+        return False
+    return True
+
+
 def addresses(gpus: Sequence[Gpu]) -> list[str]:
     return list(dict.fromkeys(gpu.worker for gpu in gpus if gpu.worker))
 

@@ -46,7 +46,8 @@ def read(pci: str, total_mib: int, *, integrated: bool, pids: Collection[int] | 
     else:
         free = total_mib - sum(used.values()) if on_card is None else on_card
     in_ram = {pid: _mib(own.in_ram) for pid, own in held.items()}
-    return Reading(free, dict(used), in_ram, {pid: _mib(own.evicted) for pid, own in held.items()})
+    # Rounded down, since a healthy client can show a few KiB.
+    return Reading(free, dict(used), in_ram, {pid: own.evicted // _MIB for pid, own in held.items()})
 
 
 def _folders() -> dict[str, Path]:
