@@ -9,7 +9,7 @@ from itertools import chain
 
 from glmlaunch.audit import prompts
 from glmlaunch.audit.endpoint import Endpoint, Prompt, Request
-from glmlaunch.audit.options import Options
+from glmlaunch.audit.options import PLAIN_CHECKS, Options
 from glmlaunch.audit.prompts import COPY, Question
 from glmlaunch.errors import BadInput
 
@@ -40,9 +40,17 @@ class Agenda:
     """
 
     def __init__(
-        self, options: Options, window: int | None, slots: int | None, plain_window: int | None = None
+        self,
+        options: Options,
+        window: int | None,
+        slots: int | None,
+        plain_window: int | None = None,
+        *,
+        speculates: bool = True,
     ) -> None:
         self.options = options
+        self.speculates = speculates
+        self.checks = options.checks if speculates else options.checks & PLAIN_CHECKS
         self.own_window = window
         self.slots = slots
         self.window = min(filter(None, (window, plain_window)), default=_ASSUMED_WINDOW)

@@ -9,7 +9,7 @@ from typing import Any
 from glmlaunch.audit.prompts import OWN
 from glmlaunch.audit.shares import Share, shares_differ
 from glmlaunch.core.flags import FlagTable
-from glmlaunch.core.measurement import PROMPT_KINDS, Measurement, Memory, Sample
+from glmlaunch.core.measurement import PROMPT_KINDS, Fidelity, Measurement, Memory, Sample
 from glmlaunch.core.rung import Rung
 from glmlaunch.core.stats import median, speed_ratio
 from glmlaunch.engine.llamacpp.flags import BY_NAME
@@ -23,6 +23,7 @@ from glmlaunch.launch.ladder import row
 from glmlaunch.launch.launcher import Launcher
 from glmlaunch.launch.standing import assess
 from glmlaunch.launch.targets import candidates, resolve
+from glmlaunch.probe.slowdown import runs_by_request
 
 _SHORTEST_ID_PART = 6
 # A process's VRAM drifts by this much from one load to the next.
@@ -38,11 +39,12 @@ class Subject:
     measurement: Measurement
     audit: Measurement | None = None
     audit_id: str | None = None
+    fidelity: Fidelity | None = None
 
     @classmethod
     def of(cls, profile: str | None, record_id: str, measurement: Measurement) -> "Subject":
-        own = (measurement, record_id) if measurement.audit else (None, None)
-        return cls(profile, record_id, measurement, *own)
+        audit, audit_id = (measurement, record_id) if measurement.audit else (None, None)
+        return cls(profile, record_id, measurement, audit, audit_id, measurement.fidelity)
 
     @property
     def ran(self) -> bool:
@@ -76,6 +78,14 @@ class Subject:
         if self.measurement.reported and self.ran:
             return self.measurement.speed.decode_tps
         return median([sample.decode_tps for sample in self.short if sample.decode_tps])
+
+    @property
+    def prefill_tps(self) -> float | None:
+        return self.measurement.speed.prefill_tps if self.ran else None
+
+    @property
+    def prefills(self) -> dict[str, list[float]]:
+        return runs_by_request(self.measurement.samples if self.ran else (), "prefill")
 
     @property
     def acceptance(self) -> float | None:
@@ -158,14 +168,17 @@ def _from_rung(launcher: Launcher, typed: str) -> Subject:
     target = assess(launcher, resolve(launcher, typed)).target
     target = next(iter(candidates(launcher, target)), target)
     audits = [record for record in reversed(launcher.history(target).of(target.overlay).records) if record.verdict]
-    record = row(launcher, target).record or next(iter(audits), None)
+    shown = row(launcher, target)
+    record = shown.record or next(iter(audits), None)
     if record is None:
         raise Refused(
             f"{target.rung} has no measurement to compare.", f"Measure it: {launcher.command_line('probe', target)}"
         )
     subject = Subject.of(launcher.profile.name, record.id, launcher.records.read(target.rung, record.id))
+    subject = replace(subject, fidelity=shown.fidelity or subject.fidelity)
     table = flag_table(launcher.home, [subject])
-    for audit in audits:
+    # An audit with --against often has that one check, so it comes after all others.
+    for audit in sorted(audits, key=lambda audit: audit.advisory):
         if not differences(record.setup, audit.setup, table, reported=record.reported):
             return replace(subject, audit=launcher.records.read(target.rung, audit.id), audit_id=audit.id)
     return subject
@@ -202,6 +215,8 @@ def compare(a: Subject, b: Subject, table: FlagTable) -> dict[str, Any]:
         "vram_mib": _vram(memories),
         "ram_mib": {"a": memories[0].ram_mib, "b": memories[1].ram_mib},
         "decode_tps": depths,
+        "prefill_tps": _speed([a.prefill_tps, b.prefill_tps], a.prefills, b.prefills, 0),
+        "fidelity": {side: each.fidelity and each.fidelity.model_dump() for side, each in (("a", a), ("b", b))},
         "acceptance": _pair([a.acceptance, b.acceptance], alike and shares_differ(a.kept, b.kept)),
         "divergence": _divergence(a.divergence, b.divergence),
         "same_prompts": same_prompts,

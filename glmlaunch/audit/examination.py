@@ -8,6 +8,7 @@ from glmlaunch.audit.checks import divergence, speed
 from glmlaunch.audit.checks.concurrency import Concurrency
 from glmlaunch.audit.checks.depths import Depths
 from glmlaunch.audit.checks.ending import IgnoreEos
+from glmlaunch.audit.checks.fidelity import Forcing
 from glmlaunch.audit.checks.replay import Replay
 from glmlaunch.audit.checks.stop import Stop
 from glmlaunch.audit.checks.texts import Texts
@@ -18,7 +19,7 @@ from glmlaunch.audit.meter import Meter, Work
 from glmlaunch.audit.options import CHECKS
 from glmlaunch.audit.prompts import OWN
 from glmlaunch.audit.reply import made_no_draft
-from glmlaunch.audit.result import Check, Report, plain_does_too
+from glmlaunch.audit.result import NO_SPECULATION, NOT_ASKED, Check, Report, plain_does_too
 from glmlaunch.core.measurement import PROMPT_KINDS, Coverage, Sample
 from glmlaunch.engine.client import RequestFailed
 
@@ -48,14 +49,15 @@ class Examination:
     `after` is work that follows both servers' turns. `idle_is_free` where only n-grams are known to draft.
     """
 
-    def __init__(self, agenda: Agenda, meter: Meter, *, idle_is_free: bool = False) -> None:
-        self.agenda, self.meter, self.idle_is_free = agenda, meter, idle_is_free
+    def __init__(self, agenda: Agenda, meter: Meter, forcing: Forcing, *, idle_is_free: bool = False) -> None:
+        self.agenda, self.meter, self.forcing, self.idle_is_free = agenda, meter, forcing, idle_is_free
         self.texts, self.depths = Texts(agenda), Depths(agenda)
         self.replay, self.ignore_eos, self.stop = Replay(agenda), IgnoreEos(agenda), Stop(agenda)
         self.concurrency, self.tool_call = Concurrency(agenda), ToolCall(agenda)
-        # The depths come last: they take longest, and are the likeliest to bring a server down.
-        trials = (self.texts, self.replay, self.ignore_eos, self.stop, self.tool_call, self.concurrency, self.depths)
-        self.trials: list[Trial] = [trial for trial in trials if not agenda.options.checks.isdisjoint(trial.serves)]
+        trials: list[Trial] = [self.texts, self.replay, self.ignore_eos, self.stop, self.tool_call, self.concurrency]
+        # The deep prompts come last: they take longest, and are the likeliest to bring a server down.
+        trials += [self.depths, forcing]
+        self.trials = [trial for trial in trials if not agenda.checks.isdisjoint(trial.serves)]
         self.speculative, self.plain = Side(), Side()
         self.after = Work()
 
@@ -63,14 +65,23 @@ class Examination:
     def work(self) -> Work:
         return Work.total(trial.work for trial in self.trials)
 
+    @property
+    def plain_work(self) -> Work:
+        return Work.total(trial.work for trial in self.trials if trial is not self.forcing and self.agenda.speculates)
+
+    @property
+    def needs_plain(self) -> bool:
+        return self.agenda.speculates and (self.trials != [self.forcing] or bool(self.speculative.errors))
+
     def ask_speculative(self, server: Endpoint, *, has_reference: bool) -> None:
         """Raises RequestFailed if the server stops answering; the caller then tells `speculative.lose` why."""
-        later = Work.total([self.work if has_reference else Work(), self.after])
+        later = Work.total([self.plain_work if has_reference else Work(), self.after])
         self._ask(server, self.speculative, {trial: trial.speculative for trial in self.trials}, later)
 
     def ask_plain(self, server: Endpoint) -> None:
         """A trial that failed under speculation is put to plain decode afresh, to see if that fails too."""
-        steps: dict[Trial, Step] = {trial: trial.plain for trial in self.trials if trial in self.speculative.done}
+        done = [trial for trial in self.trials if trial in self.speculative.done and trial is not self.forcing]
+        steps: dict[Trial, Step] = {trial: trial.plain for trial in done}
         steps |= {trial: trial.fresh().speculative for trial in self.speculative.errors}
         self._ask(server, self.plain, steps, self.after)
 
@@ -106,16 +117,19 @@ class Examination:
             "tool_call": (self.tool_call, self.tool_call.judge),
             "acceptance": (texts, lambda: speed.acceptance(texts, history)),
             "payoff": (texts, lambda: speed.payoff(texts, self.depths, idle_is_free=self.idle_is_free)),
+            "fidelity": (self.forcing, self.forcing.judge),
         }
         checks = {name: self._obstacle(name, judges[name][0], no_reference) or judges[name][1]() for name in CHECKS}
         for trial, error in self.speculative.errors.items():
-            name = next(name for name in trial.serves if name in self.agenda.options.checks)
+            name = next(name for name in trial.serves if name in self.agenda.checks)
             checks[name] = self._failure(trial, error)
         return Report(subject, checks, self._doubts())
 
     def _obstacle(self, name: str, trial: Trial, no_reference: str) -> Check | None:
         if name not in self.agenda.options.checks:
-            return Check("skipped", "not asked for")
+            return Check("skipped", NOT_ASKED)
+        if name not in self.agenda.checks:
+            return Check("skipped", NO_SPECULATION)
         if trial not in self.speculative.done:
             error = self.speculative.errors.get(trial)
             return Check(

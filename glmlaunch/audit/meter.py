@@ -64,5 +64,12 @@ class Meter:
         pace.decode_left = max(pace.decode_left, self._later.decode)
         self._show()
 
+    def forced(self, seconds: float) -> None:
+        """A request for one token, which has no decode time of its own."""
+        self.pace.decode_left = max(self.pace.decode_left - 1, self._later.decode)
+        self.pace.spent_s += seconds
+        self.pace.decode_tps = self.pace.decode_tps or 1 / seconds
+        self._show()
+
     def _show(self, extra_s: float = 0) -> None:
         self.pace.show(f"{self._prefix}: {self.label}", extra_s + self._loads_left * (self.pace.load_s or 0))

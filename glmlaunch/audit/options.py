@@ -8,15 +8,21 @@ from glmlaunch.errors import BadInput, did_you_mean
 
 CHECKS = (
     "identity", "divergence", "replay", "ignore_eos", "stop", "long_prompt", "concurrency", "tool_call", "acceptance",
-    "payoff",
+    "payoff", "fidelity",
 )  # fmt: skip
+# All others judge speculation.
+PLAIN_CHECKS = frozenset({"long_prompt", "tool_call", "fidelity"})
 DEFAULT_FAIL_GAP = 2.0
 LEAST_POSITIONS = 1024
 
 
 @dataclass(frozen=True)
 class Options:
-    """How to audit. `questions` replace the built-in open-ended ones. `drafts` are the draft lengths to compare."""
+    """How to audit.
+
+    `questions` replace the built-in open-ended ones. `drafts` are the draft lengths to compare. `depth` is the
+    tokens in the window where fidelity is measured.
+    """
 
     checks: frozenset[str] = frozenset(CHECKS)
     questions: tuple[Question, ...] = ()
@@ -24,6 +30,7 @@ class Options:
     fail_gap: float = DEFAULT_FAIL_GAP
     fail_rate: float | None = None
     drafts: tuple[int, ...] = ()
+    depth: int | None = None
     timeout_s: float = 1800
 
 

@@ -9,6 +9,7 @@ from urllib.parse import unquote, urlsplit
 
 from glmlaunch.audit.agenda import Agenda
 from glmlaunch.audit.checks.depths import drill
+from glmlaunch.audit.checks.fidelity import Forcing
 from glmlaunch.audit.endpoint import Endpoint, Native, Request
 from glmlaunch.audit.examination import Examination
 from glmlaunch.audit.meter import Meter
@@ -116,7 +117,8 @@ def _examine(subject: str, server: Endpoint, plain: Endpoint | None, options: Op
         plain, no_reference = None, "the reference drafts too, so it is not plain decode"
         doubts.append("The reference server speculates, and was left out. Start it without --spec-type.")
     agenda = Agenda(options, server.window, server.slots, plain.window if plain else None)
-    exam = Examination(agenda, meter := Meter(Pace(progress, 0, 0)))
+    forcing = Forcing(agenda, "it needs a rung, and not a server that is already up")
+    exam = Examination(agenda, meter := Meter(Pace(progress, 0, 0)), forcing)
     try:
         meter.stage("speculative", 0)
         exam.ask_speculative(server, has_reference=plain is not None)

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from glmlaunch.core.measurement import Verdict
 
 Status = Literal["pass", "warn", "fail", "skipped"]
+NOT_ASKED, NO_SPECULATION = "not asked for", "the rung has no speculation"
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,14 @@ def audit(
     context: typer.Context,
     profile: ProfileArgument = None,
     rung: RungArgument = None,
+    against: Annotated[
+        str | None,
+        typer.Option(metavar="[PROFILE:]RUNG", help="Measure fidelity against this rung. Never takes a rung away."),
+    ] = None,
+    depth: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=16, help="Measure fidelity after this many tokens. Default: up to 32k."),
+    ] = None,
     prompts: Annotated[Path | None, typer.Option(metavar="FILE", help="Your own prompts: text or JSON Lines.")] = None,
     fail_rate: Annotated[
         str | None, typer.Option(metavar="R", help="Fail if more than this share diverges, as 0.01 or 1%.")
@@ -63,10 +71,10 @@ def audit(
     home: HomeOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Judge speculation: is it right, and does it pay?
+    """Judge a rung's answers: does its KV type, quant or build hurt, and is its speculation right and worth it?
 
-    Loads the rung with speculation, then without, and records the verdict. After a failed audit, `serve` refuses
-    the rung. Flags after `--` go to the server; those for speculation reach only the first load.
+    Loads the rung, and in turn what it is compared with, and records the verdict. After a failed audit, `serve`
+    refuses the rung. Flags after `--` go to the audited rung.
     """
     if not math.isfinite(fail_gap):
         raise BadInput(f"--fail-gap {fail_gap} is not a gap.", "Give a number of nats, such as 0.5.")
@@ -77,11 +85,12 @@ def audit(
         fail_gap=fail_gap,
         fail_rate=None if fail_rate is None else parse_rate(fail_rate),
         drafts=() if draft is None else parse_drafts(draft),
+        depth=depth,
         timeout_s=timeout,
     )
     place, flags = Home(home), server_flags(context)
     if url is None:
-        from glmlaunch.audit.run import audit_rung, speculative_target
+        from glmlaunch.audit.run import against_side, audit_rung, audited_target
 
         for_url = {"--reference-url": reference_url, "--api-key-file": key_file, "--model": model}
         for_url |= {"--reference-model": reference_model}
@@ -90,15 +99,17 @@ def audit(
             raise BadInput("An address is not a profile or a rung.", "Put --url before it.", kind=ErrorKind.USAGE)
         name, typed = profile_and_rung(place, profile, rung)
         launcher = Launcher(place, name, flags=flags)
-        target = speculative_target(launcher, typed)
+        target = audited_target(launcher, typed)
+        other = None if against is None else against_side(launcher, against)
         with showing_progress() as progress:
-            report = audit_rung(launcher, target, options, progress)
-        closing = _closing(launcher, target, report)
+            report = audit_rung(launcher, target, options, progress, other)
+        closing = _closing(launcher, target, report, advisory=other is not None)
     else:
         from glmlaunch.audit.remote import KEY_VARIABLE, REFERENCE_KEY_VARIABLE, Address, audit_url, read_key
 
         for_rung = {"A profile or rung": profile, "--draft": draft, "A flag after --": flags or None}
-        _refuse(for_rung, "needs a server that glmlaunch loads itself", "Leave out either that or --url.")
+        why = "needs a server that glmlaunch loads itself"
+        _refuse({**for_rung, "--against": against, "--depth": depth}, why, "Leave out either that or --url.")
         key = read_key(key_file, place.environ, KEY_VARIABLE)
         address, reference = Address.parse(url, "--url", key, model), None
         if reference_url is not None:
@@ -123,9 +134,11 @@ def _refuse(given: Mapping[str, object], why: str, hint: str) -> None:
             raise BadInput(f"{name} {why}.", hint, kind=ErrorKind.USAGE)
 
 
-def _closing(launcher: Launcher, target: Target, report: Report) -> list[str]:
+def _closing(launcher: Launcher, target: Target, report: Report, *, advisory: bool) -> list[str]:
     """Where the record is, and what `serve` will now do."""
     lines = [f"Recorded: {launcher.records.path(target.rung, str(report.measurement))}"]
+    if advisory:
+        return [*lines, "An audit with --against does not change what `serve` admits."]
     error = assess(launcher, target).refusal
     if error is None:
         return [*lines, f"Start it: {launcher.command_line('serve', target)}"]

@@ -8,11 +8,13 @@ from rich.console import RenderableType
 from rich.padding import Padding
 from rich.text import Text
 
-from glmlaunch.audit.result import Report
+from glmlaunch.audit.result import NO_SPECULATION, NOT_ASKED, Report
 from glmlaunch.cli import render
 from glmlaunch.cli.output import printable
+from glmlaunch.core.measurement import kld_text
 
 _BAR_WIDTH = 30
+_FIDELITY_HEADERS = ("KL\nmean", "KL\n99%", "same top\ntoken", "positions")
 _GAIN_HEADERS = (
     "tok/s",
     "plain\ntok/s",
@@ -28,10 +30,12 @@ Figures = Mapping[str, Any]
 
 
 def show_report(report: Report, closing: Sequence[str]) -> None:
-    rows = [(name, render.status(check.status), check.detail) for name, check in report.checks.items()]
+    shown = {name: check for name, check in report.checks.items() if check.detail not in (NO_SPECULATION, NOT_ASKED)}
+    rows = [(name, render.status(check.status), check.detail) for name, check in shown.items()]
     payoff = report.checks["payoff"].figures
     render.show(
         render.table(("", "", ""), rows),
+        *_fidelity(report.checks["fidelity"].figures),
         *_divergence(report.checks["divergence"].figures),
         *_payoff(payoff),
         *_draft_lengths(payoff),
@@ -40,6 +44,24 @@ def show_report(report: Report, closing: Sequence[str]) -> None:
         *report.standing,
         *closing,
     )
+
+
+def _fidelity(figures: Figures) -> Iterator[RenderableType]:
+    if figures.get("kld_mean") is None:
+        return
+    rows = [
+        (
+            name,
+            kld_text(row["kld_mean"]),
+            kld_text(row["kld_p99"]),
+            f"{row['top1_agreement']:.1%}",
+            str(row["positions"]),
+        )
+        for name, row in (("this rung", figures), ("noise floor", figures["noise"]))
+        if row and row["kld_mean"] is not None
+    ]
+    yield from ("", Text(printable(f"Against {figures['against']}; KL divergence is in nats"), "bold"))
+    yield render.table((" ", *_FIDELITY_HEADERS), rows, numeric=_FIDELITY_HEADERS)
 
 
 def _divergence(figures: Figures) -> Iterator[RenderableType]:

@@ -11,6 +11,7 @@ from rich.text import Text
 from glmlaunch.audit import comparison
 from glmlaunch.cli import output, render
 from glmlaunch.cli.options import HomeOption, JsonOption, complete_words
+from glmlaunch.core.measurement import kld_text
 from glmlaunch.errors import BadInput, ErrorKind
 from glmlaunch.home import Home
 
@@ -34,7 +35,7 @@ def compare(
 ) -> None:
     """Set two rungs or two measurements side by side.
 
-    Shows what differs in their setups, then VRAM, speed by depth, acceptance and divergence. Nothing is loaded.
+    Shows what differs in their setups, then VRAM, speed by depth, fidelity, acceptance and divergence. Nothing is loaded.
     """
     place = Home(home)
     a, b = (comparison.find_subject(place, profile, typed) for profile, typed in _sides(words))
@@ -47,6 +48,9 @@ def compare(
     render.show("", render.table((" ", "A", "B", "B against A"), _rows(result), numeric=("A", "B")))
     if any(row["ratio"] and not row["depth"] for row in result["decode_tps"]):
         render.show("A and B are medians. The ratio sets each prompt against itself, with its 95% interval.")
+    for side, figures in result["fidelity"].items():
+        if figures and figures["kld_mean"] is not None:
+            render.show(f"{side.upper()}'s KL divergence is from {figures['against']}, at {figures['depth']:,} tokens.")
     if not result["comparable"]:
         render.show("The two were asked different prompts, which moves speculation's figures.")
 
@@ -111,20 +115,29 @@ def _rows(result: Figures) -> Iterator[tuple[str, str, str, str]]:
     yield "RAM, MiB", render.number(result["ram_mib"]["a"]), render.number(result["ram_mib"]["b"]), ""
     for row in result["decode_tps"]:
         where = f"at {row['depth']:,}" if row["depth"] else "short prompts"
-        ratio = f"{row['ratio'] or 0:.2f}x" + (
-            " ({:.2f} to {:.2f})".format(*row["interval"]) if row["interval"] else ""
-        )
-        yield (
-            f"tok/s, {where}",
-            render.speed(row["a"]),
-            render.speed(row["b"]),
-            _judged(row, ratio, "" if row["depth"] else why),
-        )
+        yield _speed_row(f"tok/s, {where}", row, "" if row["depth"] else why)
+    yield _speed_row("tok/s, prefill", result["prefill_tps"])
+    figures = [result["fidelity"][side] or {} for side in "ab"]
+    if any(each.get("kld_mean") is not None for each in figures):
+        nats = [render.UNKNOWN if each.get("kld_mean") is None else kld_text(each["kld_mean"]) for each in figures]
+        same = [f"{each['top1_agreement']:.1%}" if each.get("against") else render.UNKNOWN for each in figures]
+        yield "KL divergence", nats[0], nats[1], ""
+        yield "same top token", same[0], same[1], ""
     yield "acceptance", render.percent(kept["a"]), render.percent(kept["b"]), _judged(kept, _points(kept, 0), why)
     rates = [_no_divergence(result[side]) if divergence[side] is None else f"{divergence[side]:.2%}" for side in "ab"]
     yield "divergence", rates[0], rates[1], _judged(divergence, _points(divergence, 2))
     if any(gaps := [divergence["worst_gap"][side] for side in "ab"]):
         yield "worst gap", render.number(gaps[0], 2), render.number(gaps[1], 2), ""
+
+
+def _speed_row(title: str, row: Figures, why: str = "") -> tuple[str, str, str, str]:
+    interval = " ({:.2f} to {:.2f})".format(*row["interval"]) if row["interval"] else ""
+    return (
+        title,
+        render.speed(row["a"]),
+        render.speed(row["b"]),
+        _judged(row, f"{row['ratio'] or 0:.2f}x{interval}", why),
+    )
 
 
 def _no_divergence(side: Figures) -> str:

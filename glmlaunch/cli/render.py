@@ -9,6 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from glmlaunch.cli.output import printable, say
+from glmlaunch.core.measurement import kld_text
 from glmlaunch.engine.overlays import short
 from glmlaunch.launch.ladder import Row
 
@@ -84,12 +85,13 @@ _LADDER = (
     "decode\ntok/s",
     "prefill\ntok/s",
     "drafts\nkept",
+    "KL",
     "audit",
 )
 
 
 def ladder_table(rows: Sequence[Row]) -> Table:
-    return table(_LADDER, map(_ladder_cells, rows), numeric=_LADDER[4:9])
+    return table(_LADDER, map(_ladder_cells, rows), numeric=_LADDER[4:10])
 
 
 def _ladder_cells(row: Row) -> list[str | Text]:
@@ -108,8 +110,25 @@ def _ladder_cells(row: Row) -> list[str | Text]:
         speed(row.speed.decode_tps) + _spread(row),
         speed(row.speed.prefill_tps),
         percent(row.speed.acceptance),
+        _fidelity(row),
         status(row.audit.verdict) if row.audit and row.audit.verdict else "",
     ]
+
+
+def _fidelity(row: Row) -> Text:
+    if row.record and not row.record.setup.check_output and not row.fidelity:
+        return Text("off", "yellow")
+    if row.fidelity is None or row.fidelity.kld_mean is None:
+        return Text("ref" if row.fidelity and not (row.fidelity.against or row.fidelity.failed) else "")
+    return Text(kld_text(row.fidelity.kld_mean), "red" if row.fidelity.failed else "")
+
+
+def _fidelity_notes(rows: Sequence[Row]) -> list[str]:
+    against = dict.fromkeys(row.fidelity.against for row in rows if row.fidelity and row.fidelity.against)
+    notes = [f"KL: divergence of its predictions from those of {', '.join(map(str, against))}"] if against else []
+    if any(_fidelity(row).plain == "off" for row in rows):
+        notes.append("KL off: measured with check_output = false, so its answers were not looked at")
+    return notes
 
 
 def _spread(row: Row) -> str:
@@ -126,6 +145,7 @@ def ladder_notes(rows: Sequence[Row]) -> list[str]:
     notes += [f"{tag}  {words}" for tag, words in settings.items()]
     if any(device.source in ("log", "rise") for row in rows if row.memory for device in row.memory.devices):
         notes.append("~ not the server's own peak, which no driver gave; `show` says what stands in for it")
+    notes += _fidelity_notes(rows)
     reasons: dict[str, list[Row]] = {}
     for row in rows:
         if row.reason and row.status != "unmeasured":

@@ -189,6 +189,33 @@ class Fidelity(Model):
     top1_agreement: float | None = None
     failed: bool = False
 
+    def describe(self) -> str:
+        parts = [] if self.kld_mean is None else [f"KL divergence {kld_text(self.kld_mean)}"]
+        return ", ".join([*parts, f"the same top token at {self.top1_agreement or 0:.1%} of the positions"])
+
+
+def kld_text(nats: float) -> str:
+    return f"{nats:.4f}" if nats < 1 else f"{nats:.2f}"
+
+
+class SoakPoint(Model):
+    """An idle server after one round of a soak. `ram_mib` is what it holds beside its prompt cache and checkpoints."""
+
+    elapsed_s: float
+    requests: int
+    vram_mib: int | None = None
+    ram_mib: int
+    decode_tps: float | None = None
+
+
+class Soak(Model):
+    """How a server fared under mixed traffic. `ram_full_mib` allows for a full prompt cache and all checkpoints."""
+
+    seconds: float
+    requests: int
+    ram_full_mib: int | None = None
+    points: tuple[SoakPoint, ...] = ()
+
 
 class Tuning(Model):
     """Why `tune` made a load: for which goal, and whether as the baseline, the placement that `--fit on` picks."""
@@ -207,6 +234,8 @@ class _Run(Model):
     cache_hit_rate: float | None = None
     fidelity: Fidelity | None = None
     outcome: Outcome
+    # Of an audit against a launch that the operator chose. The gate passes over it.
+    advisory: bool = False
     reported: bool = False
     quick: bool = False
     note: str | None = None
@@ -255,6 +284,7 @@ class Measurement(_Run):
     command: Invocation | None = None
     reported_speed: Speed | None = None
     audit: Audit | None = None
+    soak: Soak | None = None
     samples: tuple[Sample, ...] = ()
 
     @property
@@ -265,7 +295,7 @@ class Measurement(_Run):
     def format(self) -> int:
         has_workers = any(gpu.worker for gpu in self.setup.gpus)
         has_new_source = any(device.source in ("drm", "rise") for device in self.memory.devices)
-        is_extended = self.overlay or has_workers or has_new_source or not self.setup.check_output
+        is_extended = self.overlay or self.advisory or has_workers or has_new_source or not self.setup.check_output
         return EXTENDED_FORMAT if is_extended else FORMAT
 
     def summary(self, record_id: str) -> Summary:

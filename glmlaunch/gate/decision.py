@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from glmlaunch.core.flags import FlagTable
-from glmlaunch.core.measurement import ALLOCATION_CAUSES, Damaged, Summary
+from glmlaunch.core.measurement import ALLOCATION_CAUSES, Damaged, Fidelity, Summary
 from glmlaunch.core.overlay import Overlay
 from glmlaunch.core.rung import Rung
 from glmlaunch.core.setup import Setup
@@ -53,6 +53,7 @@ class Decision:
     With no `record`, none matches this setup, and `differences` are those from the `nearest` pass.
     `need_mib` is the highest peak on each device that any pass with this setup has seen, and `passes` are those.
     Where this machine has probed the setup, the records of other machines have no say.
+    `fidelity` is the last audit's figure, which was taken at depth, or else the deciding probe's.
     """
 
     record: Summary | None = None
@@ -61,6 +62,7 @@ class Decision:
     nearest: Summary | None = None
     differences: tuple[Difference, ...] = ()
     passes: tuple[Summary, ...] = ()
+    fidelity: Fidelity | None = None
 
     @property
     def vetoed(self) -> bool:
@@ -95,7 +97,8 @@ def decide(history: History, setup: Setup, table: FlagTable, *, trust_reported: 
         record = _deciding_probe(probes)
         if record and (not record.passed or record.id in usable):
             passed = tuple(probe for probe in probes if probe.passed)
-            return Decision(record, _last_audit(own) if group is own else audit, highest_peaks(passed), passes=passed)
+            audit, fidelity = _last_audit(own) if group is own else audit, _last_fidelity(group) or record.fidelity
+            return Decision(record, audit, highest_peaks(passed), passes=passed, fidelity=fidelity)
     if not passes:
         return Decision(audit=audit)
     nearest = min(reversed(refuted or passes), key=lambda record: _distance(differing(record)))
@@ -107,7 +110,11 @@ def _differs_only_in_whole_hashes(found: Sequence[Difference]) -> bool:
 
 
 def _last_audit(records: Sequence[Summary]) -> Summary | None:
-    return next((record for record in reversed(records) if record.kind == "audit"), None)
+    return next((record for record in reversed(records) if record.kind == "audit" and not record.advisory), None)
+
+
+def _last_fidelity(records: Sequence[Summary]) -> Fidelity | None:
+    return next((record.fidelity for record in reversed(records) if record.kind == "audit" and record.fidelity), None)
 
 
 def highest_peaks(passes: Sequence[Summary]) -> tuple[int, ...]:

@@ -8,7 +8,6 @@ from pydantic import ValidationError
 
 from glmlaunch.core.flags import FlagTable, Role
 from glmlaunch.core.measurement import Fidelity
-from glmlaunch.core.overlay import Stored
 from glmlaunch.core.passage import Passage
 from glmlaunch.core.rung import Rung
 from glmlaunch.core.schema import Model, first_problem
@@ -28,8 +27,6 @@ class Reference(Model):
     format: Literal[1] = 1
     profile: str
     rung: str
-    name: str | None = None
-    overlay: Stored | None = None
     label: str
     version: str
     passage: Passage
@@ -38,6 +35,11 @@ class Reference(Model):
     @property
     def kv_bits(self) -> float:
         return Rung.parse(self.rung).kv_bits
+
+    def label_for(self, profile: str, version: str) -> str:
+        """With its profile and its build, where those are others."""
+        where = "" if profile == self.profile else f"{self.profile} "
+        return f"{where}{self.label}" + ("" if version == self.version else f" on build {self.version}")
 
 
 def model_key(setup: Setup, table: FlagTable) -> str:

@@ -31,6 +31,7 @@ class Row:
     audit: Summary | None = None
     reason: str | None = None
     beaten_by: Target | None = None
+    fidelity: Fidelity | None = None
 
     @property
     def rung(self) -> Rung:
@@ -44,11 +45,6 @@ class Row:
     @property
     def speed(self) -> Speed:
         return self.record.speed if self.record and self.record.passed else Speed()
-
-    @property
-    def fidelity(self) -> Fidelity | None:
-        """The audit's figure, which was taken at depth, or else the probe's."""
-        return next((each.fidelity for each in (self.audit, self.record) if each and each.fidelity), None)
 
     def to_json(self) -> dict[str, Any]:
         record, memory, speed = self.record, self.memory, self.speed
@@ -79,6 +75,7 @@ class Row:
             "failure": record.failure.model_dump() if record and record.failure else None,
             "audit": self.audit.verdict if self.audit else None,
             "fidelity": self.fidelity.model_dump() if self.fidelity else None,
+            "check_output": record.setup.check_output if record else None,
         }
 
 
@@ -141,11 +138,15 @@ def _row(standing: Standing) -> Row:
         return _without_a_pass(standing)
     if standing.admitted:
         status: Status = "reported" if standing.record.reported else "ok"
-        return Row(target, status, admitted=True, record=standing.record, audit=decision.audit)
+        return Row(
+            target, status, admitted=True, record=standing.record, audit=decision.audit, fidelity=decision.fidelity
+        )
     if decision.record:
         blame = decision.audit if standing.state is State.VETOED else decision.record
         reason = blame.failure.message if blame and blame.failure else None
-        return Row(target, "failed", record=decision.record, audit=decision.audit, reason=reason)
+        return Row(
+            target, "failed", record=decision.record, audit=decision.audit, reason=reason, fidelity=decision.fidelity
+        )
     history = standing.launcher.history(target).of(target.overlay)
     passes = history.passes(trust_reported=False) or history.passes(trust_reported=True)
     if not passes:

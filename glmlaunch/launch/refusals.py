@@ -65,11 +65,13 @@ def known_failure(launcher: Launcher, target: Target, record: Summary) -> Refuse
 
 
 def vetoed(launcher: Launcher, target: Target, audit: Summary) -> Refused:
+    again = f"A passing audit lifts this: {launcher.command_line('audit', target)}"
+    if not target.rung.speculation.types or (audit.fidelity and audit.fidelity.failed):
+        return Refused(describe_failure(audit), again, kind=ErrorKind.AUDIT_FAILED)
     plain = targets_for(launcher.profile, target.rung.with_spec(PLAIN))[0]
     measured = launcher.history(plain).passes(launcher.profile.trust_reported)
     offer = f"{'Serve' if measured else 'Measure'} the plain rung: "
     offer += launcher.command_line("serve" if measured else "probe", plain)
-    again = f"A passing audit lifts this: {launcher.command_line('audit', target)}"
     return Refused(describe_failure(audit), f"{offer}\n{again}", kind=ErrorKind.AUDIT_FAILED)
 
 

@@ -39,6 +39,11 @@ class Standing:
         return self.state is State.ADMITTED
 
     @property
+    def failed_fidelity(self) -> bool:
+        """An audit with --against can say so of a target that stays admitted."""
+        return bool(self.decision.fidelity and self.decision.fidelity.failed)
+
+    @property
     def prepared(self) -> Prepared:
         return self.launcher.prepare(self.target)
 

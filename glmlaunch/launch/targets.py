@@ -108,7 +108,7 @@ def _with_rung(launcher: Launcher, target: Target, rung: Rung) -> Target:
     return target_for(launcher.profile, rung, target.name).with_overlay(target.overlay).because(target.why)
 
 
-def measurable(launcher: Launcher, typed: str, progress: Progress = SILENT) -> list[Target]:
+def measurable(launcher: Launcher, typed: str | Target, progress: Progress = SILENT) -> list[Target]:
     """What there is to measure of what was typed. An open rung is +none and, where model and build support it, +mtp."""
     target = resolve(launcher, typed)
     if target.rung.spec is not None:

@@ -98,5 +98,7 @@ def probe_all(launcher: Launcher, jobs: Sequence[Job], progress: Progress = SILE
 def _with_record(standing: Row, record: Summary) -> Row:
     """The new record is shown even where an older one decides."""
     if record.failure:
-        return replace(standing, status="failed", record=record, reason=record.failure.message)
+        return replace(
+            standing, status="failed", record=record, reason=record.failure.message, fidelity=record.fidelity
+        )
     return replace(standing, record=record)

@@ -3,9 +3,9 @@
 import random
 from collections.abc import Callable, Sequence
 from math import exp
-from typing import Any
 
 from glmlaunch.core.passage import Passage, Top
+from glmlaunch.engine.answers import require_logits
 from glmlaunch.engine.client import Client, Completion
 
 TOP_TOKENS = 20
@@ -16,9 +16,13 @@ RUN = 6
 Ask = Callable[[Sequence[int], int, bool], Completion]
 
 
-def asking(client: Client, **options: Any) -> Ask:
+def asking(client: Client) -> Ask:
+    """Its answers have tokens, and no NaN or flat logits."""
+
     def ask(prompt: Sequence[int], tokens: int, cached: bool) -> Completion:
-        return client.complete(prompt, tokens, n_probs=TOP_TOKENS, id_slot=0, cache_prompt=cached, **options)
+        answer = client.complete(prompt, tokens, n_probs=TOP_TOKENS, id_slot=0, cache_prompt=cached)
+        require_logits(answer)
+        return answer
 
     return ask
 

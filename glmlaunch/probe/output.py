@@ -19,18 +19,11 @@ _OTHER_PROMPTS = ("def fibonacci(n):", "The capital of Norway is")
 _LOOP_TOKENS = 4
 
 
-def describe(found: Fidelity) -> str:
-    parts = [] if found.kld_mean is None else [f"KL divergence {found.kld_mean:.2g}"]
-    return ", ".join([*parts, f"the same top token at {found.top1_agreement or 0:.0%} of the positions"])
-
-
 def reference_of(launcher: Launcher, prepared: Prepared, passage: Passage, noise: Fidelity | None = None) -> Reference:
     target = prepared.target
     return Reference(
         profile=launcher.profile.name,
         rung=str(target.rung),
-        name=target.name,
-        overlay=target.overlay.stored or None,
         label=target.label,
         version=prepared.setup.version,
         passage=passage,
@@ -92,7 +85,7 @@ class OutputCheck:
         fault = "after the long prompts, a short one no longer gets the answer that it got before"
         if (found := fidelity(self._first, again, self.prepared.target.label)).failed:
             self.fidelity = found
-            raise BadOutput(f"{fault} ({describe(found)}); it wrote {self._last_answer.excerpt}")
+            raise BadOutput(f"{fault} ({found.describe()}); it wrote {self._last_answer.excerpt}")
         if self.fidelity and self.reference:
             self._judge(self.reference.passage, again, self.reference.label, fault)
         if not any(again.tops):
@@ -124,7 +117,6 @@ class OutputCheck:
 
         def ask(prompt: Sequence[int], tokens: int, cached: bool) -> Completion:
             self._last_answer = plain(prompt, tokens, cached)
-            require_logits(self._last_answer)
             return self._last_answer
 
         return ask
@@ -136,7 +128,7 @@ class OutputCheck:
             self.fidelity = found
         if found.failed:
             limit = f"rounding stays below {GROSS_KLD}"
-            raise BadOutput(f"{fault} ({describe(found)}; {limit}); it wrote {self._last_answer.excerpt}")
+            raise BadOutput(f"{fault} ({found.describe()}; {limit}); it wrote {self._last_answer.excerpt}")
 
     def _departure(self, reference: Reference) -> str:
         build = f" on build {reference.version}" if reference.version != self.prepared.setup.version else ""

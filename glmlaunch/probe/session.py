@@ -20,6 +20,7 @@ from glmlaunch.core.measurement import (
     Memory,
     Outcome,
     Sample,
+    Soak,
     Task,
     Tuning,
 )
@@ -65,6 +66,8 @@ class Findings:
     fidelity: Fidelity | None = None
     task: Task = Task.TEXT
     abandoned: bool = False
+    advisory: bool = False
+    soak: Soak | None = None
 
     @property
     def outcome(self) -> Outcome:
@@ -135,6 +138,8 @@ class Session:
             warnings=tuple(findings.warnings),
             audit=findings.audit,
             fidelity=findings.fidelity,
+            advisory=findings.advisory,
+            soak=findings.soak,
         )
 
     def require_measured_weights(self) -> None:

@@ -69,10 +69,10 @@ class Depths(Trial):
         return Work(max(self.depths, default=0), len(self.depths) * _RUNS * _RUN_TOKENS)
 
     def speculative(self, server: Endpoint) -> None:
-        if self.depths:
+        if self.depths and self.agenda.speculates:
             prompt = server.lengthened(None, _SHALLOW, Question.of("", PROSE))
             self.shallow.drill = server.ask(drill(server, prompt))
-            self.levels = self._descend(server, self.depths, drills=True)
+        self.levels = self._descend(server, self.depths, drills=self.agenda.speculates)
 
     def plain(self, server: Endpoint) -> None:
         if "payoff" not in self.agenda.options.checks and not any(level.error for level in self.levels):
@@ -128,6 +128,9 @@ class Depths(Trial):
             if level.depth not in self.references or self._plain_took(level):
                 return Check("fail", _refusal(level), figures)
         reached = [level for level in self.levels if not level.broke]
+        depths = ", ".join(f"{level.depth:,}" for level in reached)
+        if not self.agenda.speculates:
+            return Check("pass", f"it answers and takes a large max_tokens at {depths} tokens", figures)
         silent = [level for level in reached if level.drafted == 0]
         # Without token ids the drill can't be forced, and n-gram speculation may rightly have found nothing.
         forced = self.shallow.drafted and self.shallow.drill and self.shallow.drill.tokens is not None
@@ -137,7 +140,6 @@ class Depths(Trial):
             return plain_does_too(_refusal(errors[0]), figures)
         if not reached:
             return Check("skipped", f"{_refusal(self.levels[0])}; give the window with --window", figures)
-        depths = ", ".join(f"{level.depth:,}" for level in reached)
         if any(level.drafted is None for level in reached):
             return Check(
                 "skipped", f"it answers at {depths} tokens, but does not count its drafts", figures, tried=True

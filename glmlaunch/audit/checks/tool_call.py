@@ -116,13 +116,15 @@ class ToolCall(Trial):
         attempt = self.attempts[choice]
         figures = {"tool_choice": choice, "calls": list(attempt.calls.values())}
         if not attempt.problem:
-            if attempt.drafted == 0:
+            if attempt.drafted == 0 and self.agenda.speculates:
                 return no_draft(figures)
             same = good and attempt.calls == self.references[choice].calls
             return Check("pass", f"a well-formed call{', the same as plain decode makes' if same else ''}", figures)
         if good:
             return Check("fail", f"{attempt.problem}, where plain decode makes a well-formed call", figures)
         status: Status = "warn" if attempt.calls and attempt.finish != "length" else "skipped"
+        if not self.agenda.speculates:
+            return Check(status, attempt.problem, figures, tried=True)
         return Check(status, f"{attempt.problem}; without a reference it is open what plain decode does", figures)
 
     def _first_problem(self) -> str | None:
