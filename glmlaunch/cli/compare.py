@@ -35,7 +35,7 @@ def compare(
 ) -> None:
     """Set two rungs or two measurements side by side.
 
-    Shows what differs in their setups, then VRAM, speed by depth, fidelity, acceptance and divergence. Nothing is loaded.
+    Shows what differs in their setups, then memory, speed, fidelity, acceptance and divergence. Nothing is loaded.
     """
     place = Home(home)
     a, b = (comparison.find_subject(place, profile, typed) for profile, typed in _sides(words))

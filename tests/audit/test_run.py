@@ -35,7 +35,7 @@ def test_an_audit_is_two_loads_and_one_record(box, any_server, tiny_qwen, logged
     report = box.run("audit", "1792/0/f16", "--json").json
     found = {name: check["status"] for name, check in report["checks"].items()}
     assert found.pop("payoff") in ("pass", "warn")
-    assert [name for name in found if found[name] != "pass"] == ["ignore_eos", "tool_call"]
+    assert [name for name in found if found[name] != "pass"] == ["ignore_eos", "tool_call", "fidelity"]
     assert ["--spec-" in line for line in loads(box)] == [True, False]
     (record,) = box.records()
     stored = tomllib.loads(record.read_text())
@@ -107,7 +107,7 @@ def test_a_crash_that_only_speculation_has_fails(box, old_server, tiny_qwen):
     box.profile(old_server, tiny_qwen, top=f'wrapper = ["{sys.executable}", "{script}"]')
     report = box.run("audit", RUNG, "--json", code=4).json
     assert "SIGABRT" in report["checks"]["identity"]["detail"]
-    assert [check["status"] for check in report["checks"].values()] == ["fail"] + ["skipped"] * 9
+    assert [check["status"] for check in report["checks"].values()] == ["fail"] + ["skipped"] * 10
     assert tomllib.loads(box.records()[0].read_text())["failure"]["cause"] == "audit"
 
 
@@ -160,7 +160,10 @@ def test_ctrl_c_leaves_no_server_and_no_record(box, old_server, tiny_qwen):
 @pytest.mark.parametrize(
     ("words", "code", "says"),
     [
-        ([PLAIN], 2, "has no speculation to audit"),
+        ([PLAIN, "--only", "identity"], 2, "has no speculation to audit"),
+        ([PLAIN, "--skip", "fidelity", "--against", PLAIN], 2, "--against is part of the fidelity check"),
+        ([PLAIN, "--against", PLAIN, "--depth", "4096"], 2, "needs a window of 4,616 tokens"),
+        ([PLAIN, "--against", "nowhere:512/0/f16"], 2, "nowhere"),
         (["512/0/f16+ngram-simple", "--draft", "1,2"], 2, "N-gram lengths are flags"),
         (["128/0/f16+ngram-simple"], 2, "too small for an audit"),
         ([RUNG], 3, "MTP"),
