@@ -18,6 +18,7 @@ from matplotlib.ticker import FixedLocator, FuncFormatter, NullLocator
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#000000", "#8c6d31", "#777777")
 RED = "#b3261e"
 MARKERS = "osD^vP<>"
+LEGEND_ROW_INCHES = 0.19
 # Narrow, so that its text is still legible on a phone.
 _WIDTH_INCHES = 4.4
 _MOST_TICKS = 7
@@ -67,12 +68,12 @@ def token_axis(axes: Axes, tokens: Iterable[int], label: str) -> None:
     axes.set_xlim(values[0] / margin, values[-1] * margin)
     axes.xaxis.set_major_locator(FixedLocator(ticks))
     axes.xaxis.set_minor_locator(NullLocator())
-    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: _tokens(round(value))))
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: short_count(round(value))))
     axes.set_xlabel(label)
     axes.grid(axis="y")
 
 
-def _tokens(count: int) -> str:
+def short_count(count: int) -> str:
     return f"{count // 1024}k" if count % 1024 == 0 else f"{count:,}"
 
 

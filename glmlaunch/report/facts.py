@@ -3,23 +3,40 @@
 import contextlib
 import os
 import shlex
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 
 from glmlaunch.core.flags import Flag, FlagSpec, FlagTable, Role
 from glmlaunch.core.measurement import Measurement, Summary
+from glmlaunch.core.overlay import Overlay
 from glmlaunch.core.rung import Rung
 from glmlaunch.core.secrets import MASK
 from glmlaunch.core.setup import BuildFile, Setup, WeightFile
+from glmlaunch.core.stats import Ratio
+from glmlaunch.engine.llamacpp.known import known_flags
 from glmlaunch.errors import GlmlaunchError
 from glmlaunch.export.confidential import Redactor
 from glmlaunch.gate.differences import describe_gpu
+from glmlaunch.gate.speed import Contender, Goal, rankable, speedup
 from glmlaunch.launch.ladder import Row, ladder
 from glmlaunch.launch.launcher import Launcher
+from glmlaunch.launch.standing import assess_exactly
 
 _SYSTEM_FACTS = ("CPU", "RAM", "driver")
 _SHOWN_DIGITS = 16
 _LOG_TAIL_BYTES, _LOG_LINES, _LOG_WIDTH = 8192, 8, 240
+
+
+@dataclass(frozen=True)
+class Gain:
+    """A row's speed over that of the baseline at its context and KV type, for one goal."""
+
+    row: Row
+    goal: Goal
+    own: Contender
+    baseline: Contender
+    ratio: Ratio
 
 
 @dataclass(frozen=True)
@@ -32,6 +49,7 @@ class Facts:
 
     launcher: Launcher
     rows: list[Row]
+    gains: list[Gain]
     setups: list[dict[str, str]]
     setup_of: dict[str, int]
     record_count: int
@@ -39,11 +57,20 @@ class Facts:
     redact: Redactor
 
     @property
+    def standing_rows(self) -> list[Row]:
+        """Without the variants that `tune` tried and that lost, but with its baselines."""
+        return [row for row in self.rows if not row.beaten_by or self.is_baseline(row)]
+
+    def is_baseline(self, row: Row) -> bool:
+        return any(gain.baseline.target == row.target for gain in self.gains)
+
+    @property
     def profile(self) -> str:
         return self.launcher.profile.name
 
     def setup_number(self, row: Row) -> int | None:
-        return self.setup_of[_key(row.record)] if row.record else None
+        record = row.record or row.audit
+        return self.setup_of[_key(record)] if record else None
 
     def whole(self, record: Summary) -> Measurement | None:
         """The record with its samples, unless it has gone since the ladder was read."""
@@ -64,17 +91,56 @@ class Facts:
 
 def gather(launcher: Launcher) -> Facts:
     """Needs neither the build nor the model: the setups are those that the records carry."""
-    from glmlaunch.engine.llamacpp.known import known_flags
-
-    rows = ladder(launcher)
-    numbers: dict[tuple[tuple[str, str], ...], int] = {}
-    setup_of = {}
-    for record in (row.record for row in rows if row.record):
-        described = tuple(_described(record.setup, known_flags()).items())
-        setup_of[_key(record)] = numbers.setdefault(described, len(numbers) + 1)
+    rows = [_with_audit(launcher, row) for row in ladder(launcher)]
+    setups, setup_of = _setups([record for row in rows if (record := row.record or row.audit)])
     count = sum(len(launcher.records.history(rung).records) for rung in launcher.records.rungs())
     redact = Redactor(launcher.home, launcher.profile)
-    return Facts(launcher, rows, list(map(dict, numbers)), setup_of, count, datetime.now(UTC), redact)
+    gains = list(_gains(launcher, rows))
+    return Facts(launcher, rows, gains, setups, setup_of, count, datetime.now(UTC), redact)
+
+
+def _setups(records: Sequence[Summary]) -> tuple[list[dict[str, str]], dict[str, int]]:
+    """A variant's settings stand beside its rung, so it shares a setup that differs in those alone."""
+    table, setup_of = known_flags(), {}
+    distinct: list[tuple[Setup, dict[str, str]]] = []
+    for record in sorted(records, key=lambda record: bool(record.overlay)):
+        overlay = record.variant
+        setup = _without(record.setup, overlay, table)
+        own = _described(setup, table)
+        known = [_described(_without(each, overlay, table), table) if overlay else text for each, text in distinct]
+        if own not in known:
+            known.append(own)
+            distinct.append((setup, own))
+        setup_of[_key(record)] = known.index(own) + 1
+    return [described for _, described in distinct], setup_of
+
+
+def _without(setup: Setup, overlay: Overlay, table: FlagTable) -> Setup:
+    names = {setting.name for setting in overlay.settings}
+    flags = tuple(flag for flag in setup.flags if table.canonical(flag[0]) not in names)
+    env = {name: value for name, value in setup.env.items() if name not in names}
+    return setup.model_copy(update={"flags": flags, "env": env})
+
+
+def _with_audit(launcher: Launcher, row: Row) -> Row:
+    """An audit needs no probe, so it can be all that is known of a rung."""
+    if row.record or row.audit:
+        return row
+    records = launcher.history(row.target).of(row.target.overlay).records
+    return replace(row, audit=next((record for record in reversed(records) if record.verdict), None))
+
+
+def _gains(launcher: Launcher, rows: Sequence[Row]) -> Iterator[Gain]:
+    """Only admitted rows have one: other figures may be of another build than the baseline's."""
+    admitted = [row for row in rows if row.admitted]
+    contenders = [assess_exactly(launcher, row.target).contender for row in admitted]
+    if not any(each.is_baseline for each in contenders):
+        return
+    for row, own in zip(admitted, contenders, strict=True):
+        for goal in Goal:
+            found = None if row.beaten_by else speedup(own, contenders, goal)
+            if found and rankable([own, found[0]], goal) is goal:
+                yield Gain(row, goal, own, *found)
 
 
 def _key(record: Summary) -> str:
@@ -98,6 +164,17 @@ def _described(setup: Setup, table: FlagTable) -> dict[str, str]:
         "wrapper": shlex.join(wrapper),
     }
     return {name: value for name, value in facts.items() if value}
+
+
+def public_settings(overlay: Overlay) -> list[str]:
+    """Each of a variant's settings as it is typed, with the care that the setup gets."""
+    table, found = known_flags(), []
+    for setting in overlay.settings:
+        if setting.is_variable:
+            found.append(shlex.quote(f"{setting.name}={_variable(setting.name, ' '.join(setting.values), table)}"))
+        elif words := _public(setting, table):
+            found.append(shlex.join(words))
+    return found
 
 
 def _public(flag: Flag, table: FlagTable) -> tuple[str, ...]:

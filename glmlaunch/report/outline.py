@@ -4,11 +4,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from glmlaunch.engine.overlays import short
+from glmlaunch.core.measurement import Fidelity, kld_text
+from glmlaunch.gate.speed import AGENT_ANSWER_TOKENS, AGENT_PROMPT_TOKENS, Goal, common_depth
 from glmlaunch.launch.ladder import Row
-from glmlaunch.report.facts import Facts
+from glmlaunch.report.facts import Facts, Gain, public_settings
+from glmlaunch.text import counted
 from glmlaunch.version import __version__
 
+LONGEST_LABEL = 34
 _MOST_LOGS = 5
 _FIGURES = (
     "VRAM MiB",
@@ -46,10 +49,10 @@ class Section:
 
 
 def lead(facts: Facts) -> str:
-    rungs, admitted = len(facts.rows), sum(row.admitted for row in facts.rows)
+    admitted = sum(row.admitted for row in facts.rows)
     return (
-        f"{rungs:,} rung{'s' if rungs != 1 else ''}, {admitted:,} admitted on this machine now, "
-        f"from {facts.record_count:,} record{'s' if facts.record_count != 1 else ''}. "
+        f"{counted(len(facts.rows), 'rung')}, {admitted:,} admitted on this machine now, "
+        f"from {counted(facts.record_count, 'record')}. "
         f"Written by glmlaunch {__version__} on {facts.written:%Y-%m-%d}."
     )
 
@@ -57,9 +60,12 @@ def lead(facts: Facts) -> str:
 def sections(facts: Facts) -> list[Section]:
     found = {
         "Ladder": _ladder(facts),
+        "Speed-up over the baseline": _speedups(facts),
+        "Fidelity": _fidelities(facts),
         "Speed by depth": _depths(facts),
         "Not admitted": _refusals(facts),
         "Audits": _audits(facts),
+        "Variants that lost": _beaten(facts),
         "Setup": _setups(facts),
         "Method": method(facts),
     }
@@ -68,6 +74,11 @@ def sections(facts: Facts) -> list[Section]:
 
 def label(row: Row) -> str:
     return str(row.target) if row.target.needs_name else row.target.label
+
+
+def short_label(row: Row) -> str:
+    text = label(row)
+    return text if len(text) <= LONGEST_LABEL else text[: LONGEST_LABEL - 1] + "\u2026"
 
 
 def standing(row: Row) -> str:
@@ -103,21 +114,34 @@ def _ladder(facts: Facts) -> Iterator[str | Table]:
     if not facts.rows:
         yield "No rung is measured yet. Run glmlaunch probe, then write this report again."
         return
-    yield _table(facts, ("rung", "name", "status", *_FIGURES, "audit", "setup"), _ladder_rows(facts), _FIGURES)
+    yield _ladder_table(facts, facts.standing_rows)
     yield (
         "A rung is the context size, the layers whose experts stay on the CPU, the KV cache type, and the speculation."
     )
+    if any(row.target.overlay for row in facts.standing_rows):
+        yield "A rung with a tag is a variant: its settings go over the flags and variables of the setup."
 
 
-def _ladder_rows(facts: Facts) -> Iterator[list[str]]:
-    for row in facts.rows:
+def _beaten(facts: Facts) -> Iterator[str | Table]:
+    if rows := [row for row in facts.rows if row.beaten_by and not facts.is_baseline(row)]:
+        yield "tune tried these, and found a better launch with the same context and KV type."
+        yield _ladder_table(facts, rows)
+
+
+def _ladder_table(facts: Facts, rows: Sequence[Row]) -> Table:
+    headers = ("rung", "name", "status", *_FIGURES, "audit", "setup", "settings")
+    return _table(facts, headers, _ladder_rows(facts, rows), _FIGURES)
+
+
+def _ladder_rows(facts: Facts, rows: Sequence[Row]) -> Iterator[list[str]]:
+    for row in rows:
         record, memory, speed = row.record, row.memory, row.speed
         from_log = bool(memory and any(device.source == "log" for device in memory.devices))
         vram = " + ".join(_number(device.vram_mib) or "?" for device in memory.devices) if memory else ""
         yield [
-            f"{row.target.label} {short(row.target.overlay)}".strip(),
+            row.target.label,
             row.target.name or "",
-            standing(row) + (", selected" if row.selected else ""),
+            standing(row) + (", selected" if row.selected else "") + (", baseline" if facts.is_baseline(row) else ""),
             "" if vram == "?" else ("\u2265 " if from_log else "") + vram,
             _number(memory.ram_mib if memory else None),
             _speed(speed.decode_tps),
@@ -128,13 +152,72 @@ def _ladder_rows(facts: Facts) -> Iterator[list[str]]:
             _number(record.load_s, 1) if record and memory else "",
             (row.audit and row.audit.verdict) or "",
             _number(facts.setup_number(row)) if len(facts.setups) > 1 else "",
+            "\n".join(public_settings(row.target.overlay)),
         ]
+
+
+def gains(facts: Facts) -> list[Gain]:
+    """Without the baselines' own."""
+    return [gain for gain in facts.gains if gain.own.target != gain.baseline.target]
+
+
+def _speedups(facts: Facts) -> Iterator[str | Table]:
+    if not facts.gains:
+        return
+    if rows := [_speedup_cells(gain) for gain in gains(facts)]:
+        headers = ("rung", "measure", "this rung", "baseline", "speed-up", "95% interval", "baseline rung")
+        yield _table(facts, headers, rows, headers[2:6])
+    else:
+        yield "No launch that tune tried is clearly faster than the baseline."
+    yield "The baseline is the placement that llama.cpp fits by itself, at the same context and KV type."
+    if any(gain.goal is Goal.AGENT for gain in gains(facts)):
+        yield f"An agent turn is {AGENT_PROMPT_TOKENS:,} tokens in and {AGENT_ANSWER_TOKENS:,} out."
+
+
+def _speedup_cells(gain: Gain) -> list[str]:
+    pair, ratio = (gain.own, gain.baseline), gain.ratio
+    depth = common_depth(pair)
+    if gain.goal is Goal.CHAT:
+        measure = f"decode at {depth:,}, tok/s" if depth else "decode, tok/s"
+        figures = [_speed(each.score(gain.goal, depth)) for each in pair]
+    else:
+        measure = "agent turn, s"
+        figures = [_number(1 / score, 1) if (score := each.score(gain.goal, depth)) else "" for each in pair]
+    interval = "" if ratio.low is None else f"{ratio.low:.2f} to {ratio.high:.2f}"
+    return [label(gain.row), measure, *figures, f"{ratio.value:.2f}", interval, gain.baseline.target.label]
+
+
+def compared(facts: Facts) -> list[tuple[Row, Fidelity]]:
+    """The rows whose predictions were set against another launch's."""
+    return [(row, row.fidelity) for row in facts.standing_rows if row.fidelity and row.fidelity.against]
+
+
+def _fidelities(facts: Facts) -> Iterator[str | Table]:
+    rows = [
+        [
+            label(row),
+            "" if found.kld_mean is None else kld_text(found.kld_mean),
+            "" if found.kld_p99 is None else kld_text(found.kld_p99),
+            "" if found.top1_agreement is None else f"{found.top1_agreement:.1%}",
+            _number(found.positions),
+            _number(found.depth),
+            found.against or "",
+        ]
+        for row, found in compared(facts)
+    ]
+    if rows:
+        headers = ("rung", "mean KL", "p99 KL", "same top token", "positions", "depth", "against")
+        yield _table(facts, headers, rows, headers[1:6])
+        yield (
+            "KL is the divergence of a rung's predictions from another launch's on the same text, in nats: 0 is none. "
+            "It is taken over the likeliest tokens, so it is a lower bound. An audit takes it deeper than a probe."
+        )
 
 
 def _depths(facts: Facts) -> Iterator[Table]:
     rows = [
         (label(row), _number(depth), _speed(speed))
-        for row in facts.rows
+        for row in facts.standing_rows
         for depth, speed in row.speed.depth_medians.items()
     ]
     if rows:
@@ -211,6 +294,10 @@ def method(facts: Facts) -> Iterator[str]:
         )
     if "nvml" in sources:
         yield "VRAM is the server's peak on each card, as NVML attributes it, sampled from its start to its end."
+    if "drm" in sources:
+        yield "On cards without NVML, VRAM is the server's peak as the kernel's DRM driver attributes it."
+    if "rise" in sources:
+        yield "Where the driver doesn't say whose memory it is, VRAM is the rise in the card's use."
     if "log" in sources:
         yield "VRAM marked \u2265 is the sum of the buffers in the server's log, since NVML could not attribute memory."
     if any(record.passed and not record.quick for record in measured):

@@ -10,7 +10,12 @@ from glmlaunch.report.outline import Log, Section, Table, lead, sections
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _COLOURED = ("status", "audit", "verdict")
-_PROSE = ("why", "as recorded")
+_KINDS = {
+    **dict.fromkeys(("why", "as recorded", "settings"), "prose"),
+    **dict.fromkeys(("against", "baseline rung"), "word rung"),
+}
+# With more columns than a phone has room for, each row becomes a block there.
+_MOST_NARROW_COLUMNS = 3
 
 
 def as_html(facts: Facts) -> str:
@@ -52,15 +57,15 @@ def _part(part: str | Table | Log) -> str:
         return f"<p>{escape(part)}</p>"
     if isinstance(part, Log):
         return f"<p>The end of the log of {escape(part.rung)}:</p>\n<pre>{escape(part.text)}</pre>"
-    kinds = ["number" if name in part.numeric else "prose" if name in _PROSE else "word" for name in part.headers]
+    kinds = ["number" if name in part.numeric else _KINDS.get(name, "word") for name in part.headers]
     head = "".join(f'<th class="{kind}">{escape(name)}</th>' for name, kind in zip(part.headers, kinds, strict=True))
     rows = ["".join(map(_cell, row, part.headers, kinds)) for row in part.rows]
     body = "\n".join(f"<tr>{cells}</tr>" for cells in rows)
-    return (
-        f'<div class="table" tabindex="0"><table><thead><tr>{head}</tr></thead><tbody>\n{body}\n</tbody></table></div>'
-    )
+    kind = "table wide" if len(part.headers) > _MOST_NARROW_COLUMNS or "why" in part.headers else "table"
+    table = f"<table><thead><tr>{head}</tr></thead><tbody>\n{body}\n</tbody></table>"
+    return f'<div class="{kind}" tabindex="0">{table}</div>'
 
 
 def _cell(text: str, header: str, kind: str) -> str:
     state = f" status {text.partition(' ')[0].rstrip(',')}" if header in _COLOURED and text else ""
-    return f'<td class="{escape(kind + state)}">{escape(text)}</td>'
+    return f'<td class="{escape(kind + state)}" data-label="{escape(header)}">{escape(text)}</td>'

@@ -10,35 +10,36 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
 from glmlaunch.launch.ladder import Row
-from glmlaunch.report.canvas import COLOURS, MARKERS, RED, Plot, drawn, legend_below, token_axis
+from glmlaunch.report.canvas import COLOURS, LEGEND_ROW_INCHES, MARKERS, RED, Plot, drawn, legend_below, token_axis
 from glmlaunch.report.facts import Facts
-from glmlaunch.report.outline import divergence, label
+from glmlaunch.report.outline import LONGEST_LABEL, divergence, label, short_label
+from glmlaunch.report.trade_offs import fidelity_plots, speedup_plots
 from glmlaunch.text import mib
 
 _MOST_BARS = 30
 _MOST_LINES = len(COLOURS)
 _MOST_HISTOGRAMS = 4
 _MOST_CARDS = 8
-_LEGEND_ROW_INCHES = 0.19
-_LONGEST_LABEL = 34
 
 
 def plots(facts: Facts) -> list[Plot]:
-    return [_speed_plot(facts), *_memory_plots(facts), _depth_plot(facts.rows), *_audit_plots(facts)]
-
-
-def _short(row: Row) -> str:
-    text = label(row)
-    return text if len(text) <= _LONGEST_LABEL else text[: _LONGEST_LABEL - 1] + "\u2026"
+    return [
+        *speedup_plots(facts),
+        _speed_plot(facts),
+        *_memory_plots(facts),
+        *fidelity_plots(facts),
+        _depth_plot(facts.standing_rows),
+        *_audit_plots(facts),
+    ]
 
 
 def _speed_plot(facts: Facts) -> Plot:
-    title, timed = "Decode speed against context", [row for row in facts.rows if row.speed.decode_tps]
+    title, timed = "Decode speed against context", [row for row in facts.standing_rows if row.speed.decode_tps]
     if not timed:
         return Plot(title, "No rung has a speed yet.")
     groups: dict[str, list[Row]] = {}
     for row in timed:
-        groups.setdefault(f"{row.rung.n_cpu_moe}/{row.rung.kv}+{row.rung.speculation}", []).append(row)
+        groups.setdefault(row.target.label.partition("/")[2], []).append(row)
     by_speculation = len(groups) > _MOST_LINES
     if by_speculation:
         groups = {}
@@ -62,7 +63,7 @@ def _speed_plot(facts: Facts) -> Plot:
     caption = "A bar spans the slowest and the fastest run. " if any(row.speed.decode_range for row in timed) else ""
     caption += "Hollow marks are reported, stale or vetoed. " if any(row.status != "ok" for row in timed) else ""
     caption += "Colours tell the speculation." if by_speculation else "Colours tell the rest of the rung."
-    return drawn(title, caption, draw, 3 + _LEGEND_ROW_INCHES * math.ceil(len(groups) / 2))
+    return drawn(title, caption, draw, 3 + LEGEND_ROW_INCHES * math.ceil(len(groups) / 2))
 
 
 def _speed_axis(axes: Axes) -> None:
@@ -80,7 +81,7 @@ class _Use(NamedTuple):
 
 def _memory_plots(facts: Facts) -> Iterator[Plot]:
     cards: dict[tuple[str, int], list[_Use]] = {}
-    for row in facts.rows:
+    for row in facts.standing_rows:
         if not (record := row.record):
             continue
         cause = record.failure.cause if record.failure else None
@@ -114,13 +115,13 @@ def _draw_bars(uses: Sequence[_Use], limit: int, axes: Axes) -> None:
     for at, (row, peak, cause) in enumerate(uses):
         if peak is None:
             axes.scatter([limit], [at], 50, marker="X", color=RED, zorder=3)
-            _note(axes, f"failed: {cause}"[:_LONGEST_LABEL], limit, at, -8, RED)
+            _note(axes, f"failed: {cause}"[:LONGEST_LABEL], limit, at, -8, RED)
             continue
         solid, inside = row.status == "ok", peak > limit * 0.3
         axes.barh(at, peak, 0.72, color=COLOURS[0] if solid else "#b9d9ee")
         _note(axes, f"{peak:,}", peak, at, -4 if inside else 4, "white" if solid and inside else "black")
     axes.axvline(limit, color="black", linestyle="--", linewidth=1)
-    axes.set_yticks(range(len(uses)), [_short(use.row) for use in uses])
+    axes.set_yticks(range(len(uses)), [short_label(use.row) for use in uses])
     axes.set_ylim(len(uses) - 0.4, -0.6)
     axes.set_xlim(0, max(limit, *(use.peak_mib or 0 for use in uses)) * 1.05)
     axes.tick_params(axis="y", length=0)
@@ -155,15 +156,15 @@ def _depth_plot(rows: Sequence[Row]) -> Plot:
 
     def draw(axes: Axes) -> None:
         for row, colour, marker in zip(shown, COLOURS, MARKERS, strict=False):
-            speeds = row.speed.depth_medians
-            axes.plot(list(speeds), list(speeds.values()), color=colour, marker=marker, linewidth=1, label=_short(row))
+            depths, speeds = zip(*row.speed.depth_medians.items(), strict=True)
+            axes.plot(depths, speeds, color=colour, marker=marker, linewidth=1, label=short_label(row))
         token_axis(axes, (depth for row in shown for depth in row.speed.by_depth), "tokens in the window")
         _speed_axis(axes)
-        legend_below(axes, 2 if max(len(_short(row)) for row in shown) < 24 else 1)
+        legend_below(axes, 2 if max(len(short_label(row)) for row in shown) < 24 else 1)
 
     caption = "The median of the runs at each depth."
     caption += f" {len(shown)} of {len(deep):,} rungs are drawn; the table has all." if len(shown) < len(deep) else ""
-    return drawn(title, caption, draw, 3 + _LEGEND_ROW_INCHES * math.ceil(len(shown) / 2))
+    return drawn(title, caption, draw, 3 + LEGEND_ROW_INCHES * math.ceil(len(shown) / 2))
 
 
 def _audit_plots(facts: Facts) -> list[Plot]:
@@ -179,9 +180,9 @@ def _audit_plots(facts: Facts) -> list[Plot]:
         )
         for row, check in islice(checks, _MOST_HISTOGRAMS)
     ]
-    return histograms or [
-        Plot("Audit", "No audit has compared tokens yet. glmlaunch audit does, on a rung that speculates.")
-    ]
+    if audited:
+        return histograms
+    return [Plot("Audit", "No audit has compared tokens yet. glmlaunch audit does, on a rung that speculates.")]
 
 
 def _draw_histogram(agreeing: int, histogram: Mapping[str, int], axes: Axes) -> None:

@@ -3,10 +3,10 @@
 import csv
 import io
 import re
-import shlex
 
+from glmlaunch.gate.speed import Goal
 from glmlaunch.launch.ladder import Row
-from glmlaunch.report.facts import Facts
+from glmlaunch.report.facts import Facts, public_settings
 
 _SETUP_COLUMNS = {
     "build": "build", "build_files": "build files", "architecture": "architecture", "weights": "weights",
@@ -18,6 +18,7 @@ COLUMNS = (
     "speculation", "vram_mib", "vram_total_mib", "vram_source", "ram_mib", "decode_tps", "decode_min_tps",
     "decode_max_tps", "prefill_tps", "acceptance", "deepest_timed", "decode_deepest_tps", "load_s", "audit", "failure",
     "reason", "method", "prompt_tokens", "slots", "measurement", *_SETUP_COLUMNS, "target", "args",
+    "beaten_by", "baseline", "speedup", "agent_speedup", "kld_mean", "kld_p99", "top1_agreement", "fidelity_against",
 )  # fmt: skip
 # A spreadsheet runs a cell that starts with one of these, and in many locales a ; starts a cell too.
 _BEFORE_A_FORMULA = re.compile(r'(?:^|(?<=;))(?=[\s"]*[-=+@\uff1d\uff0b\uff0d\uff20])')
@@ -36,7 +37,8 @@ def _cell(value: object, facts: Facts) -> object:
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, float):
-        return round(value, 4)
+        # A divergence can be a few millionths.
+        return round(value, 4 if value >= 0.1 else 7)
     if not isinstance(value, str):
         return value
     return _BEFORE_A_FORMULA.sub("'", facts.redact(value).replace("\n", " | "))
@@ -49,7 +51,7 @@ def _values(facts: Facts, row: Row) -> dict[str, object]:
     shared = {column: value for column, value in row.to_json().items() if column in COLUMNS}
     values: dict[str, object] = shared | {
         "profile": facts.profile,
-        "args": shlex.join(row.target.overlay.words),
+        "args": " ".join(public_settings(row.target.overlay)),
         "ctx": rung.ctx,
         "n_cpu_moe": rung.n_cpu_moe,
         "cache_type_k": rung.cache_type_k,
@@ -62,6 +64,13 @@ def _values(facts: Facts, row: Row) -> dict[str, object]:
         "decode_deepest_tps": speed_there,
         "failure": record.failure.cause if record and record.failure else None,
     }
+    for gain in facts.gains:
+        if gain.row is row:
+            values["baseline"] = gain.baseline.target.typed
+            values["speedup" if gain.goal is Goal.CHAT else "agent_speedup"] = gain.ratio.value
+    if row.fidelity:
+        values |= row.fidelity.model_dump(include={"kld_mean", "kld_p99", "top1_agreement"})
+        values["fidelity_against"] = row.fidelity.against
     if record and (number := facts.setup_number(row)):
         values |= {column: facts.setups[number - 1].get(part) for column, part in _SETUP_COLUMNS.items()}
         values["vram_total_mib"] = sum(gpu.total_mib for gpu in record.setup.gpus) or None

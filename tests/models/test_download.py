@@ -115,9 +115,14 @@ def test_a_gated_repository_needs_the_token_which_is_not_stored(box, hub, init):
     assert "hunter2" not in made.text + str(written(box))
 
 
-def test_a_hub_that_is_down_is_a_reason_to_try_later(init):
+def test_a_hub_that_is_down_is_a_reason_to_try_later(hub, init):
     down = init("org/tiny-GGUF", code=75, env={"HF_ENDPOINT": f"http://127.0.0.1:{free_port()}"})
     assert "Can't download org/tiny-GGUF" in down.err
+
+
+def test_offline_nothing_is_asked(hub, init):
+    assert "HF_HUB_OFFLINE forbids" in init("org/tiny-GGUF", code=2, env={"HF_HUB_OFFLINE": "1"}).err
+    assert not hub.fetched
 
 
 def test_import_downloads_what_the_launch_would_have_but_not_in_a_dry_run(box, hub, new_server, tiny_qwen):

@@ -11,9 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from glmlaunch.core.measurement import Failure, Measurement
+from glmlaunch.core.measurement import Failure, Measurement, Tuning, kld_text
+from glmlaunch.core.overlay import Overlay
 from glmlaunch.core.setup import Gpu
 from glmlaunch.export.confidential import Redactor
+from glmlaunch.launch.targets import resolve
 from glmlaunch.report import markdown
 from glmlaunch.report.outline import Table
 
@@ -73,6 +75,49 @@ def test_full_probe_and_audit_fill_every_plot(box, new_server, tiny_glm):
     (line,) = sheet(box.run("report", "--format", "csv").out)
     assert float(line["decode_tps"]) == pytest.approx(row["decode_tps"], abs=1e-4)
     assert (line["method"], line["audit"]) == ("full probe", "pass")
+
+
+def test_an_audit_shows_even_where_the_rung_was_never_probed(box, old_server, tiny_qwen):
+    box.profile(old_server, tiny_qwen)
+    box.run("audit", "512/0/f16+mtp", "--only", "divergence")
+    page = Page(box.run("report", "--format", "html").out)
+    assert "Audit of 512/0/f16+mtp" in page.texts
+    assert "build files" in page.texts
+
+
+def test_fidelity_is_set_against_memory(box, old_server, tiny_qwen):
+    box.profile(old_server, tiny_qwen)
+    _, coarse = box.probe("512/0/f16+none", "512/0/q4_0+none")
+    page = Page(box.run("report", "--format", "html").out)
+    assert {"Fidelity against memory", "peak RAM, MiB", kld_text(coarse["fidelity"]["kld_mean"])} <= set(page.texts)
+    line = sheet(box.run("report", "--format", "csv").out)[1]
+    assert float(line["kld_mean"]) == pytest.approx(coarse["fidelity"]["kld_mean"], abs=1e-7)
+    assert line["fidelity_against"] == "512/0/f16+none"
+
+
+def test_a_tuned_variant_shows_its_speed_up_and_shares_the_setup(box, old_server, tiny_qwen):
+    """Real timings are too noisy to assert, so one real probe is stored again at known multiples of its speed."""
+    box.profile(old_server, tiny_qwen)
+    box.probe("512/0/f16+none")
+    (path,) = box.records()
+    probed, labels = Measurement.from_toml(path.read_bytes(), path), {}
+    for times, overlay in ((1, None), (2, (("--threads", "2"),)), (0.5, (("--ubatch-size", "64"),))):
+        launcher = box.launcher()
+        target = resolve(launcher, probed.rung).with_overlay(Overlay.from_stored(overlay or ()))
+        changes = {
+            "overlay": overlay,
+            "setup": launcher.prepare(target).setup,
+            "tuning": Tuning(goal="chat", baseline=not overlay),
+            "samples": tuple(one.model_copy(update={"decode_ms": one.decode_ms / times}) for one in probed.samples),
+        }
+        labels[times] = launcher.records.add(probed.model_copy(update=changes), "").label
+    lines = {line["target"]: line for line in sheet(box.run("report", "--format", "csv").out)}
+    assert [lines[labels[times]]["speedup"] for times in (1, 2, 0.5)] == ["1", "2.0", ""]
+    assert lines[labels[2]]["args"] == "'--threads 2"
+    texts = Page(box.run("report", "--format", "html").out).texts
+    assert texts.count("2.00") == 2, "in the table and on its bar"
+    assert texts.index(labels[2]) < texts.index("Variants that lost") < texts.index(labels[0.5])
+    assert texts.count("as recorded") == 1
 
 
 @pytest.mark.parametrize("kind", ["md", "csv", "html"])

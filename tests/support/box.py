@@ -52,6 +52,8 @@ class Box:
             "LANG": "C.UTF-8",
             "GLMLAUNCH_HOME": str(self.home),
             "GLMLAUNCH_DEBUG": "1",
+            # A model's path that is mistyped reads as a name on Hugging Face.
+            "HF_HUB_OFFLINE": "1",
             # Tests run side by side, so each has a lock of its own.
             "GLMLAUNCH_LOCK": os.urandom(8).hex(),
         }

@@ -77,6 +77,7 @@ def serving_hub(box):
     """A hub that the box's commands ask."""
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         server.hub = Hub()
+        del box.env["HF_HUB_OFFLINE"]
         box.env["HF_ENDPOINT"] = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         try:
