@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from glmlaunch.service.unitfile import template
+from glmlaunch.service.unitfile import templates
 
 for scope in ("system", "user"):
-    path = Path(__file__).resolve().parent.parent / "systemd" / scope / "glmlaunch@.service"
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(template(user=scope == "user"))
+    folder = Path(__file__).resolve().parent.parent / "systemd" / scope
+    for name, text in templates(user=scope == "user").items():
+        (folder / name).write_text(text)

@@ -22,11 +22,14 @@ GROUPS = {
     "Start": {"init": "init", "import": "importing", "demo": "demo"},
     "Measure": {"plan": "plan", "probe": "probe", "tune": "tune", "audit": "audit"},
     "Look": {"rungs": "rungs", "show": "rungs", "compare": "compare", "verify": "serve"},
-    "Run": {"serve": "serve", "use": "use", "pin": "pin", "unit": "unit", "status": "status", "wait": "wait"},
+    "Run": {"serve": "serve", "use": "use", "pin": "pin", "unit": "unit", "wait": "wait"},
+    "Monitor": {"status": "status", "logs": "logs", "watch": "watch"},
     "Keep": {"profile": "profile"},
     "Share": {"export": "export", "report": "report"},
 }
 COMMANDS = {name: (module, group) for group, modules in GROUPS.items() for name, module in modules.items()}
+# People type these, and are told the line for systemctl. The help does not list them.
+SYSTEMCTL_VERBS = {"start": ("logs", None), "stop": ("logs", None), "restart": ("logs", None)}
 TAKES_SERVER_FLAGS = ("init", "probe", "serve", "verify", "show", "plan", "audit", "use")
 _OUTPUT_ERRORS = (errno.EPIPE, errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -87,7 +90,7 @@ def build_app(names: Iterable[str] = COMMANDS, *, completion: bool = True) -> ty
     )
     app.callback()(_root)
     for name in names:
-        module_name, group = COMMANDS[name]
+        module_name, group = (COMMANDS | SYSTEMCTL_VERBS)[name]
         module = import_module(f"glmlaunch.cli.{module_name}")
         if hasattr(module, "COMMANDS"):
             app.add_typer(inner := typer.Typer(cls=Group, help=module.HELP), name=name, rich_help_panel=group)
@@ -107,13 +110,14 @@ def _run(words: list[str], server_words: list[str]) -> int:
             break
         words = [*words[count:], *words[:count]]
     name = words[0] if words else "--help"
-    if name not in COMMANDS and not name.startswith("-"):
+    is_known = name in COMMANDS or name in SYSTEMCTL_VERBS
+    if not is_known and not name.startswith("-"):
         raise BadInput(f"There is no command '{name}'.", f"{did_you_mean(name, COMMANDS)}See glmlaunch --help.")
     if words == ["profile"]:
         words = ["profile", "--help"]
     if server_words and name not in TAKES_SERVER_FLAGS:
         raise BadInput(f"{name} takes no llama-server flags after --.", "Put them in the profile's [args].")
-    app = build_app([name], completion=False) if name in COMMANDS else build_app()
+    app = build_app([name], completion=False) if is_known else build_app()
     try:
         status = app(
             words or ["--help"], prog_name="glmlaunch", standalone_mode=False, obj=split_words(server_words, BY_NAME)

@@ -19,6 +19,7 @@ from glmlaunch.launch.launcher import Launcher
 from glmlaunch.launch.refusals import figures
 from glmlaunch.launch.standing import assess
 from glmlaunch.launch.targets import candidates, resolve
+from glmlaunch.service.ledger import crashes
 from glmlaunch.text import counted, duration, mib
 
 _SHOWN_RECORDS = 10
@@ -37,8 +38,12 @@ def rungs(
     place = Home(home)
     names = place.profile_names() if profile is None and place.profile_names() else [place.profile_name(profile)]
     ladders = {name: ladder(Launcher(place, name)) for name in names}
+    crashed = {name: crashes(place, name) for name in names}
     if as_json:
-        output.document([{**row.to_json(), "profile": name} for name, rows in ladders.items() for row in rows])
+        pairs = [(name, row) for name, rows in ladders.items() for row in rows]
+        output.document(
+            [{**row.to_json(), "profile": name, "crashes": crashed[name][row.target.label]} for name, row in pairs]
+        )
         return
     for name, rows in ladders.items():
         if len(ladders) > 1:
@@ -48,6 +53,8 @@ def rungs(
             continue
         shown = [row for row in rows if everything or not row.beaten_by]
         render.show(render.ladder_table(shown), *render.ladder_notes(shown))
+        for label, count in crashed[name].items():
+            output.say(f"{label}: {_crashes(count)}")
         if folded := len(rows) - len(shown):
             output.say(
                 f"Not shown: {counted(folded, 'beaten variant')}. See: {place.command_line('rungs', name, '--all')}"
@@ -76,10 +83,12 @@ def show(
     history, argv = launcher.history(target).of(target.overlay), None
     with contextlib.suppress(GlmlaunchError):
         argv = launcher.prepare(target).command.masked_argv
+    crashed = crashes(place, name)[target.label]
     if as_json:
         more = {
             "profile": name,
             "argv": argv,
+            "crashes": crashed,
             "refusal": error and {"kind": error.kind, "message": error.message, "hint": error.hint},
             "history": [_history_entry(record) for record in history.records],
             "damaged": [damaged.model_dump() for damaged in history.damaged],
@@ -91,6 +100,8 @@ def show(
         render.show(f"Not admitted. {error.message}", error.hint)
     elif standing.record:
         render.show(f"Admitted by {standing.record.id}{f'; {target.why}' if target.why else ''}.")
+    if crashed:
+        render.show(f"It {_crashes(crashed)}.")
     if lines := list(_figure_lines(standing)):
         render.show("", render.table(("", ""), lines))
     if argv:
@@ -104,6 +115,10 @@ def show(
         newest = sorted(entries, key=lambda entry: entry[0])[-_SHOWN_RECORDS:]
         title = f"History, in {launcher.records.folder / target.rung.folder}{target.overlay.suffix}"
         render.show("", Text(output.printable(title), "bold"), render.table(("", "", ""), newest))
+
+
+def _crashes(count: int) -> str:
+    return f"crashed or hung {counted(count, 'time')} in service since the last `use`"
 
 
 def _history_entry(record: Summary) -> dict[str, Any]:

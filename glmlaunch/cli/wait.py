@@ -6,6 +6,7 @@ import typer
 
 from glmlaunch.cli import output
 from glmlaunch.cli.options import HomeOption, JsonOption, ProfileArgument, bounded
+from glmlaunch.core.measurement import Task
 from glmlaunch.home import Home
 from glmlaunch.text import duration
 
@@ -32,7 +33,8 @@ def wait(
 ) -> None:
     """Wait until the profile's server has produced a token.
 
-    Exits 4 at once if the server dies, and when the time is up.
+    Exits 4 at once if the server dies, if its logits are NaN or flat, or if its window is not the rung's; and when
+    the time is up.
     """
     from glmlaunch.cli.progress import showing_progress
     from glmlaunch.service.waiting import wait_for
@@ -47,6 +49,5 @@ def wait(
             {"ready": True, "pid": server.pid, "rung": rung, "address": server.address, "waited_s": waited_s}
         )
     else:
-        output.say(
-            f"{server.rung or 'The server'} is generating on {server.address}, after {duration(ready.waited_s)}."
-        )
+        verb = "is generating" if ready.task is Task.TEXT else "answers"
+        output.say(f"{server.rung or 'The server'} {verb} on {server.address}, after {duration(ready.waited_s)}.")

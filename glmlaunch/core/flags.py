@@ -62,6 +62,7 @@ class Setting(enum.StrEnum):
     METRICS = enum.auto()
     NO_SLOTS_ROUTE = enum.auto()
     PRIORITY = enum.auto()
+    BATCH_PRIORITY = enum.auto()
     CHECKPOINTS = enum.auto()
     EMBEDDINGS = enum.auto()
     RERANKING = enum.auto()

@@ -98,7 +98,8 @@ class Server:
 
     def setting(self, name: str) -> str | None:
         """A flag's value, or else its variable's."""
-        return self.value(name) or self.environ.get(self._engine.known_flags().spec(name).env)
+        value = self.value(name)
+        return self.environ.get(self._engine.known_flags().spec(name).env) if value is None else value
 
     @property
     def environ(self) -> dict[str, str]:

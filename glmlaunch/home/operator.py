@@ -44,7 +44,7 @@ def shell_variables(home: Home, profile: Profile) -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def operating(home: Home, profile: str, words: Sequence[str]) -> Iterator[None]:
+def operating(home: Home, profile: str | None, words: Sequence[str]) -> Iterator[None]:
     """Around a command that may need root. `words` are that command's.
 
     A denial gets the exact line for sudo, which forgets PATH, the home and the variables.
@@ -63,10 +63,10 @@ def operating(home: Home, profile: str, words: Sequence[str]) -> Iterator[None]:
         _return_files(home)
 
 
-def _sudo_line(home: Home, profile: str, words: Sequence[str]) -> str:
+def _sudo_line(home: Home, profile: str | None, words: Sequence[str]) -> str:
     variables = {}
     with contextlib.suppress(GlmlaunchError):
-        variables = shell_variables(home, home.profile(profile))
+        variables = shell_variables(home, home.profile(profile)) if profile else {}
     own = list(words[: words.index("--")] if "--" in words else words)
     # What follows -- can hold a key.
     rest = " -- FLAGS" if "--" in words else ""

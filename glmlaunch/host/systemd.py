@@ -7,7 +7,7 @@ import shlex
 import shutil
 import socket
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from glmlaunch.errors import BadInput, ErrorKind, GlmlaunchError, NotNow
@@ -80,6 +80,14 @@ class Manager:
         if program is None:
             raise BadInput("This machine has no systemctl.", "Run `glmlaunch serve` under your own supervisor.")
         return [program, *(["--user"] if self.user else []), "--no-ask-password", *words]
+
+    def journal_argv(self, units: Sequence[str], *options: str) -> list[str]:
+        program = shutil.which("journalctl", path=self.environ.get("PATH"))
+        if program is None:
+            raise BadInput("This machine has no journalctl.", "Look where its systemd sends the units' output.")
+        # Unlike --user --unit, this also finds a user unit's lines where there is no journal for each user.
+        matches = [f"--{'user-unit' if self.user else 'unit'}={unit}" for unit in units]
+        return [program, "--no-pager", *matches, *options]
 
     def command_line(self, *words: str, program: str = "systemctl") -> str:
         """What the operator would type."""

@@ -22,53 +22,52 @@ from glmlaunch.host.files import file_error, replace_file
 from glmlaunch.host.systemd import Manager
 from glmlaunch.launch.admission import admit
 from glmlaunch.launch.launcher import Launcher
-from glmlaunch.service.managed import config_folder, settings_file, unit_name
+from glmlaunch.service.managed import config_folder, settings_file
 from glmlaunch.service.timing import Timing
-from glmlaunch.service.unitfile import GPU_GROUPS, UnitSpec, render
+from glmlaunch.service.unitfile import GPU_GROUPS, ORIGIN, UnitSpec, render
 
-_ORIGIN = "Written by `glmlaunch unit`. Make your own changes with `systemctl edit`, and they outlive the next one."
 _PRIVATE_TMP = re.compile(r"(/var)?/tmp/[^/]+")
 _RUNTIME_FOLDER = re.compile(r"/run/(glmlaunch(?:/[\w.-]+)*)")
 _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-_FIRST_OPEN_PORT = 1024
+FIRST_OPEN_PORT = 1024
 
 
 @dataclass(frozen=True)
 class Unit:
-    """A unit's file. `run_as` is None for a user unit, and for a user that systemd makes up."""
+    """A unit's file and its companions', by name. `run_as` is None for a user unit, and for a made-up user."""
 
-    profile: str
     manager: Manager
-    text: str
+    texts: dict[str, str]
     run_as: str | None
     warnings: tuple[str, ...]
 
     @property
     def name(self) -> str:
-        return unit_name(self.profile)
+        return next(iter(self.texts))
 
     @property
-    def path(self) -> Path:
+    def folder(self) -> Path:
         """An instance's own file wins over a template, so each profile keeps its own times and paths."""
-        return config_folder(self.manager) / "systemd" / self.manager.scope / self.name
+        return config_folder(self.manager) / "systemd" / self.manager.scope
 
     def install(self) -> None:
         if not self.manager.user and os.geteuid():
-            raise BadInput(
-                f"Only root can write {self.path}; --user needs no root.", "Use sudo.", kind=ErrorKind.DENIED
-            )
+            raise BadInput(f"Only root can write {self.folder / self.name}.", "Use sudo.", kind=ErrorKind.DENIED)
         self.manager.argv()
+        files = {self.folder / name: text for name, text in self.texts.items()}
         try:
-            if self.path.exists() and _ORIGIN not in self.path.read_text(errors="replace"):
-                raise BadInput(f"{self.path} exists, and glmlaunch did not write it.", "Move it away first.")
-            replace_file(self.path, self.text.encode())
-            self.path.chmod(0o644)
+            for path in files:
+                if path.exists() and ORIGIN not in path.read_text(errors="replace"):
+                    raise BadInput(f"{path} exists, and glmlaunch did not write it.", "Move it away first.")
+            for path, text in files.items():
+                replace_file(path, text.encode())
+                path.chmod(0o644)
         except OSError as error:
-            raise file_error("write", self.path, error) from None
+            raise file_error("write", path, error) from None
         try:
             self.manager.run("daemon-reload")
         except GlmlaunchError as error:
-            error.message = f"Wrote {self.path}, but {error.message}"
+            error.message = f"Wrote {self.folder / self.name}, but {error.message}"
             raise
 
     def next_steps(self) -> list[str]:
@@ -97,13 +96,14 @@ def plan_unit(home: Home, name: str, *, user: bool = False, run_as: str | None =
         home=unitsyntax.argument(str(home.path)),
         timing=Timing.of(launcher),
         run_as=account,
-        groups=tuple(filter(_is_group, GPU_GROUPS)),
+        groups=gpu_groups(),
         environment=tuple(unitsyntax.word(f"{name}={value}") for name, value in variables.items()),
         paths=tuple(_path_settings(read, written)),
-        low_port=profile.port < _FIRST_OPEN_PORT,
-        origin=_ORIGIN,
+        low_port=profile.port < FIRST_OPEN_PORT,
+        realtime=not user and _wants_priority(profile),
+        origin=ORIGIN,
     )
-    return Unit(name, manager, render(spec), account, tuple(_warnings(launcher, manager, variables)))
+    return Unit(manager, render(spec), account, tuple(_warnings(launcher, manager, variables)))
 
 
 def _flags(profile: Profile) -> list[Flag]:
@@ -112,6 +112,11 @@ def _flags(profile: Profile) -> list[Flag]:
     # LLAMA_ARG_LOG_FILE is --log-file.
     variables = {name.removeprefix("LLAMA_").removeprefix("ARG_"): value for name, value in profile.env.items()}
     return flags + [Flag(spelled(f"--{name}"), (value,)) for name, value in variables.items()]
+
+
+def _wants_priority(profile: Profile) -> bool:
+    names = [BY_NAME.spelling(setting) for setting in (Setting.PRIORITY, Setting.BATCH_PRIORITY)]
+    return any(flag.name in names and flag.values not in (("0",), ("-1",)) for flag in _flags(profile))
 
 
 def _read_paths(launcher: Launcher) -> list[str]:
@@ -141,15 +146,17 @@ def _written_folders(home: Home, profile: Profile) -> list[str]:
     return sorted({os.path.realpath(folder) for folder in folders} - {"/dev"})
 
 
+def known_user(name: str) -> str:
+    try:
+        return pwd.getpwnam(name).pw_name
+    except (KeyError, ValueError):
+        raise BadInput(f"There is no user '{name}'.", "Create it with useradd --system, or name another.") from None
+
+
 def _account(home: Home, asked: str | None, read: list[str], written: list[str]) -> str | None:
     """The home's owner can read what they probed. For root, a made-up user does if it can do the job."""
     if asked:
-        try:
-            return pwd.getpwnam(asked).pw_name
-        except (KeyError, ValueError):
-            raise BadInput(
-                f"There is no user '{asked}'.", "Create it with useradd --system, or name another."
-            ) from None
+        return known_user(asked)
     account = operator.owner(home)
     if account and account.pw_uid:
         return account.pw_name
@@ -165,6 +172,10 @@ def _is_public(path: str) -> bool:
             if not mode & stat.S_IROTH or (stat.S_ISDIR(mode) and not mode & stat.S_IXOTH):
                 return False
     return True
+
+
+def gpu_groups() -> tuple[str, ...]:
+    return tuple(filter(_is_group, GPU_GROUPS))
 
 
 def _is_group(name: str) -> bool:

@@ -12,7 +12,7 @@ from pathlib import Path
 from glmlaunch.home import Home
 from glmlaunch.host.cache import cache_folder
 from glmlaunch.host.files import replace_file
-from glmlaunch.service.stops import NOTE_VARIABLE, explain, read_note
+from glmlaunch.service.stops import NOTE_VARIABLE, Stop, explain, read_note
 
 FAULTS = ("crash", "oom", "hung")
 _BEFORE_A_SERVER = ("refused", "unavailable", "setup")
@@ -42,12 +42,14 @@ class Run:
 class Ledger:
     """A profile's newest runs, oldest first. `totals` counts the endings of all runs by cause.
 
-    A file that is damaged or can't be written costs the count, and never a start.
+    A file that is damaged or can't be written costs the count, and never a start. Only root can read that of a
+    made-up user; for others it `is_hidden`.
     """
 
     path: Path
     runs: list[Run] = field(default_factory=list)
     totals: Counter[str] = field(default_factory=Counter)
+    is_hidden: bool = False
 
     @classmethod
     def of(cls, home: Home, profile: str) -> "Ledger":
@@ -58,24 +60,38 @@ class Ledger:
     @classmethod
     def read(cls, folder: Path, home: Home) -> "Ledger":
         digest = hashlib.sha256(os.fsencode(os.path.realpath(home.path))).hexdigest()[:12]
-        path = folder / f"runs-{digest}.json"
+        return cls._load(folder / f"runs-{digest}.json")
+
+    @classmethod
+    def _load(cls, path: Path) -> "Ledger":
         try:
             stored = json.loads(path.read_bytes())
             ledger = cls(path, [Run(**run) for run in stored["runs"]], Counter(stored["totals"]))
+        except PermissionError:
+            return cls(path, is_hidden=True)
         except (OSError, ValueError, TypeError, KeyError):
             return cls(path)
-        note = read_note(folder)
+        note = read_note(path.parent)
         if ledger.runs and note and note.time >= ledger.runs[-1].started:
             cause, message = explain(*note.ending)
             if cause not in _BEFORE_A_SERVER:
-                ledger.end(ledger.runs[-1], cause, message, note.time)
+                ledger._end(ledger.runs[-1], cause, message, note.time)
         return ledger
 
-    def end(self, run: Run, cause: str, message: str, at: float | None = None) -> None:
+    def _end(self, run: Run, cause: str, message: str, at: float | None = None) -> None:
         """The first word stands: to systemd, a server that `watch` ended was merely killed."""
         if run.cause is None:
             run.ended, run.cause, run.message = at or time.time(), cause, message
             self.totals[cause] += 1
+
+    def record(self, run: Run, cause: str, message: str) -> None:
+        """Write how a run ended into the file as it is now. One that `serve` did not start is added."""
+        ledger = self._load(self.path)
+        known = next((each for each in ledger.runs if (each.pid, each.started) == (run.pid, run.started)), None)
+        if known is None:
+            ledger.runs.append(run)
+        ledger._end(known or run, cause, message)
+        ledger.save()
 
     def save(self) -> None:
         text = json.dumps({"runs": [asdict(run) for run in self.runs[-_KEPT_RUNS:]], "totals": self.totals})
@@ -84,9 +100,12 @@ class Ledger:
             # The unit's umask would hide it from an operator who is not the unit's user.
             self.path.chmod(0o644)
 
-    @property
-    def last_ended(self) -> Run | None:
-        return next((run for run in reversed(self.runs) if run.cause), None)
+    def last_stop(self, systemds: Stop | None) -> Stop | None:
+        """systemd's word, except that it takes a hang for a crash or a stop."""
+        run = next((run for run in reversed(self.runs) if run.cause), None)
+        if run is None or (systemds and not (run.cause == "hung" and systemds.cause in ("crash", "stopped"))):
+            return systemds
+        return Stop(run.cause or "", run.message or "", max(time.time() - (run.ended or 0), 0))
 
     @property
     def faults_in_a_row(self) -> int:

@@ -2,25 +2,38 @@
 
 import os
 import re
+import time
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from glmlaunch.engine.process import Server
-from glmlaunch.errors import BadInput, ErrorKind
+from glmlaunch.errors import BadInput, ErrorKind, RunFailed
 from glmlaunch.home import Home
+from glmlaunch.host import ports
 from glmlaunch.host.cache import xdg_folder
 from glmlaunch.host.processes import family
 from glmlaunch.host.systemd import Manager, UnitState
 from glmlaunch.host.unitsyntax import parse_environment_file
+from glmlaunch.launch.launcher import Launcher
+from glmlaunch.progress import Progress
 from glmlaunch.service.ledger import Ledger
+from glmlaunch.service.stops import last_stop
+from glmlaunch.text import duration
 
 # Below /etc or ~/.config. It holds secrets, so it is outside every home, which may be in git.
 SETTINGS_FOLDER = "glmlaunch.d"
+_POLL_S = 0.2
+# Time for a `serve` that was started a moment ago to show up, before a failed unit counts as the answer.
+_GRACE_S = 3
 
 
 def unit_name(profile: str) -> str:
     return f"glmlaunch@{profile}.service"
+
+
+def watcher_name(profile: str) -> str:
+    return f"glmlaunch-watch@{profile}.service"
 
 
 def config_folder(manager: Manager) -> Path:
@@ -75,6 +88,10 @@ class Service:
     @property
     def unit(self) -> str:
         return unit_name(self.profile)
+
+    @property
+    def units(self) -> tuple[str, str]:
+        return self.unit, watcher_name(self.profile)
 
     @property
     def log_hint(self) -> str:
@@ -155,3 +172,34 @@ def running_server(home: Home, profile: str, service: Service | None) -> Server 
     if service and service.state.pid:
         return service.server
     return Server.of(home.profile(profile))
+
+
+def ledger_of(home: Home, profile: str, service: Service | None, pid: int | None = None) -> Ledger:
+    """The unit's, unless `pid` is a server that was started by hand."""
+    if service and (pid is None or pid in service.pids):
+        return service.ledger
+    return Ledger.of(home, profile)
+
+
+def await_process(launcher: Launcher, service: Service | None, timeout_s: float, progress: Progress) -> int:
+    """The PID of the unit, or of a server that was started by hand, once there is one."""
+    profile, began = launcher.profile, time.monotonic()
+    where = ports.address(profile.host, profile.port)
+    while True:
+        if service and service.state.pid:
+            return service.state.pid
+        if server := Server.of(profile):
+            return server.pid
+        waited_s = time.monotonic() - began
+        if service and service.state["ActiveState"] == "failed" and waited_s > min(_GRACE_S, timeout_s):
+            stop = last_stop(service)
+            raise RunFailed(f"{service.unit} has failed: {stop.message if stop else 'unknown why'}", service.log_hint)
+        if waited_s > timeout_s:
+            raise RunFailed(
+                f"No server of {profile.name} appeared on {where} in {duration(timeout_s)}.",
+                f"Start one: {launcher.home.command_line('serve', profile.name)}",
+                kind=ErrorKind.TIMEOUT,
+            )
+        progress.update(f"waiting for a server of {profile.name} on {where}")
+        time.sleep(_POLL_S)
+        service = service and service.now()

@@ -19,6 +19,7 @@ from glmlaunch.launch.launcher import Launcher
 from glmlaunch.service.ledger import Ledger, Run
 
 _DELETED = " (deleted)"
+_WINDOW_STEP = 256
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,16 @@ def run_of(ledger: Ledger, server: Server) -> Run | None:
         if run.cause is None and began_before(run.pid, run.started) and server.pid in family(run.pid):
             return run
     return None
+
+
+def wrong_window(run: Run | None, window: int | None) -> str | None:
+    """Says so if the server has another window than `serve` gave it. It may round that up."""
+    if run is None or not run.window or not window or 0 <= window - run.window < _WINDOW_STEP:
+        return None
+    return (
+        f"The server has a window of {window:,} tokens, and {run.target} was measured with {run.window:,}: "
+        "something changes its flags after the gate, such as the profile's wrapper."
+    )
 
 
 def _runs(launcher: Launcher, target: Target, server: Server) -> bool:

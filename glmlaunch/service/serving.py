@@ -69,11 +69,11 @@ def _warnings(launcher: Launcher, launch: Launch) -> Iterator[str]:
     in_unit = NOTE_VARIABLE in launcher.home.environ
     if launch.fallback:
         yield fallback.explanation(launcher.home, launch.profile, _run(launch), in_unit=in_unit)
-    wants_priority = launch.command.number(Setting.PRIORITY, 0) > 0
-    if in_unit and wants_priority and not resource.getrlimit(resource.RLIMIT_RTPRIO)[0]:
+    raised = [each for each in (Setting.PRIORITY, Setting.BATCH_PRIORITY) if launch.command.number(each, 0) > 0]
+    if in_unit and raised and not resource.getrlimit(resource.RLIMIT_RTPRIO)[0]:
         install = launcher.home.command_line("unit", launch.profile, "--install")
         yield (
-            f"This unit forbids {launch.command.table.spelling(Setting.PRIORITY)}, so the server runs at the usual "
+            f"This unit forbids {launch.command.table.spelling(raised[0])}, so the server runs at the usual "
             f"priority. A system unit that is written for this profile allows it: {install}"
         )
 

@@ -7,43 +7,64 @@ from typing import Any
 from glmlaunch.core.flags import Setting
 from glmlaunch.core.measurement import Summary
 from glmlaunch.core.target import Target
-from glmlaunch.engine.client import RequestFailed
 from glmlaunch.engine.process import Server
 from glmlaunch.errors import GlmlaunchError
 from glmlaunch.home import Home
 from glmlaunch.host import gpu as host_gpu
 from glmlaunch.host import machine
 from glmlaunch.host.processes import family
-from glmlaunch.launch.admission import Launch, admit
+from glmlaunch.launch.admission import Launch
 from glmlaunch.launch.launcher import Launcher
-from glmlaunch.service.managed import Service
-from glmlaunch.service.running import Change, changed_files, running_target
+from glmlaunch.service.fallback import next_launch, refused_fallbacks
+from glmlaunch.service.ledger import Ledger, Run
+from glmlaunch.service.live import Live, Meter
+from glmlaunch.service.managed import Service, ledger_of
+from glmlaunch.service.observer import Health, Observer
+from glmlaunch.service.running import Change, changed_files, run_of, running_target, wrong_window
 from glmlaunch.service.stops import Stop, last_stop
 from glmlaunch.service.worker_status import WorkerStatus, worker_statuses
-
-_HEALTH_TIMEOUT_S = 1
-_HEALTH = {503: "loading", 401: "answering"}
 
 
 @dataclass(frozen=True)
 class Running:
-    """A server that runs now. `health` is ok, loading, answering (it wants a key that we lack), silent or error."""
+    """A server that runs now. `record` admitted it, and `run` is what `serve` noted of it."""
 
     pid: int
     uptime_s: float
     address: str
-    health: str
+    health: Health
     target: Target | None
     build: str | None
     vram_mib: int | None
     ram_mib: int | None
     record: Summary | None
     changes: tuple[Change, ...]
+    run: Run | None
+    live: Live
+
+    @property
+    def fallback(self) -> Run | None:
+        return self.run if self.run and self.run.instead_of else None
+
+    @property
+    def wrong_window(self) -> str | None:
+        return wrong_window(self.run, self.live.window)
+
+    @property
+    def peak_vram_mib(self) -> int | None:
+        return self.record.local_vram_mib if self.record else None
+
+    @property
+    def peak_ram_mib(self) -> int | None:
+        return self.record.memory.ram_mib if self.record else None
 
 
 @dataclass(frozen=True)
 class Status:
-    """A profile at this moment. `restart` is what the gate would do with the next start."""
+    """A profile at this moment. `restart` is what the gate would do with the next start.
+
+    `is_watched` says whether the unit's watcher runs, and is None unless the unit is active.
+    """
 
     profile: str
     service: Service | None
@@ -51,11 +72,19 @@ class Status:
     restart: Launch | GlmlaunchError
     pinned: str | None
     stop: Stop | None
-    workers: tuple[WorkerStatus, ...] = ()
+    ledger: Ledger
+    is_watched: bool | None
+    workers: tuple[WorkerStatus, ...]
+    warnings: tuple[str, ...]
+
+    @property
+    def restarts(self) -> int:
+        """The unit's, since it was last started by hand. It clears systemd's own count at each first token."""
+        return max(self.service.state.number("NRestarts"), self.ledger.faults_in_a_row) if self.service else 0
 
     def to_json(self) -> dict[str, Any]:
         running, state = self.running, self.service.state if self.service else None
-        target, record = (running.target, running.record) if running else (None, None)
+        target, fallback = (running.target, running.fallback) if running else (None, None)
         unit = None
         if self.service and state:
             unit = {
@@ -65,7 +94,8 @@ class Status:
                 "substate": state["SubState"],
                 "result": state["Result"],
                 "enabled": state.is_enabled,
-                "restarts": state.number("NRestarts"),
+                "restarts": self.restarts,
+                "watched": self.is_watched,
             }
         return {
             "profile": self.profile,
@@ -81,13 +111,17 @@ class Status:
             "args": target and target.overlay.words,
             "build": running and running.build,
             "vram_mib": running and running.vram_mib,
-            "peak_vram_mib": record and record.local_vram_mib,
+            "peak_vram_mib": running and running.peak_vram_mib,
             "ram_mib": running and running.ram_mib,
-            "peak_ram_mib": record and record.memory.ram_mib,
+            "peak_ram_mib": running and running.peak_ram_mib,
             "changed_files": [asdict(change) for change in running.changes] if running else [],
-            "workers": [asdict(worker) for worker in self.workers],
             "restart": self._restart_json(),
             "last_stop": self.stop and asdict(self.stop),
+            "workers": [asdict(worker) for worker in self.workers],
+            "fallback": fallback and {"instead_of": fallback.instead_of, "why": fallback.why},
+            "live": running and asdict(running.live),
+            "stops": None if self.ledger.is_hidden else dict(self.ledger.totals),
+            "warnings": self.warnings,
         }
 
     def _restart_json(self) -> dict[str, Any]:
@@ -112,41 +146,57 @@ class Status:
         return {"admitted": isinstance(verdict, Launch), "build": self.pinned, "warnings": [], **found}
 
 
-def status_of(home: Home, profile: str) -> Status:
+def status_of(home: Home, profile: str, meters: dict[Server, Meter] | None = None) -> Status:
+    """A caller that asks again and again passes the same `meters`, so that a slow prefill can be timed too."""
     service = Service.find(home, profile)
     server = service.server if service else None
-    launcher, pinned = None, None
+    launcher, pinned, warnings = None, None, []
     restart: Launch | GlmlaunchError
     try:
         launcher = Launcher(service.seen_home if service else home, profile)
         if not (service and service.state.pid):
             server = Server.of(launcher.profile)
         pinned = launcher.pinned
+        warnings += refused_fallbacks(launcher)
         # Restarting a unit does not end a server that was started by hand.
         leaving = service.pids if service else family(server.pid) if server else set()
-        restart = admit(launcher, service.fixed_rung if service else None, leaving=leaving)
+        restart = next_launch(launcher, service.fixed_rung if service else None, leaving=leaving)
     except GlmlaunchError as error:
         restart = error
-    running = _running(home, launcher, server) if server else None
+    running = None
+    if server:
+        run = run_of(ledger_of(home, profile, service, server.pid), server)
+        running = _running(home, launcher, server, run, {} if meters is None else meters)
+        warnings += filter(None, [running.wrong_window])
+    ledger, is_watched = ledger_of(home, profile, service), None
+    if service and service.state["ActiveState"] == "active":
+        is_watched = service.manager.show(service.units[1]).pid is not None
+    stop = ledger.last_stop(last_stop(service) if service else None)
     record = running.record if running else restart.measurement if isinstance(restart, Launch) else None
     workers = worker_statuses(launcher, server.pid if server else None, record) if launcher else []
-    return Status(profile, service, running, restart, pinned, last_stop(service) if service else None, tuple(workers))
+    return Status(profile, service, running, restart, pinned, stop, ledger, is_watched, tuple(workers), tuple(warnings))
 
 
-def _running(home: Home, launcher: Launcher | None, server: Server) -> Running:
+def _running(
+    home: Home, launcher: Launcher | None, server: Server, run: Run | None, meters: dict[Server, Meter]
+) -> Running:
     target = running_target(launcher, server) if launcher else Target(server.rung) if server.rung else None
     record = _measured(launcher, target) if launcher and target else None
+    if server not in meters:
+        meters[server] = Meter(Observer(server, home.environ.get("LLAMA_API_KEY")))
     return Running(
         pid=server.pid,
         uptime_s=server.uptime_s,
         address=server.address,
-        health=_health(server, home.environ.get("LLAMA_API_KEY")),
+        health=meters[server].sample().health,
         target=target,
         build=server.pinned_build(home.path / "builds"),
         vram_mib=None if server.value(Setting.DEVICE) == "none" else host_gpu.held_mib(server.pid),
         ram_mib=machine.proc_mib(f"/proc/{server.pid}/status", "VmRSS"),
         record=record,
         changes=tuple(changed_files(launcher, server)),
+        run=run,
+        live=meters[server].live(launcher.records if launcher else None, record),
     )
 
 
@@ -157,12 +207,3 @@ def _measured(launcher: Launcher, target: Target) -> Summary | None:
         if passes and (record := launcher.decide(target).record) and record.passed:
             return record
     return passes[-1] if passes else None
-
-
-def _health(server: Server, key: str | None) -> str:
-    try:
-        with server.client(_HEALTH_TIMEOUT_S, key) as client:
-            client.get("/health")
-    except RequestFailed as error:
-        return _HEALTH.get(error.status, "error") if error.status else "silent"
-    return "ok"

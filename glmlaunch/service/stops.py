@@ -1,5 +1,6 @@
 """Why a unit last stopped."""
 
+import os
 import signal
 import time
 from dataclasses import dataclass
@@ -93,3 +94,12 @@ def explain(result: str, code: str, status: str) -> tuple[str, str]:
     if not code and result != "success":
         return "setup", f"systemd could not start it ({result})"
     return "stopped", "it was told to stop" if result == "success" else "it was stopped before it had made a token"
+
+
+def explain_exit(status: int) -> tuple[str, str]:
+    """`explain`, from a status of wait(2)."""
+    code = os.waitstatus_to_exitcode(status)
+    if -code in (signal.SIGINT, signal.SIGHUP):
+        # Ctrl-C during the load, or a terminal that was closed.
+        code = 0
+    return explain("success", "killed" if code < 0 else "exited", str(abs(code)))

@@ -1,32 +1,35 @@
-"""The text of a unit. The templates in systemd/ and `glmlaunch unit` both come from `render`."""
+"""The text of a profile's two units. The templates in systemd/ and `glmlaunch unit` both come from `render`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from glmlaunch.service import timing
-from glmlaunch.service.managed import SETTINGS_FOLDER
+from glmlaunch.service.managed import SETTINGS_FOLDER, unit_name, watcher_name
 from glmlaunch.service.stops import NOTE_NAME
 from glmlaunch.service.timing import Timing
 from glmlaunch.text import duration
 
 GPU_GROUPS = ("video", "render")
-
-_SANDBOX = """\
+ORIGIN = "Written by `glmlaunch unit`. Make your own changes with `systemctl edit`, and they outlive the next one."
+DEVICE_NODES = """\
+# NVIDIA makes its device files on first use through a setuid helper, which the sandbox forbids.
+ExecStartPre=-+/bin/sh -c 'exec >/dev/null 2>&1; nvidia-smi -L; nvidia-modprobe -u -c 0; exit 0'"""
+SANDBOX = """\
 # Left out on purpose: PrivateDevices and ProtectClock hide the GPU; ProcSubset hides /proc/driver/nvidia and
 # /proc/meminfo; MemoryDenyWriteExecute stops shader compilers; PrivateUsers hides the server from `wait`.
 NoNewPrivileges=yes
 PrivateMounts=yes
 PrivateTmp=yes
 ProtectSystem=strict
-ProtectHome=read-only
 ProtectProc=invisible
 ProtectControlGroups=yes
 ProtectHostname=yes
 ProtectKernelLogs=yes
 ProtectKernelModules=yes
 ProtectKernelTunables=yes
-RestrictAddressFamilies=AF_UNIX AF_INET AF_INET6
+# NCCL finds its network interfaces through netlink.
+RestrictAddressFamilies=AF_UNIX AF_INET AF_INET6 AF_NETLINK
 RestrictNamespaces=yes
-RestrictRealtime=yes
 RestrictSUIDSGID=yes
 LockPersonality=yes
 SystemCallArchitectures=native
@@ -54,35 +57,46 @@ class UnitSpec:
     environment: tuple[str, ...] = ()
     paths: tuple[str, ...] = ()
     low_port: bool = False
+    realtime: bool = False
     origin: str = "A template for the usual places. `glmlaunch unit PROFILE` prints the unit that fits yours."
 
 
-def template(*, user: bool) -> str:
+def templates(*, user: bool) -> dict[str, str]:
+    """Each template's text, by its file's name."""
     if user:
-        return render(UnitSpec(user=True, program="/usr/bin/env %h/.local/bin/glmlaunch"))
-    return render(UnitSpec(user=False, paths=("StateDirectory=glmlaunch/%i",)))
+        spec = UnitSpec(user=True, program="/usr/bin/env %h/.local/bin/glmlaunch")
+    else:
+        spec = UnitSpec(user=False, paths=("StateDirectory=glmlaunch/%i",))
+    return {name.replace("%i", ""): text for name, text in render(spec).items()}
 
 
-def render(spec: UnitSpec) -> str:
+def render(spec: UnitSpec) -> dict[str, str]:
+    """Each unit's text, by its name. The server's comes first."""
+    units = {unit_name(spec.profile): _server(spec), watcher_name(spec.profile): _watcher(spec)}
+    return {name: "\n".join([f"# {spec.origin}", "", *lines]).rstrip() + "\n" for name, lines in units.items()}
+
+
+def _server(spec: UnitSpec) -> list[str]:
     name, times = spec.profile, spec.timing
     load = "an assumed load of 3m" if times.load_s is None else f"the measured load of {duration(times.load_s)}"
-    cache = f"%C/glmlaunch/{name}"
-    lines = [
-        f"# {spec.origin}",
-        "",
+    systemctl = "systemctl --user" if spec.user else "+systemctl"
+    return [
         "[Unit]",
         f"Description=llama-server for the glmlaunch profile {name}",
         *([] if spec.user else ["After=network.target remote-fs.target nvidia-persistenced.service"]),
+        f"Wants={watcher_name(name)}",
         f"# Long enough to hold {timing.START_BURST} failing loads, and too short to hold as many runs of --wait.",
         f"StartLimitIntervalSec={times.limit_interval_s}",
         f"StartLimitBurst={timing.START_BURST}",
         "",
         "[Service]",
         "Type=exec",
-        *([] if spec.user else _device_nodes()),
+        *([] if spec.user else [DEVICE_NODES]),
         f"ExecStart={spec.program} serve {name} --wait {times.patience_s} --home {spec.home}",
         f"# Active only after a first token. This allows for {load} and {times.size / 1e9:.1f} GB from a cold disk.",
         f"ExecStartPost={spec.program} wait {name} --timeout {times.ready_s} --home {spec.home}",
+        "# Only starts that never got this far count towards the start limit.",
+        f"ExecStartPost=-{systemctl} reset-failed %n",
         "# For `glmlaunch status`: systemd forgets how a run ended when it starts the next.",
         'ExecStopPost=-/bin/sh -c \'echo "$$SERVICE_RESULT $$EXIT_CODE $$EXIT_STATUS" >"$$GLMLAUNCH_STOP_NOTE"\'',
         "NotifyAccess=exec",
@@ -94,35 +108,78 @@ def render(spec: UnitSpec) -> str:
         "# The gate's refusals: another try would end the same way.",
         "RestartPreventExitStatus=2 3",
         "LimitMEMLOCK=infinity",
+        *(["# For the profile's priority.", "LimitNICE=-20", "LimitRTPRIO=90"] if spec.realtime else []),
         "",
-        f"CacheDirectory=glmlaunch/{name}",
-        f"Environment=GLMLAUNCH_STOP_NOTE={cache}/{NOTE_NAME}",
-        *([] if spec.user else [f"Environment=XDG_CACHE_HOME={cache}"]),
-        *(f"Environment={entry}" for entry in spec.environment),
-        "# Both files are optional. The blank credential stands in for an absent key file.",
-        f"EnvironmentFile=-%E/{SETTINGS_FOLDER}/{name}.env",
+        *_variables(spec),
+        "# It is optional too. The blank credential stands in for an absent key file.",
         f"LoadCredential=api-key:%E/{SETTINGS_FOLDER}/{name}.key",
         r"SetCredential=api-key:\n",
         "",
-        *([] if spec.user else [*_identity(spec), *spec.paths, "", _SANDBOX, ""]),
+        *_confinement(spec, realtime=spec.realtime),
         "[Install]",
         f"WantedBy={'default' if spec.user else 'multi-user'}.target",
     ]
-    return "\n".join(lines) + "\n"
 
 
-def _device_nodes() -> list[str]:
+def _watcher(spec: UnitSpec) -> list[str]:
+    """It has the server's user and capabilities, or it could neither look into that process nor end it."""
+    name = spec.profile
     return [
-        "# NVIDIA makes its device files on first use through a setuid helper, which the sandbox forbids.",
-        "ExecStartPre=-+/bin/sh -c 'exec >/dev/null 2>&1; nvidia-smi -L; nvidia-modprobe -u -c 0; exit 0'",
+        "[Unit]",
+        f"Description=Watch llama-server of the glmlaunch profile {name} for hangs",
+        "# The server's unit starts it after each first token.",
+        f"BindsTo={unit_name(name)}",
+        f"After={unit_name(name)}",
+        "StartLimitIntervalSec=0",
+        "",
+        "[Service]",
+        "Type=exec",
+        f"ExecStart={spec.program} watch {name} --home {spec.home}",
+        f"SyslogIdentifier=glmlaunch-watch@{name}",
+        "# It has ended a server that hung; it was told to stop.",
+        "SuccessExitStatus=4 143",
+        "Restart=on-failure",
+        f"RestartSec={timing.RESTART_DELAY_S}",
+        "RestartPreventExitStatus=2",
+        "",
+        *_variables(spec),
+        "",
+        *_confinement(spec, realtime=False),
     ]
 
 
-def _identity(spec: UnitSpec) -> list[str]:
-    capability = "CAP_NET_BIND_SERVICE" if spec.low_port else ""
+def _variables(spec: UnitSpec) -> list[str]:
+    cache = f"%C/glmlaunch/{spec.profile}"
     return [
-        f"User={spec.run_as}" if spec.run_as else "DynamicUser=yes",
-        *([f"SupplementaryGroups={' '.join(spec.groups)}"] if spec.groups else []),
+        f"CacheDirectory=glmlaunch/{spec.profile}",
+        f"Environment=GLMLAUNCH_STOP_NOTE={cache}/{NOTE_NAME}",
+        *([] if spec.user else [f"Environment=XDG_CACHE_HOME={cache}"]),
+        *(f"Environment={entry}" for entry in spec.environment),
+        "# This file is optional.",
+        f"EnvironmentFile=-%E/{SETTINGS_FOLDER}/{spec.profile}.env",
+    ]
+
+
+def _confinement(spec: UnitSpec, *, realtime: bool) -> list[str]:
+    if spec.user:
+        return []
+    return [
+        # Without a name, each of the two units would get a made-up user of its own.
+        *identity(spec.run_as, "glmlaunch", spec.groups, low_port=spec.low_port),
+        *spec.paths,
+        "",
+        SANDBOX,
+        "ProtectHome=read-only",
+        *([] if realtime else ["RestrictRealtime=yes"]),
+        "",
+    ]
+
+
+def identity(run_as: str | None, made_up: str, groups: Sequence[str], *, low_port: bool) -> list[str]:
+    capability = "CAP_NET_BIND_SERVICE" if low_port else ""
+    return [
+        *([f"User={run_as}"] if run_as else ["DynamicUser=yes", f"User={made_up}"]),
+        *([f"SupplementaryGroups={' '.join(groups)}"] if groups else []),
         f"CapabilityBoundingSet={capability}",
         *([f"AmbientCapabilities={capability}"] if capability else []),
     ]

@@ -3,23 +3,16 @@
 import contextlib
 import time
 
-from glmlaunch.engine.process import Server
 from glmlaunch.errors import ErrorKind, GlmlaunchError, RunFailed
 from glmlaunch.home import Home
-from glmlaunch.host import ports
 from glmlaunch.host.systemd import notify_status
-from glmlaunch.launch.admission import admit
 from glmlaunch.launch.launcher import Launcher
 from glmlaunch.progress import SILENT, Progress
-from glmlaunch.service.managed import Service
+from glmlaunch.service.fallback import next_launch
+from glmlaunch.service.managed import Service, await_process, ledger_of
 from glmlaunch.service.readiness import Ready, ServerEnded, await_token
-from glmlaunch.service.stops import last_stop
+from glmlaunch.service.running import run_of, wrong_window
 from glmlaunch.service.timing import Timing
-from glmlaunch.text import duration
-
-_POLL_S = 0.2
-# Time for a `serve` that was started a moment ago to show up, before a failed unit counts as the answer.
-_GRACE_S = 3
 
 
 class _ToSystemd(Progress):
@@ -48,17 +41,22 @@ def wait_for(
     systemd would then kill `serve`, miss its exit 2 or 3, and restart. So with a PID, a bad profile is no error here.
     """
     in_unit = pid is not None and home.environ.get("MAINPID") == str(pid) and "INVOCATION_ID" in home.environ
+    service = None
     if pid is None:
         name = home.profile_name(profile)
         service = Service.find(home, name)
         launcher = Launcher(service.seen_home if service else home, name, host=host, port=port)
         timeout_s = timeout_s or Timing.of(launcher).ready_s
         began = time.monotonic()
-        pid = _await_process(launcher, service, timeout_s, progress)
+        pid = await_process(launcher, service, timeout_s, progress)
         timeout_s = max(timeout_s - (time.monotonic() - began), 1)
     key, steps = home.environ.get("LLAMA_API_KEY"), _ToSystemd(progress, home)
     try:
-        ready = await_token(pid, timeout_s or _allowed(home, profile), key=key, gate_counts=not in_unit, progress=steps)
+        allowed_s, check_output = _terms(home, profile)
+        ready = await_token(
+            pid, timeout_s or allowed_s, key=key, gate_counts=not in_unit, check_output=check_output, progress=steps
+        )
+        _require_window(home, profile, service, ready)
     except GlmlaunchError as error:
         refusal = _refusal(home, profile) if in_unit and isinstance(error, ServerEnded) and not error.server else None
         # `systemctl status` shows ten lines of the log, which a long refusal can scroll out of.
@@ -69,39 +67,30 @@ def wait_for(
     return ready
 
 
-def _allowed(home: Home, profile: str | None) -> float:
+def _terms(home: Home, profile: str | None) -> tuple[float, bool]:
+    """The time that a start may take, and whether its logits are looked at."""
     with contextlib.suppress(GlmlaunchError):
-        return Timing.of(Launcher(home, profile)).ready_s
-    return Timing().ready_s
+        launcher = Launcher(home, profile)
+        return Timing.of(launcher).ready_s, launcher.profile.check_output
+    return Timing().ready_s, True
+
+
+def _require_window(home: Home, profile: str | None, service: Service | None, ready: Ready) -> None:
+    try:
+        name = home.profile_name(profile)
+    except GlmlaunchError:
+        return
+    ledger = ledger_of(home, name, service and service.now(), ready.server.pid)
+    if difference := wrong_window(run_of(ledger, ready.server), ready.window):
+        raise RunFailed(
+            difference, "Take that change out, or probe the rung that it makes.", kind=ErrorKind.SETUP_DIFFERS
+        )
 
 
 def _refusal(home: Home, profile: str | None) -> GlmlaunchError | None:
     """We have the environment that `serve` had, so the gate says again what it said there."""
     try:
-        admit(Launcher(home, profile))
+        next_launch(Launcher(home, profile))
     except GlmlaunchError as error:
         return error
     return None
-
-
-def _await_process(launcher: Launcher, service: Service | None, timeout_s: float, progress: Progress) -> int:
-    profile, began = launcher.profile, time.monotonic()
-    where = ports.address(profile.host, profile.port)
-    while True:
-        if service and service.state.pid:
-            return service.state.pid
-        if server := Server.of(profile):
-            return server.pid
-        waited_s = time.monotonic() - began
-        if service and service.state["ActiveState"] == "failed" and waited_s > min(_GRACE_S, timeout_s):
-            stop = last_stop(service)
-            raise RunFailed(f"{service.unit} has failed: {stop.message if stop else 'unknown why'}", service.log_hint)
-        if waited_s > timeout_s:
-            raise RunFailed(
-                f"No server of {profile.name} appeared on {where} in {duration(timeout_s)}.",
-                f"Start one: {launcher.home.command_line('serve', profile.name)}",
-                kind=ErrorKind.TIMEOUT,
-            )
-        progress.update(f"waiting for a server of {profile.name} on {where}")
-        time.sleep(_POLL_S)
-        service = service and service.now()

@@ -1,6 +1,57 @@
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
+from tests.support.box import Box
+
 SMALL, LARGE = "256/0/f16+none", "512/0/f16+none"
+
+
+def long_prompt(tokens):
+    return [300 + index % 200 for index in range(tokens)]
+
+
+def in_background(function, *arguments, **options):
+    return ThreadPoolExecutor(1).submit(function, *arguments, **options)
+
+
+@pytest.fixture
+def child():
+    """`child("sleep", 9)` is a process that ends with the test at the latest."""
+    started = []
+
+    def start(*words):
+        started.append(subprocess.Popen(list(map(str, words)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL))
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.kill()
+        process.wait()
+
+
+@pytest.fixture(params=["old_server", "new_server", "ik_server"])
+def every_server(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="session")
+def small_records(tmp_path_factory, old_server, tiny_qwen):
+    box = Box(tmp_path_factory.mktemp("small"))
+    box.profile(old_server, tiny_qwen, args="--batch-size = 64")
+    box.probe(SMALL, LARGE)
+    box.close()
+    return box.home / "measurements"
+
+
+@pytest.fixture
+def small(box, small_records, old_server, tiny_qwen):
+    """A box whose profile has two rungs that passed, on the older build. The smaller one is the fallback."""
+    box.profile(old_server, tiny_qwen, top=f'fallback = ["{SMALL}"]', args="--batch-size = 64")
+    shutil.copytree(small_records, box.home / "measurements")
+    return box
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from hypothesis import strategies as st
 from glmlaunch.host.unitsyntax import parse_environment_file
 from glmlaunch.service import timing
 from glmlaunch.service.timing import Timing
-from glmlaunch.service.unitfile import template
+from glmlaunch.service.unitfile import templates
 
 TEMPLATES = Path(__file__).parents[2] / "systemd"
 AWKWARD = """it's "a" 100%i $HOME \\x"""
@@ -18,8 +19,8 @@ AWKWARD = """it's "a" 100%i $HOME \\x"""
 
 @pytest.fixture
 def analyze(program, tmp_path):
-    def run(text, *words, env=None):
-        path = tmp_path / "glmlaunch@p.service"
+    def run(text, *words, env=None, name="glmlaunch@p.service"):
+        path = tmp_path / name
         path.write_text(text)
         done = subprocess.run(
             [program("systemd-analyze"), *words, path],
@@ -40,11 +41,13 @@ def setting(text, name):
     return re.search(rf"^{name}=(.*)", text, re.MULTILINE)[1]
 
 
+@pytest.mark.parametrize("name", ["glmlaunch@.service", "glmlaunch-watch@.service"])
 @pytest.mark.parametrize("scope", ["system", "user"])
-def test_the_shipped_template_is_the_generators_and_is_sound(scope, analyze):
-    text = (TEMPLATES / scope / "glmlaunch@.service").read_text()
-    assert text == template(user=scope == "user"), "run scripts/unit_templates.py"
-    assert analyze(text, "verify", f"--{scope}") == ""
+def test_the_shipped_template_is_the_generators_and_is_sound(scope, name, analyze, tmp_path):
+    text = (TEMPLATES / scope / name).read_text()
+    assert text == templates(user=scope == "user")[name], "run scripts/unit_templates.py"
+    shutil.copy(TEMPLATES / scope / "glmlaunch@.service", tmp_path)
+    assert analyze(text, "verify", f"--{scope}", name=name.replace("@", "@p")) == ""
     if scope == "system":
         assert exposure(analyze(text, "security", "--offline=true")) <= 3
 

@@ -11,20 +11,6 @@ from tests.support.box import until
 SMALL = "256/0/f16+none"
 
 
-@pytest.fixture
-def child():
-    started = []
-
-    def start(*words):
-        started.append(subprocess.Popen(list(map(str, words)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL))
-        return started[-1]
-
-    yield start
-    for process in started:
-        process.kill()
-        process.wait()
-
-
 @pytest.mark.parametrize("key", ['--api-key = "${KEY}"', '--api-key-file = "keys"'])
 def test_wait_finds_key_prefix_and_socket_in_the_process(box, any_server, tiny_qwen, tmp_path_factory, key):
     path = tmp_path_factory.mktemp("s") / "a b.sock"
@@ -58,7 +44,7 @@ def test_it_ends_at_once_when_the_process_dies_during_a_request(measured):
     with measured.serving(SMALL) as (server, _):
         server.send_signal(signal.SIGSTOP)
         waiter = measured.start("wait", "--json", "--timeout", 3600, env={"MAINPID": str(server.pid)})
-        next(line for line in waiter.stderr if "loading" in line)
+        next(line for line in waiter.stderr if "/health" in line)
         server.kill()
         assert json.load(waiter.stdout)["error"]["kind"] == "server-ended" and waiter.wait() == 4
 

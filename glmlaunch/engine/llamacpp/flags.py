@@ -52,6 +52,7 @@ _SPELLINGS: dict[str, str] = {
     Setting.METRICS: "--metrics",
     Setting.NO_SLOTS_ROUTE: "--no-slots",
     Setting.PRIORITY: "--prio",
+    Setting.BATCH_PRIORITY: "--prio-batch",
     Setting.CHECKPOINTS: "--ctx-checkpoints",
     Setting.EMBEDDINGS: "--embeddings",
     Setting.RERANKING: "--reranking",

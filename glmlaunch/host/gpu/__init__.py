@@ -6,7 +6,17 @@ from glmlaunch.core.setup import Gpu
 from glmlaunch.host.gpu import drm, nvml
 from glmlaunch.host.gpu.reading import Card, Reading
 
-__all__ = ["Card", "Reading", "cards", "computing_pids", "driver_version", "held_mib", "other_cards", "read"]
+__all__ = [
+    "Card",
+    "Reading",
+    "cards",
+    "computing_pids",
+    "driver_version",
+    "held_mib",
+    "other_cards",
+    "read",
+    "throttling",
+]
 
 
 def cards() -> list[Card]:
@@ -36,6 +46,11 @@ def held_mib(pid: int) -> int | None:
 def computing_pids(gpu: Gpu) -> set[int]:
     """The processes that compute on a card, which leaves out a desktop."""
     return nvml.computing_pids(gpu.uuid) if gpu.uuid else set()
+
+
+def throttling(gpu: Gpu) -> list[str]:
+    """What holds a card's clock down now. Only NVIDIA's tell."""
+    return nvml.throttling(gpu.uuid) if gpu.uuid else []
 
 
 def driver_version(gpus: Sequence[Gpu]) -> str | None:

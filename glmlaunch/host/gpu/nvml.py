@@ -83,5 +83,18 @@ def computing_pids(uuid: str) -> set[int]:
     return set()
 
 
+def throttling(uuid: str) -> list[str]:
+    if nvml := _library():
+        with contextlib.suppress(nvml.NVMLError):
+            found = nvml.nvmlDeviceGetCurrentClocksThrottleReasons(nvml.nvmlDeviceGetHandleByUUID(uuid))
+            reasons = {
+                "its power limit": nvml.nvmlClocksThrottleReasonSwPowerCap,
+                "heat": nvml.nvmlClocksThrottleReasonSwThermalSlowdown | nvml.nvmlClocksThrottleReasonHwThermalSlowdown,
+                "its power supply": nvml.nvmlClocksThrottleReasonHwPowerBrakeSlowdown,
+            }
+            return [reason for reason, bits in reasons.items() if found & bits]
+    return []
+
+
 def _text(value: str | bytes) -> str:
     return value.decode() if isinstance(value, bytes) else value

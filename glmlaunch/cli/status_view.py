@@ -1,0 +1,149 @@
+"""The screen of `status`."""
+
+from collections.abc import Iterator
+
+from glmlaunch.errors import GlmlaunchError
+from glmlaunch.home import Home
+from glmlaunch.service import fallback
+from glmlaunch.service.ledger import FAULTS
+from glmlaunch.service.live import Live, Pace
+from glmlaunch.service.managed import Service
+from glmlaunch.service.status import Running, Status
+from glmlaunch.service.worker_status import WorkerStatus
+from glmlaunch.text import counted, duration, mib
+
+Row = tuple[str, str]
+_MOST_CHANGES = 6
+_LABEL_WIDTH = 11
+_HEALTH = {
+    "ok": "healthy",
+    "loading": "loading",
+    "answering": "answering",
+    "silent": "not answering",
+    "error": "answering with an error",
+}
+
+
+def screen(home: Home, found: Status) -> str:
+    indent = "\n" + " " * _LABEL_WIDTH
+    return "\n".join(f"{label:<{_LABEL_WIDTH}}" + text.replace("\n", indent) for label, text in _rows(home, found))
+
+
+def _rows(home: Home, found: Status) -> Iterator[Row]:
+    service, running = found.service, found.running
+    scope = ["--user"] if service and service.manager.user else []
+    install = home.command_line("unit", found.profile, *scope, "--install")
+    yield "profile", found.profile
+    yield "unit", _unit(service, found.restarts) if service else f"none. Install one: {install}"
+    if found.is_watched is False:
+        yield "watch", f"no watcher runs, so a hang would go unnoticed. Install it, then restart: {install}"
+    if running:
+        yield from _running_rows(home, found.profile, running, in_unit=bool(service and service.state.pid))
+    elif service and service.state.pid:
+        yield "server", f"PID {service.state.pid} is still at the gate"
+    else:
+        yield "server", "not running"
+    for worker in found.workers:
+        yield "worker", _worker(worker)
+    yield "restart", _restart(found)
+    if stop := found.stop:
+        when = "" if stop.ago_s is None else f"{duration(stop.ago_s)} ago: "
+        log = f"\n{service.log_hint}" if service and stop.cause not in ("stopped", "refused") else ""
+        yield "last stop", when + stop.message + log
+    if found.ledger.is_hidden:
+        yield "faults", "only root can read this unit's crashes, hangs and fallbacks"
+    elif faults := [f"{cause} {count:,}" for cause in FAULTS if (count := found.ledger.totals[cause])]:
+        yield "faults", f"so far: {', '.join(faults)}"
+    for warning in found.warnings:
+        yield "warning", warning
+
+
+def _unit(service: Service, restarts: int) -> str:
+    state = service.state
+    parts = [
+        f"{service.unit} ({service.manager.scope}): {state['ActiveState']} ({state['SubState']})",
+        "starts at boot" if state.is_enabled else "does not start at boot",
+    ]
+    if restarts:
+        parts.append(f"restarted {counted(restarts, 'time')}")
+    stuck = state["ActiveState"] == "failed" and state["ExecMainStatus"] not in ("2", "3") and state.number("NRestarts")
+    reset = service.manager.command_line("reset-failed", service.unit)
+    return ", ".join(parts) + (f"\nIt reached its start limit. Clear that: {reset}" if stuck else "")
+
+
+def _running_rows(home: Home, profile: str, running: Running, *, in_unit: bool) -> Iterator[Row]:
+    health = "asleep" if running.live.asleep else _HEALTH[running.health]
+    how = f"PID {running.pid}, up {duration(running.uptime_s)}, {health} on {running.address}"
+    yield "server", how + ("" if in_unit else ", outside systemd")
+    yield "rung", f"{running.target or 'none that its command line tells'}{_on(running.build)}"
+    if running.fallback:
+        yield "fallback", fallback.explanation(home, profile, running.fallback, in_unit=in_unit)
+    yield from _live_rows(running.live)
+    if running.vram_mib or running.peak_vram_mib:
+        yield "VRAM", _against_peak(running.vram_mib, running.peak_vram_mib)
+    yield "RAM", _against_peak(running.ram_mib, running.peak_ram_mib)
+    lines = [f"{change.how}: {change.path}" for change in running.changes[:_MOST_CHANGES]]
+    if more := len(running.changes[_MOST_CHANGES:]):
+        lines.append(f"and {more} more")
+    yield "files", "\n".join(["changed since it started", *lines]) if lines else "unchanged since it started"
+
+
+def _live_rows(live: Live) -> Iterator[Row]:
+    if live.busy_slots is not None:
+        idle = "" if live.idle_slots is None else f", {live.idle_slots} idle"
+        waiting = f"; {counted(live.waiting_requests, 'request')} waiting" if live.waiting_requests else ""
+        yield "slots", f"{live.busy_slots} busy{idle}{waiting}"
+    if live.window and live.window_used is not None:
+        yield "window", f"{live.window_used:,} of {live.window:,} tokens in use"
+    phases = [("prefill", live.prefill, live.average_prefill_tps), ("decode", live.decode, live.average_decode_tps)]
+    for phase, pace, average in phases:
+        if pace or average:
+            yield phase, _pace(pace) if pace else f"{average:,.1f} tok/s on average since it started"
+    measured = "" if live.measured_acceptance is None else f"; measured {live.measured_acceptance:.0%}"
+    if live.acceptance is not None:
+        yield "drafts", f"{live.acceptance:.0%} kept since it started{measured}"
+    elif measured:
+        yield "drafts", f"no count from the server's /metrics{measured} kept"
+    if live.slower:
+        head = "it does no work" if live.stopped else "it is clearly slower than measured"
+        yield "slow", "\n".join([f"{head}:" if live.causes else f"{head}, and no cause shows", *live.causes])
+
+
+def _pace(pace: Pace) -> str:
+    where = "" if pace.depth is None else f" at depth {pace.depth:,}"
+    measured = "not measured that deep" if pace.measured_tps is None else f"measured {pace.measured_tps:,.1f}"
+    return f"{pace.tps:,.1f} tok/s now{where}; {measured}"
+
+
+def _worker(worker: WorkerStatus) -> str:
+    states = {"in-use": "in use by this server", "lost": "lost: the server's next request ends it"}
+    parts = [f"{worker.address} {states.get(worker.state, worker.state)}"]
+    if worker.detail and worker.state != "in-use":
+        parts.append(worker.detail)
+    if worker.total_mib and worker.free_mib is not None:
+        parts.append(f"{mib(worker.free_mib)} of {mib(worker.total_mib)} free")
+    if worker.total_mib and worker.peak_mib is not None:
+        parts.append(f"measured {mib(worker.peak_mib)}" + ("" if worker.free_mib else f" of {mib(worker.total_mib)}"))
+    return "; ".join(parts)
+
+
+def _on(build: str | None) -> str:
+    return f" on the pinned build {build}" if build else ""
+
+
+def _against_peak(now: int | None, peak: int | None) -> str:
+    text = "unknown now" if now is None else f"{mib(now)} now"
+    if peak is None:
+        return f"{text}; no measured peak"
+    return f"{text}; measured peak {mib(peak)}" + (f", exceeded by {mib(now - peak)}" if now and now > peak else "")
+
+
+def _restart(found: Status) -> str:
+    verdict, running = found.restart, found.running
+    if isinstance(verdict, GlmlaunchError):
+        return f"would be refused with exit {verdict.exit_code}: {verdict.message}\n{verdict.hint}"
+    text = f"admitted: {'the fallback ' if verdict.fallback else ''}{verdict.target}{_on(found.pinned)}"
+    label = running.target.label if running and running.target else None
+    if running and (label, running.build) != (verdict.target.label, found.pinned):
+        text += ", which is not what runs now"
+    return "\n".join([text, *verdict.warnings])

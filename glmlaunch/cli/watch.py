@@ -1,0 +1,44 @@
+"""`watch`."""
+
+from typing import Annotated
+
+import typer
+
+from glmlaunch.cli import output
+from glmlaunch.cli.options import HomeOption, JsonOption, ProfileArgument, bounded
+from glmlaunch.cli.serve import Notes
+from glmlaunch.home import Home
+
+
+def watch(
+    profile: ProfileArgument = None,
+    pid: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=1, help="The server's process. Default: the unit's, or the one that runs."),
+    ] = None,
+    stall: Annotated[
+        float | None,
+        typer.Option(
+            metavar="S",
+            min=0.001,
+            envvar="GLMLAUNCH_STALL",
+            callback=bounded,
+            help="Seconds without progress. Default: five batches at the end of the window, and at least 60.",
+        ),
+    ] = None,
+    home: HomeOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """End the profile's server if it hangs.
+
+    Exits 4 after it has ended one, and 0 when the server ends by itself. `unit` installs it beside the server.
+    """
+    from glmlaunch.service.watch import watch as watch_server
+
+    place = Home(home)
+    name = place.profile_name(profile)
+    ended = watch_server(place, name, pid=pid, stall_s=stall, progress=Notes())
+    if as_json:
+        output.document({"profile": name, "pid": ended, "hung": False})
+    else:
+        output.say(f"The server (PID {ended}) has ended by itself.")

@@ -1,0 +1,129 @@
+"""Look at a running server without disturbing it: no completion, and nothing that wakes it or keeps it awake."""
+
+import time
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from glmlaunch.core.flags import Setting
+from glmlaunch.engine.activity import Properties, Slot, Totals, parse_slots
+from glmlaunch.engine.client import RequestFailed
+from glmlaunch.engine.process import Server
+from glmlaunch.host.processes import Usage, usage
+
+# A server that is `answering` wants a key that we lack.
+Health = Literal["ok", "loading", "answering", "silent", "error"]
+
+_HEALTH: dict[int, Health] = {503: "loading", 401: "answering"}
+_NO_SUCH_ROUTE = (401, 403, 404, 501)
+# The server looks at its idle timer once a second.
+_SLEEP_MARGIN_S = 3
+# An idle server uses less of a core than this, and a few ticks of the clock say nothing.
+_COMPUTING_SHARE, _COMPUTING_S = 0.01, 0.03
+
+
+@dataclass(frozen=True)
+class Look:
+    """A server at one moment. `slots` and `totals` are None where they were not asked for or not given.
+
+    `blocked` names a route that gave no answer in time, although /health did. `waited_s` is how long they all took.
+    """
+
+    at: float
+    usage: Usage
+    computing: bool
+    health: Health
+    asleep: bool = False
+    blocked: str | None = None
+    waited_s: float = 0
+    slots: tuple[Slot, ...] | None = None
+    totals: Totals | None = None
+
+    @property
+    def has_work(self) -> bool:
+        if self.slots is not None:
+            return any(slot.busy for slot in self.slots)
+        return self.totals is not None and bool(self.totals.processing or self.totals.deferred)
+
+
+class Observer:
+    """One server, looked at again and again. `lacks` has the routes that it turned out not to offer us."""
+
+    def __init__(self, server: Server, fallback_key: str | None = None) -> None:
+        self.server = server
+        # It keeps no connection, so it needs no closing.
+        self.client = server.client(timeout_s=1, fallback_key=fallback_key)
+        self.lacks: set[str] = set()
+        self.properties: Properties | None = None
+        idle = server.setting(Setting.IDLE_SLEEP) or ""
+        self.sleeps_after_s = int(idle) if idle.isdecimal() else None
+        self._usage, self._usage_at = usage(server.pid), time.monotonic()
+        self._quiet_since, self._had_work = self._usage_at, False
+
+    @property
+    def is_blind(self) -> bool:
+        return self.lacks >= {"/slots", "/metrics"}
+
+    def look(self, timeout_s: float, *, with_totals: bool = False) -> Look:
+        """/metrics is asked only `with_totals` or for lack of /slots, since each scrape resets its speed gauges."""
+        began = time.monotonic()
+        look = Look(began, self._usage, self._is_computing(), self._health(timeout_s))
+        if look.health in ("ok", "answering"):
+            look = self._with_work(look, began + timeout_s, with_totals)
+        computing, now = self._is_computing() or look.computing, time.monotonic()
+        return replace(look, at=now, usage=self._usage, computing=computing, waited_s=now - began)
+
+    def _is_computing(self) -> bool:
+        """Since the last time that this was asked."""
+        before, before_at = self._usage, self._usage_at
+        self._usage, self._usage_at = usage(self.server.pid), time.monotonic()
+        return self._usage.cpu_s - before.cpu_s >= max(_COMPUTING_S, _COMPUTING_SHARE * (self._usage_at - before_at))
+
+    def _health(self, timeout_s: float) -> Health:
+        try:
+            self.client.get("/health", timeout_s=timeout_s)
+        except RequestFailed as error:
+            return _HEALTH.get(error.status, "error") if error.status else "silent"
+        return "ok"
+
+    def _with_work(self, look: Look, deadline: float, with_totals: bool) -> Look:
+        route = "/props"
+        try:
+            if self.properties is None or self.sleeps_after_s is not None:
+                self.properties = Properties.parse(self._ask(route, deadline))
+            if self.properties.asleep:
+                self._quiet_since, self._had_work = time.monotonic(), False
+                return replace(look, asleep=True)
+            if not self._may_disturb(look):
+                return look
+            route = "/slots"
+            look = replace(look, slots=parse_slots(self._ask(route, deadline)))
+            if look.slots is None or with_totals:
+                route = "/metrics"
+                look = replace(look, totals=Totals.parse(str(self._ask(route, deadline))))
+        except RequestFailed:
+            look = replace(look, blocked=route)
+        self._quiet_since, self._had_work = time.monotonic(), look.has_work or look.blocked is not None
+        return look
+
+    def _may_disturb(self, look: Look) -> bool:
+        """/slots starts the idle timer anew, and so does /metrics on older builds.
+
+        So a server that can sleep is asked only while it works, or when it should have fallen asleep and has not.
+        """
+        if self.sleeps_after_s is None or look.computing or self._had_work:
+            return True
+        return time.monotonic() - self._quiet_since > self.sleeps_after_s + _SLEEP_MARGIN_S
+
+    def _ask(self, route: str, deadline: float) -> object:
+        """None where the server answers with an error. It raises only when no answer comes."""
+        if route in self.lacks:
+            return None
+        fetch = self.client.text if route == "/metrics" else self.client.get
+        try:
+            return fetch(route, timeout_s=max(deadline - time.monotonic(), 0.5))
+        except RequestFailed as error:
+            if error.status is None:
+                raise
+            if error.status in _NO_SUCH_ROUTE:
+                self.lacks.add(route)
+        return None

@@ -1,0 +1,156 @@
+"""`watch` beside a real server: what it must end, and what it must leave alone."""
+
+import json
+import os
+import signal
+import time
+
+import psutil
+import pytest
+
+from tests.service.conftest import SMALL, in_background, long_prompt
+from tests.support.box import until
+
+KEY = {"LLAMA_API_KEY": "hunter2"}
+
+
+def watching(box, *words):
+    watcher = box.start("watch", "--json", *words)
+    assert any("Watching PID" in line for line in watcher.stderr)
+    return watcher
+
+
+def verdict(watcher):
+    error = json.load(watcher.stdout)["error"]
+    assert (watcher.wait(), error["kind"]) == (4, "hung")
+    return error["message"]
+
+
+def assert_left_alone(server, watcher):
+    assert server.poll() is None
+    server.terminate()
+    assert watcher.wait() == 0, watcher.stderr.read()
+
+
+def test_a_stopped_server_is_killed_and_status_says_that_it_hung(small):
+    with small.serving(SMALL) as (server, _):
+        watcher = watching(small, "--stall", 1)
+        server.send_signal(signal.SIGSTOP)
+        assert "its process was stopped" in verdict(watcher)
+        assert server.wait() == -signal.SIGKILL
+    assert small.run("status", "--json").json["last_stop"]["cause"] == "hung"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("routes", "blocked"),
+    [("", "/slots"), ("--no-slots = true\n--metrics = true", "/metrics")],
+    ids=["slots", "metrics"],
+)
+def test_a_hang_behind_a_healthy_answer_is_ended_despite_a_key(box, any_server, tiny_qwen, routes, blocked):
+    box.profile(any_server, tiny_qwen, args=f'-b = 64\n--slot-save-path = "{box.path}"\n{routes}')
+    box.probe(SMALL)
+    # Its main loop waits for ever to write a slot into a pipe that nobody reads.
+    os.mkfifo(box.path / "pipe")
+    with box.serving(SMALL, env=KEY, key="hunter2") as (server, client):
+        watcher = watching(box, "--stall", 2)
+        client.complete("Hello", 2)
+        in_background(client.post, "/slots/0?action=save", {"filename": "pipe"})
+        time.sleep(1)
+        assert client.is_healthy()
+        assert f"answered /health and not {blocked}" in verdict(watcher)
+        assert server.poll() is not None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("batch", [256, 8192], ids=["many batches", "one batch"])
+def test_a_prefill_far_longer_than_the_stall_is_left_alone(box, every_server, tiny_glm, batch):
+    box.profile(every_server, tiny_glm, args=f"-b = {batch}")
+    box.probe("8192/0/f16+none")
+    with box.serving() as (server, client):
+        watcher, began = watching(box, "--stall", 0.2), time.monotonic()
+        while time.monotonic() - began < 4:
+            asked = time.monotonic()
+            client.complete(long_prompt(8000), 1)
+            assert time.monotonic() - asked > 0.6
+        assert_left_alone(server, watcher)
+
+
+def test_an_idle_server_is_left_alone_and_keeps_its_prompt_cache(small):
+    with small.serving(SMALL) as (server, client):
+        client.complete(long_prompt(100), 1, cache_prompt=True)
+        before = client.get("/slots")
+        watcher = watching(small, "--stall", 0.5)
+        time.sleep(2)
+        assert client.get("/slots") == before
+        assert_left_alone(server, watcher)
+
+
+@pytest.mark.slow
+def test_neither_watch_nor_status_keeps_a_server_awake_or_wakes_it(box, any_server, tiny_qwen):
+    box.profile(any_server, tiny_qwen, args="-b = 64\n--sleep-idle-seconds = 3\n--metrics = true")
+    box.probe(SMALL)
+    log = box.path / "serve.log"
+    with box.serving(SMALL) as (server, client):
+        watcher, viewer = watching(box, "--stall", 1), box.start("status", "--watch")
+        next(line for line in viewer.stdout if line.startswith("server"))
+        client.complete("Hello", 200)
+        until(lambda: client.get("/props")["is_sleeping"], 10)
+        wakings = log.read_text().count("exiting sleeping state")
+        assert box.run("status", "--json").json["live"]["asleep"]
+        time.sleep(8)
+        assert log.read_text().count("exiting sleeping state") == wakings
+        client.complete("Hello", 2)
+        assert log.read_text().count("exiting sleeping state") == wakings + 1
+        assert_left_alone(server, watcher)
+
+
+def test_a_load_far_longer_than_the_stall_is_left_alone(box, any_server, tiny_qwen, child):
+    box.profile(any_server, tiny_qwen)
+    # It waits for its model, as on a disk that is slow to answer.
+    os.mkfifo(model := box.path / "slow.gguf")
+    server = child(any_server, "-m", model, "--port", box.port)
+    watcher = watching(box, "--pid", server.pid, "--stall", 0.2)
+    time.sleep(3)
+    assert_left_alone(server, watcher)
+
+
+def test_without_slots_or_metrics_it_says_so_and_still_sees_a_stop(box, old_server, tiny_qwen, child):
+    box.profile(old_server, tiny_qwen)
+    server = child(old_server, "-m", tiny_qwen, "--port", box.port, "-c", 256, "-t", 1, "--no-slots")
+    watcher = watching(box, "--stall", 1)
+    assert "only /health and the process's state" in watcher.stderr.readline()
+    server.send_signal(signal.SIGSTOP)
+    assert "its process was stopped" in verdict(watcher)
+
+
+def test_a_watcher_that_was_itself_stopped_blames_no_server(small):
+    with small.serving(SMALL) as (server, _):
+        watcher = watching(small, "--stall", 0.5)
+        watcher.send_signal(signal.SIGSTOP)
+        time.sleep(1.5)
+        watcher.send_signal(signal.SIGCONT)
+        time.sleep(1)
+        assert_left_alone(server, watcher)
+
+
+def test_a_crash_ends_it_with_0_and_is_counted(small):
+    with small.serving(SMALL) as (server, _):
+        watcher = watching(small, "--pid", server.pid)
+        server.kill()
+        assert watcher.wait() == 0
+    assert small.run("show", SMALL, "--json").json["crashes"] == 1
+
+
+def test_a_process_that_is_no_server_is_never_signalled(small, child):
+    other = child("sh", "-c", "kill -STOP $$")
+    watcher = small.start("watch", "--pid", other.pid, "--stall", 0.1)
+    assert "to become a server" in watcher.stderr.readline()
+    time.sleep(1)
+    assert psutil.Process(other.pid).status() == psutil.STATUS_STOPPED
+
+
+@pytest.mark.parametrize("words", [("--pid", 2**22 + 1), ("--pid", 2**70), ("--stall", "nan"), ("--stall", 0), ("q",)])
+def test_bad_calls(box, old_server, tiny_qwen, words):
+    box.profile(old_server, tiny_qwen)
+    assert box.run("watch", *words, "--json", code=2).json["error"]["hint"]
