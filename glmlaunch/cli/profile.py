@@ -154,8 +154,8 @@ def prune(
 ) -> None:
     """Delete records that decide nothing any more.
 
-    Those are interrupted runs, and the records of an earlier build, model or flags where the rung has been
-    probed again since. Without PROFILE, also what a deleted profile left. It shows them, and asks.
+    Those are the records of an earlier build, model or flags where the rung has been probed again since, and runs
+    whose server was stopped from outside. Without PROFILE, also what a deleted profile left. It shows them, and asks.
     What `serve` admits and refuses stays the same.
     """
     place = Home(home)

@@ -169,7 +169,10 @@ def _speedups(facts: Facts) -> Iterator[str | Table]:
         yield _table(facts, headers, rows, headers[2:6])
     else:
         yield "No launch that tune tried is clearly faster than the baseline."
-    yield "The baseline is the placement that llama.cpp fits by itself, at the same context and KV type."
+    yield (
+        "The baseline is the placement that llama.cpp fits by itself, at the same context and KV type. "
+        "The speed-up compares them prompt by prompt, so it is not quite the ratio of the two medians."
+    )
     if any(gain.goal is Goal.AGENT for gain in gains(facts)):
         yield f"An agent turn is {AGENT_PROMPT_TOKENS:,} tokens in and {AGENT_ANSWER_TOKENS:,} out."
 

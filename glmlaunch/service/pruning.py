@@ -23,7 +23,7 @@ from glmlaunch.service.housekeeping import discard
 
 @dataclass(frozen=True)
 class Needless:
-    """A record that can go: it was interrupted, or is outdated by a later probe of its launch in today's setup."""
+    """A record that can go: it decided nothing, or is outdated by a later probe of its launch in today's setup."""
 
     profile: str
     record: Summary
@@ -31,7 +31,7 @@ class Needless:
 
     @property
     def reason(self) -> str:
-        return "interrupted" if self.record.outcome == "interrupted" else "outdated"
+        return "inconclusive" if self.record.outcome == "interrupted" else "outdated"
 
     @property
     def files(self) -> list[Path]:
