@@ -14,7 +14,9 @@ from glmlaunch.launch.ladder import Row
 
 def pick(profile: str, rows: Sequence[Row]) -> Target:
     """The cursor skips what the gate refuses. Ctrl-C, Esc and q raise KeyboardInterrupt."""
-    table = Console(width=10_000).render_lines(render.ladder_table(rows), pad=False)
+    ladder = render.ladder_table(rows)
+    ladder.caption = None
+    table = Console(width=10_000).render_lines(ladder, pad=False)
     lines = [output.printable("".join(part.text for part in line)).rstrip() for line in table]
     header = lines[: -len(rows)]
     body = [f"{line}  {short(row.target.overlay)}" for line, row in zip(lines[-len(rows) :], rows, strict=True)]

@@ -18,11 +18,16 @@ STYLES = {
     "reported": "cyan", "unmeasured": "dim", "skipped": "dim",
 }  # fmt: skip
 UNKNOWN = "-"
+_GAP = 2
+
+
+def _console() -> Console:
+    # A pipe has no width, so nothing is folded there.
+    return Console(highlight=False, width=None if sys.stdout.isatty() else 10_000)
 
 
 def show(*items: RenderableType) -> None:
-    # A pipe has no width, so nothing is folded there.
-    console = Console(highlight=False, width=None if sys.stdout.isatty() else 10_000)
+    console = _console()
     for item in items:
         if isinstance(item, str):
             say(item)
@@ -52,16 +57,37 @@ def percent(value: float | None) -> str:
     return UNKNOWN if value is None else f"{value:.0%}"
 
 
-def table(headers: Sequence[str], rows: Iterable[Sequence[str | Text]], *, numeric: Iterable[str] = ()) -> Table:
-    """A column with nothing in it is left out. With no header at all it is a plain grid."""
+def table(
+    headers: Sequence[str],
+    rows: Iterable[Sequence[str | Text]],
+    *,
+    numeric: Iterable[str] = (),
+    spare: Iterable[str] = (),
+) -> Table:
+    """A column with nothing in it is left out. With no header at all it is a plain grid.
+
+    The `spare` columns go too, in that order, for as long as the table is wider than the terminal.
+    """
     body, right = [[cell(value) for value in row] for row in rows], set(numeric)
     kept = [index for index in range(len(headers)) if any(row[index].plain not in ("", UNKNOWN) for row in body)]
+    widths = [
+        max(len(line) for text in (header, *(row[index].plain for row in body)) for line in text.split("\n")) + _GAP
+        for index, header in enumerate(headers)
+    ]
+    room, dropped = _console().width + _GAP, []
+    for index in map(headers.index, spare):
+        if index in kept and sum(widths[each] for each in kept) > room:
+            kept.remove(index)
+            dropped.append(headers[index].partition("\n")[0])
     result = Table(
         box=box.SIMPLE_HEAD if any(headers) else None,
         show_header=any(headers),
         show_edge=False,
         pad_edge=False,
         collapse_padding=any(headers),
+        caption=f"A wider terminal also shows: {', '.join(dropped)}" if dropped else None,
+        caption_justify="left",
+        caption_style="dim",
     )
     for index in kept:
         words = [word for row in body for word in row[index].plain.split()]
@@ -91,7 +117,10 @@ _LADDER = (
 
 
 def ladder_table(rows: Sequence[Row]) -> Table:
-    return table(_LADDER, map(_ladder_cells, rows), numeric=_LADDER[4:10])
+    spare = ["drafts\nkept", "KL", "prefill\ntok/s", "audit", "name"]
+    if any(row.memory and row.memory.devices for row in rows):
+        spare.insert(0, "RAM\nMiB")
+    return table(_LADDER, map(_ladder_cells, rows), numeric=_LADDER[4:10], spare=spare)
 
 
 def _ladder_cells(row: Row) -> list[str | Text]:

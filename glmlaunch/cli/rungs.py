@@ -105,7 +105,8 @@ def show(
     if lines := list(_figure_lines(standing)):
         render.show("", render.table(("", ""), lines))
     if argv:
-        render.show("", Text("Command", "bold"), shlex.join(argv))
+        render.show("", Text("Command", "bold"))
+        output.verbatim(shlex.join(argv))
     if history:
         entries: list[tuple[str, str | Text, str]] = [
             (r.id, render.status(r.verdict or r.outcome), r.failure.message if r.failure else figures(r))
@@ -153,11 +154,17 @@ def _figure_lines(standing: Row) -> Iterator[tuple[str, str]]:
         yield "drafts kept", render.percent(speed.acceptance)
     if record.cache_hit_rate is not None:
         yield "expert cache hits", render.percent(record.cache_hit_rate)
+    if (fidelity := standing.fidelity) and fidelity.against:
+        yield "fidelity", f"{fidelity.describe()}; against {fidelity.against} at depth {fidelity.depth:,}"
+    elif fidelity and not fidelity.failed:
+        yield "fidelity", "it became the reference for this model's output"
     if not record.reported:
         reach = record.coverage
         parts = [f"a prompt of {reach.prompt_tokens:,} tokens", counted(reach.slots, "slot")]
         if reach.image:
             parts.append("an image")
+        if reach.soak_s:
+            parts.append(f"a soak of {duration(reach.soak_s)}")
         if record.quick:
             parts.append("quick")
         yield "coverage", ", ".join(parts)

@@ -2,8 +2,10 @@
 
 import os
 import pty
+import re
 import shlex
 import termios
+from pathlib import Path
 
 import pytest
 import typer
@@ -66,6 +68,15 @@ def test_an_error_is_folded_for_a_terminal(box):
     termios.tcsetwinsize(theirs, (24, 20))
     box.start("prob", stderr=theirs, env={"NO_COLOR": "1"}).wait()
     assert os.read(ours, 1000).decode().splitlines()[:2] == ["error: There is no", "command 'prob'."]
+
+
+def test_a_ladder_that_is_too_wide_loses_whole_columns_and_says_which(box):
+    ours, theirs = pty.openpty()
+    termios.tcsetwinsize(theirs, (24, 60))
+    box.start("rungs", "--home", Path(__file__).parents[2], stdout=theirs, env={"TERM": "xterm"}).wait()
+    shown = re.sub(r"\x1b\[[\d;]*m", "", os.read(ours, 4096).decode())
+    assert ["*", "131072/93/q5_1+mtp", "reported", "31,000", "7.02"] in [line.split() for line in shown.splitlines()]
+    assert "A wider terminal also shows: name" in shown
 
 
 @pytest.mark.parametrize(
