@@ -12,8 +12,11 @@ import pytest
 
 from glmlaunch.core.measurement import Measurement
 from glmlaunch.core.rung import Rung
+from glmlaunch.engine.llamacpp.known import known_flags
 from glmlaunch.errors import NotNow
 from glmlaunch.home import Home
+from glmlaunch.home.references import References
+from glmlaunch.launch.launcher import Launcher
 
 PLAIN = "512/2/q8_0+none"
 RELEASED = sorted((Path(__file__).parents[1] / "data").glob("format-*"))
@@ -111,3 +114,15 @@ def test_a_home_of_each_format_opens_whole(box, folder):
         stored = tomllib.loads(path.read_text())
         del stored["format"], stored["checksum"]
         assert holds(Measurement.from_toml(path.read_bytes(), path).model_dump(mode="json"), stored)
+
+
+def test_format_2_keeps_its_overlay_its_worker_and_its_reference(box):
+    folder = RELEASED[1]
+    rows = {row["target"]: row for row in box.run("rungs", "--home", folder, "--json").json}
+    (selected,) = [row for row in rows.values() if row["selected"]]
+    assert selected["target"].endswith("@6c94c4"), "a tag is the same in every release"
+    assert selected["args"] == ["GGML_OP_OFFLOAD_MIN_BATCH=64", "--ubatch-size", "128"]
+    launcher = Launcher(Home(folder, environ=box.env))
+    (record,) = launcher.records.history(Rung.parse("256/0/f16+none")).records
+    assert [gpu.worker for gpu in record.setup.gpus] == ["127.0.0.1:50052"]
+    assert References(launcher.home, record.setup, known_flags()).best().label == "256/0/f16+none"
