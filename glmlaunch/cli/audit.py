@@ -12,7 +12,15 @@ from glmlaunch.audit.prompts import read_questions
 from glmlaunch.audit.result import Report
 from glmlaunch.cli import output
 from glmlaunch.cli.audit_view import show_report
-from glmlaunch.cli.options import HomeOption, JsonOption, ProfileArgument, RungArgument, profile_and_rung, server_flags
+from glmlaunch.cli.options import (
+    HomeOption,
+    JsonOption,
+    ProfileArgument,
+    RungArgument,
+    complete_rung,
+    profile_and_rung,
+    server_flags,
+)
 from glmlaunch.cli.probe import TimeoutOption
 from glmlaunch.cli.progress import showing_progress
 from glmlaunch.core.target import Target
@@ -35,7 +43,11 @@ def audit(
     rung: RungArgument = None,
     against: Annotated[
         str | None,
-        typer.Option(metavar="[PROFILE:]RUNG", help="Measure fidelity against this rung. Never takes a rung away."),
+        typer.Option(
+            metavar="[PROFILE:]RUNG",
+            help="Measure fidelity against this rung. Never takes a rung away.",
+            autocompletion=complete_rung,
+        ),
     ] = None,
     depth: Annotated[
         int | None,

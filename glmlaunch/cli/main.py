@@ -135,6 +135,11 @@ def main() -> None:
     words = sys.argv[1:]
     at = words.index("--") if "--" in words else len(words)
     output.prepare_streams()
+    if os.environ.get("_GLMLAUNCH_COMPLETE") == "complete_bash":
+        from glmlaunch.cli.bash_words import rejoined
+
+        with rejoined():
+            sys.exit(_answer([], []))
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, _stop)

@@ -50,6 +50,20 @@ def test_completion(measured, typed, offered):
     assert measured.run(env=env | {"COMP_CWORD": str(typed.count(" ") + 1)}).out.split() == offered
 
 
+@pytest.mark.parametrize(
+    ("words", "offered"),
+    [
+        pytest.param(["serve", "p", "4096/2/q8_0+mtp", "@"], "@", id="a tag"),
+        pytest.param(["serve", "p", "512/all/f16", ":", "q"], "q8_0+none", id="a V type"),
+    ],
+)
+def test_completion_of_a_rung_that_bash_has_cut_up(box, words, offered):
+    env = {"_GLMLAUNCH_COMPLETE": "complete_bash", "COMP_WORDS": "\n".join(["glmlaunch", *words])}
+    env |= {"COMP_CWORD": str(len(words)), "GLMLAUNCH_HOME": str(ROOT / "tests/data/format-2")}
+    (offer,) = box.run(env=env).out.split()
+    assert offer.startswith(offered)
+
+
 def test_serve_imports_nothing_that_only_a_probe_needs(measured):
     imported = measured.run("serve", PLAIN, "--dry-run", env={"PYTHONPROFILEIMPORTTIME": "1"}).err
     assert "glmlaunch.gate" in imported and not re.search(r"\| +(httpx|rich|numpy|glmlaunch\.probe)\b", imported)
