@@ -145,10 +145,10 @@ def test_default_that_cannot_be_known_is_asked_for(imported):
 
 
 def test_flags_that_a_profile_cannot_have_are_replaced_or_listed(imported):
-    line = "$S -m $M -c 512 -np 1 --no-mmap --mlock --draft-min 1 --no-such-flag 3 --rpc a:1 --fit on --tags '${X}'"
+    line = "$S -m $M -c 512 -np 1 --no-mmap --mlock --draft-min 1 --no-such-flag 3 --models-dir /d --fit on --tags '${X}'"
     result, profile = imported(line, "--json")
     assert profile["args"] == {"--parallel": 1, "--spec-draft-n-min": 1, "--tags": "$${X}", "--load-mode": "mlock"}
-    assert [text.split(",")[0] for text in result.json["left_out"]] == ["--no-such-flag", "--rpc"]
+    assert [text.split(",")[0] for text in result.json["left_out"]] == ["--no-such-flag", "--models-dir"]
 
 
 def test_secrets_become_references(box, imported):
@@ -163,7 +163,7 @@ def test_relative_paths_start_at_the_file(box, imported, tiny_glm):
     shutil.copy(tiny_glm, box.path / "m.gguf")
     assert "--model" in imported("$S -m other.gguf -c 512", code=2)[0].err
     _, profile = imported("LD_LIBRARY_PATH=lib $S -m m.gguf -c 512 --slot-save-path slots/")
-    assert (profile["model"], profile["env"]) == (f"{box.path}/m.gguf", {"LD_LIBRARY_PATH": f"{box.path}/lib"})
+    assert (profile["model"], profile["env"]) == ("~/m.gguf", {"LD_LIBRARY_PATH": f"{box.path}/lib"})
     assert profile["args"]["--slot-save-path"] == f"{box.path}/slots/"
 
 
@@ -179,7 +179,8 @@ def test_hub_model_is_found_in_the_cache_or_asked_for(box, imported, tiny_glm):
     for file in files:
         file.symlink_to(tiny_glm)
     _, profile = imported(line)
-    assert [profile["model"], profile["args"]["--model-draft"], profile["args"]["--mmproj"]] == list(map(str, files))
+    named = [profile["model"], profile["args"]["--model-draft"], profile["args"]["--mmproj"]]
+    assert [box.path / path.removeprefix("~/") for path in named] == files
 
 
 def test_container_needs_a_binary_and_takes_the_host_side(box, imported, new_server, tiny_glm):
