@@ -16,6 +16,7 @@ from glmlaunch.progress import Progress
 from glmlaunch.text import duration
 
 _REPEAT_AFTER_S = 20
+_WIDEST_BAR = 110
 
 
 def _eta(seconds: float | None) -> str:
@@ -56,7 +57,8 @@ class _Bar(Progress):
             BarColumn(bar_width=10),
             TimeElapsedColumn(),
             _Countdown(),
-            console=Console(stderr=True),
+            # An echoed ^C that wrapped would leave the bar on the screen.
+            console=Console(stderr=True, width=min(Console(stderr=True).width - len("^C "), _WIDEST_BAR)),
             expand=True,
             transient=True,
             refresh_per_second=2,

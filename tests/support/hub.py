@@ -31,7 +31,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         hub, path = self.server.hub, unquote(urlsplit(self.path).path)
-        found = re.fullmatch(r"/api/models/([^/]+/[^/]+)|/([^/]+/[^/]+)/resolve/\w+/(.+)", path)
+        found = re.fullmatch(r"/api/models/([^/]+/[^/]+)|/([^/]+/[^/]+)/(?:resolve/\w+|cdn)/(.+)", path)
         repo = found and (found[1] or found[2])
         if repo not in hub.repos:
             self._send(404, b"{}", {"X-Error-Code": "RepoNotFound"})
@@ -40,8 +40,10 @@ class _Handler(BaseHTTPRequestHandler):
             self._send(200, json.dumps({"id": repo, "sha": COMMIT, "siblings": siblings}).encode(), {})
         elif repo in hub.tokens and self.headers["Authorization"] != f"Bearer {hub.tokens[repo]}":
             self._send(401, b"{}", {"X-Error-Code": "GatedRepo"})
-        else:
+        elif "/cdn/" in path:
             self._send_file(found[3], hub.repos[repo][found[3]])
+        else:
+            self._redirect(f"/{repo}/cdn/{found[3]}", hub.repos[repo][found[3]])
 
     do_HEAD = do_GET
 
@@ -50,15 +52,19 @@ class _Handler(BaseHTTPRequestHandler):
         lfs = {"size": size, "sha256": hashlib.sha256(data).hexdigest(), "pointerSize": 134}
         return {"rfilename": name, "size": size, "lfs": lfs}
 
+    def _redirect(self, path, data):
+        """As the hub does for every large file."""
+        linked = {"X-Linked-ETag": f'"{hashlib.sha256(data).hexdigest()}"', "X-Linked-Size": len(data)}
+        self._send(302, b"", {"Location": f"http://{self.headers['Host']}{path}", "X-Repo-Commit": COMMIT, **linked})
+
     def _send_file(self, name, data):
-        hub = self.server.hub
-        headers = {"X-Repo-Commit": COMMIT, "ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
+        hub, headers = self.server.hub, {}
         start = int(re.search(r"\d+", self.headers["Range"] or "0")[0])
         if self.command == "GET":
             hub.fetched.append((name, start))
         if start:
             headers["Content-Range"] = f"bytes {start}-{len(data) - 1}/{len(data)}"
-        body = data[start:-1] + b"?" if hub.damaged else data[start:]
+        body = data[start:-1] + bytes([data[-1] ^ 1]) if hub.damaged else data[start:]
         self._send(206 if start else 200, body, headers, None if start else hub.stall_after)
 
     def _send(self, status, body, headers, stall_after=None):
