@@ -28,7 +28,6 @@ class ErrorKind(StrEnum):
     FAILED = "failed"
     FILE = "file"
     HUNG = "hung"
-    IK_LLAMA = "ik-llama"
     INTERRUPTED = "interrupted"
     KEY = "key"
     KNOWN_FAILURE = "known-failure"

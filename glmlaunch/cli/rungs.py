@@ -109,8 +109,7 @@ def show(
         output.verbatim(shlex.join(argv))
     if history:
         entries: list[tuple[str, str | Text, str]] = [
-            (r.id, render.status(r.verdict or r.outcome), r.failure.message if r.failure else figures(r))
-            for r in history.records
+            (r.id, render.status(r.result), r.failure.message if r.failure else figures(r)) for r in history.records
         ]
         entries += [(damaged.id, "damaged", damaged.problem) for damaged in history.damaged]
         newest = sorted(entries, key=lambda entry: entry[0])[-_SHOWN_RECORDS:]

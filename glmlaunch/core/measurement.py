@@ -270,6 +270,11 @@ class Summary(_Run):
     verdict: Verdict | None = None
 
     @property
+    def result(self) -> str:
+        """For people, to whom `interrupted` means that glmlaunch itself was stopped."""
+        return "inconclusive" if self.outcome == "interrupted" else self.verdict or self.outcome
+
+    @property
     def passed(self) -> bool:
         """Whether this is a probe that passed; an audit can veto a rung but never admits one."""
         return self.kind == "probe" and self.outcome == "pass"

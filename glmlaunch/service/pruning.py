@@ -31,7 +31,7 @@ class Needless:
 
     @property
     def reason(self) -> str:
-        return "inconclusive" if self.record.outcome == "interrupted" else "outdated"
+        return self.record.result if self.record.outcome == "interrupted" else "outdated"
 
     @property
     def files(self) -> list[Path]:

@@ -9,6 +9,7 @@ import typer
 import glmlaunch
 from glmlaunch.cli.main import build_app
 from glmlaunch.engine.llamacpp.known import known_flags
+from glmlaunch.errors import ErrorKind
 
 ROOT = Path(__file__).parents[2]
 
@@ -49,3 +50,8 @@ def test_only_the_engine_and_the_importer_spell_the_servers_flags():
         if isinstance(node, ast.Constant) and node.value in spellings
     ]
     assert found == []
+
+
+def test_troubleshooting_has_every_error_kind():
+    page = (ROOT / "docs/reference/troubleshooting.md").read_text()
+    assert [kind.value for kind in ErrorKind if f"`{kind}`" not in page] == []
