@@ -91,11 +91,12 @@ def test_a_harmless_file_that_has_become_broken_exits_2(measured, flag):
 
 def test_tools_on_an_open_address_need_a_key(measured):
     words = ("serve", PLAIN, "--host", "0.0.0.0", "--dry-run", "--", "--ui-mcp-proxy")
-    assert "won't listen" in measured.run(*words, code=2).err
-    measured.run(*words, env={"LLAMA_API_KEY": "k"})
-    measured.run(*words, "--allow-unauthenticated-tools")
+    assert "won't listen" in measured.run(*(word for word in words if word != "--dry-run"), code=2).err
+    assert "won't listen" not in measured.run(*words, env={"LLAMA_API_KEY": "k"}).err
+    assert "won't listen" not in measured.run(*words, "--allow-unauthenticated-tools").err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("deep", [[], ["--deep"]], ids=["samples", "whole hashes"])
 def test_what_verify_deep_finds_stops_the_next_serve(box, new_server, deep):
     write_tiny(model := box.path / "model.gguf", "glm4moe")

@@ -5,9 +5,12 @@ from pathlib import Path
 import pytest
 
 from glmlaunch.core.rung import Rung
+from glmlaunch.engine.llamacpp.buffers import on_gpus
+from glmlaunch.engine.llamacpp.log import device_buffers
 from glmlaunch.errors import NotNow
 from glmlaunch.host import memory
 from glmlaunch.launch.admission import admit
+from tests.support.models import write_dense, write_projector
 
 RUNG = "512/0/f16+none"
 CARD_AND_INTEGRATED = "I:Integrated:512,G:Card:256"
@@ -44,6 +47,7 @@ def test_an_integrated_gpu_is_used_only_without_a_card(box, on, gpus, chosen):
     assert devices(box) == chosen
 
 
+@pytest.mark.slow
 def test_a_first_release_rung_keeps_its_integrated_gpu_until_it_is_probed_again(box, on):
     on(CARD_AND_INTEGRATED, '--device = "Emu0,Emu1"')
     box.probe(RUNG)
@@ -69,6 +73,7 @@ def test_a_total_that_has_changed(box, on, then_mib, code):
     box.run("serve", RUNG, "--dry-run", code=code)
 
 
+@pytest.mark.slow
 def test_a_measured_gpu_that_is_gone_exits_75_though_the_list_is_cached(box, old_server, tiny_glm, vulkan, tmp_path):
     (driver := tmp_path / "driver.json").symlink_to(next(Path("/usr/share/vulkan/icd.d").glob("lvp*")))
     args = '-b = 8\n-ngl = 1\n-fa = "off"\n--no-op-offload = true'
@@ -79,15 +84,16 @@ def test_a_measured_gpu_that_is_gone_exits_75_though_the_list_is_cached(box, old
     assert "is gone" in box.run("serve", code=75).err
 
 
-def test_tensors_split_across_cards_count_on_each(box, on):
-    on("G:Card:256,G:Card:256", '-sm = "tensor"')
+def test_tensors_split_across_cards_count_on_each(box, new_server, emulated):
+    write_dense(model := box.path / "dense.gguf")
+    box.profile(new_server, model, args='-ngl = 99\n-sm = "tensor"', tables=emulated("G:Card:256,G:Card:256"))
     (row,) = box.probe(RUNG)
     assert all(device["vram_mib"] > 0 for device in row["devices"])
 
 
 def test_a_card_that_is_not_used_needs_nothing(box, on):
     on("G:Card:256,G:Small:1", '-sm = "none"')
-    (row,) = box.probe(RUNG)
+    (row,) = box.probe(RUNG, "--anyway")
     assert row["devices"][1]["vram_mib"] == 0
     assert box.run("verify", RUNG, "--json").json["checks"]["memory"]["status"] == "pass"
 
@@ -97,6 +103,16 @@ def test_the_expert_cache_counts_as_vram(box, on):
     rung = "512/all/f16+none"
     (without,), (cached,) = box.probe(rung), box.probe(rung, "--", "--moe-cache-mib", 4)
     assert cached["vram_mib"] >= without["vram_mib"] + 2
+
+
+def test_a_projector_counts_as_vram(box, new_server, tiny_qwen, emulated):
+    box.profile(new_server, tiny_qwen, args="-ngl = 99", tables=emulated("G:Card:256"))
+    write_projector(projector := box.path / "projector.gguf")
+    box.probe(RUNG, "--", "--mmproj", projector)
+    log = box.records("*/*/*.log")[0].read_text()
+    gpus = box.launcher().records.history(Rung.parse(RUNG)).records[0].setup.gpus
+    beside_buffers = on_gpus(log, gpus)[0] - device_buffers(log)["Emu0"]
+    assert beside_buffers == pytest.approx(projector.stat().st_size / 2**20, abs=0.02)
 
 
 def test_unified_memory_is_one_budget(box, on, monkeypatch):

@@ -12,8 +12,8 @@ from glmlaunch.launch.admission import admit
 from tests.support.box import QUICK
 
 RUNG = "512/2/q8_0+none"
-# Its KV cache is anonymous memory, and many times what Python itself takes.
-LARGE = "131072/0/f16+none"
+# Its KV cache is anonymous memory, and more than Python itself takes.
+LARGE = "262144/0/f16+none"
 
 
 def capped(mib):
@@ -22,7 +22,7 @@ def capped(mib):
 
 @pytest.mark.slow
 def test_a_cap_below_what_the_rung_holds_exits_75_and_takes_no_rung_away(box, new_server, tiny_glm):
-    box.profile(new_server, tiny_glm)
+    box.profile(new_server, tiny_glm, args="--parallel = 8\n--batch-size = 64")
     box.probe(LARGE)
     held = box.launcher().records.history(Rung.parse(LARGE)).records[0].memory.ram_held_mib
     refusal = box.run("serve", "--json", code=75, **capped(held - 10)).json["error"]

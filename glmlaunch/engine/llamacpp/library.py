@@ -66,7 +66,8 @@ def _devices(path: str, folder: str) -> dict[str, tuple[bool, str | None]]:
             ("rest", ctypes.c_char * 256),
         )
 
-    ggml = ctypes.CDLL(path)
+    # Global, since a back end may count on symbols that the server has loaded.
+    ggml = ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
     ggml.ggml_backend_load_all_from_path(os.fsencode(folder))
     ggml.ggml_backend_dev_get.restype = ctypes.c_void_p
     found = {}

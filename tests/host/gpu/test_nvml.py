@@ -9,6 +9,7 @@ from glmlaunch.core.target import parse_target
 from glmlaunch.engine.llamacpp import devices
 from glmlaunch.engine.llamacpp.log import device_buffers, explain_exit
 from glmlaunch.errors import NotNow
+from glmlaunch.host import memory
 from glmlaunch.host.gpu import nvml
 from glmlaunch.launch.admission import admit
 from glmlaunch.probe.monitor import MemoryMonitor
@@ -33,8 +34,8 @@ def on_gpu(box, driver, new_server, twin):
     box.profile(new_server, twin)
     launcher = box.launcher()
     setup = launcher.prepare(parse_target(launcher.profile, RUNG)).setup
-    memory = Memory(devices=(DeviceMemory(name="CUDA0", vram_mib=PEAK_MIB),))
-    passed = Measurement(kind="probe", rung=RUNG, outcome="pass", time=datetime.now(UTC), setup=setup, memory=memory)
+    peaks = Memory(devices=(DeviceMemory(name="CUDA0", vram_mib=PEAK_MIB),))
+    passed = Measurement(kind="probe", rung=RUNG, outcome="pass", time=datetime.now(UTC), setup=setup, memory=peaks)
     launcher.records.add(passed, "")
     return box
 
@@ -89,9 +90,27 @@ def test_the_peak_is_the_servers_highest_reading(on_gpu, driver):
     assert "Something else was using CUDA0" in monitor.warnings()[0]
 
 
-def test_where_nvml_knows_another_pid_the_log_stands_in(on_gpu, driver):
+def test_where_nvml_knows_another_pid_the_rise_stands_in(on_gpu, driver):
     (device,) = watched(on_gpu, driver, SERVER_PID + 1, [RECORDED["serving"]]).memory(RECORDED["buffers_log"]).devices
+    assert (device.source, device.vram_mib) == ("rise", RECORDED["idle"]["free_mib"] - RECORDED["serving"]["free_mib"])
+
+
+def test_where_something_else_has_left_meanwhile_the_log_stands_in(on_gpu, driver):
+    emptier = RECORDED["serving"] | {"free_mib": 30000}
+    (device,) = watched(on_gpu, driver, SERVER_PID + 1, [emptier]).memory(RECORDED["buffers_log"]).devices
     assert (device.source, device.vram_mib) == ("log", 16456)
+
+
+def test_a_gpu_without_memory_of_its_own_shares_the_ram(driver, monkeypatch):
+    def unsupported(_):
+        raise driver.NVMLError(driver.NVML_ERROR_NOT_SUPPORTED)
+
+    driver.reading, driver.answers["nvmlDeviceGetMemoryInfo"] = RECORDED["serving"], unsupported
+    monkeypatch.setattr(memory, "machine_room", lambda: memory.RamRoom(90000, 99000))
+    (card,) = nvml.cards()
+    assert card.integrated
+    assert nvml.read(card.uuid).free_mib == 90000
+    assert nvml.read(card.uuid).in_ram[SERVER_PID] == 17070
 
 
 def test_a_compute_buffer_that_is_reserved_again_counts_once():
