@@ -7,8 +7,12 @@ recorded.json, the source of tests/data/gpu-runs.json. It needs cupy, and more t
 
     check     probe, serve and refuse the twin; plan beside the running server
     plan      time one prediction and the frontier (after check)
-    tune      tune the twin from nothing, then judge the predictions of check's two probes by it
-    speed     a tuned rung against `llama-server --fit on`, and the cost of sampling
+    accuracy  probe more rungs of the twin, and judge the predictions of check's two probes by them
+    agent     tune a random model for an agent, then predict and probe new micro-batch and cache sizes
+    chat      tune it for chat
+    mmap      tune it for chat, with --load-mode mmap in the profile
+    speed     time those three against the reference launch and `llama-server --fit on`
+    sampling  what reading the GPU's memory costs a probe (after chat)
 """
 
 import contextlib
@@ -20,16 +24,19 @@ import time
 from dataclasses import asdict
 from pathlib import Path
 
-from benchmarks import gpu_speed
+from benchmarks import gpu_speed, sampling
 from benchmarks.harness import GLMLAUNCH, Targets, medians, timed
 from glmlaunch.core.target import parse_target
 from glmlaunch.demo.model import write_twin
 from glmlaunch.engine.llamacpp.projection import projection_log
 from glmlaunch.host.gpu import nvml
+from glmlaunch.launch.targets import resolve
 from tests.support.box import Box
 
 FREE_MIB = 32100
 REFERENCE_RUNG, REFERENCE_PEAK_MIB = "32768/92/q5_1+mtp", 17308
+OTHER_RUNGS = ("32768/auto/q5_1", "32768/auto/f16", "65536/auto/q5_1", "98304/auto/q5_1")
+RANDOM_MODEL_STAGES = ("agent", "chat", "mmap", "speed", "sampling")
 TOO_LARGE = "131072/92/q8_0"
 # The holder tops up until NVML, which also counts the holder's own context, shows the wanted figure.
 BALLAST = """
@@ -59,13 +66,13 @@ class Bench:
         if not self.twin.exists():
             write_twin(self.twin)
 
-    def box(self, name, model=None, flags=("--numa", "distribute")):
+    def box(self, name, model=None, flags=("-ngl", "99", "--numa", "distribute")):
         """A home of its own. --numa distribute keeps llama.cpp from prefetching the twin's 145 GB."""
         (self.folder / name).mkdir(exist_ok=True)
         box = Box(self.folder / name)
         box.env["PYTHONPATH"] = ":".join(sys.path)
         if not box.home.exists():
-            box.run("init", "p", "--binary", self.binary, "--model", model or self.twin, "--", "-ngl", "99", *flags)
+            box.run("init", "p", "--binary", self.binary, "--model", model or self.twin, "--", *flags)
         return box
 
     def record(self, **entries):
@@ -127,17 +134,8 @@ class Bench:
         self.targets.at_most("the whole frontier, empty cache", time.perf_counter() - started, 30, "s")
         print(shown.out, *(line for line in shown.err.splitlines() if "warning" in line), sep="\n")
 
-    def tune(self):
-        box = self.box("tuned")
-        words = ("--ctx", "32k,128k", "--kv", "q5_1,f16", "--tokens", "4", "--runs", "1", "--budget", "1h")
-        subprocess.run([*GLMLAUNCH, "tune", *words], env=box.env, check=True)
-        rows = box.run("rungs", "--json").json
-        passed, loads = [row for row in rows if row["status"] == "ok"], len(box.records())
-        self.targets.at_most("loads that failed", loads - len(passed), 0, f"of {loads}")
-        self.targets.at_most("loads for each recorded rung", loads / len(passed), 1.5)
-        self.accuracy(passed)
-
-    def accuracy(self, passed):
+    def accuracy(self):
+        passed = self.box("others").probe(*OTHER_RUNGS, "--tokens", "4")
         box, runs, worst = self.box("calibrated"), [], 0
         calibrating = [row for row in box.run("rungs", "--json").json if row["status"] == "ok"]
         assert len(calibrating) == 2
@@ -162,11 +160,28 @@ class Bench:
         found = re.search(r"projected to use (\d+) MiB", answer.stderr)
         return found and int(found[1])
 
-    def speed(self):
+    def random_box(self, name, flags=()):
         model = self.folder / "random-moe.gguf"
         if not model.exists():
             gpu_speed.write_random_moe(model)
-        gpu_speed.compare(self.box("speed", model, flags=("--threads", gpu_speed.THREADS)), self.targets)
+        return self.box(name, model, flags)
+
+    def agent(self):
+        gpu_speed.tune(self.random_box("agent"), "agent", self.targets)
+        gpu_speed.predictions(self.random_box("agent"), self.targets)
+
+    def chat(self):
+        gpu_speed.tune(self.random_box("chat"), "chat", self.targets)
+
+    def mmap(self):
+        gpu_speed.tune(self.random_box("mmap", ("--load-mode", "mmap")), "chat", self.targets)
+
+    def speed(self):
+        gpu_speed.compare({name: self.random_box(name) for name in ("agent", "chat", "mmap")}, self.targets)
+
+    def sampling(self):
+        launcher = self.random_box("chat").launcher()
+        sampling.measure(launcher, resolve(launcher, None), self.targets)
 
 
 if __name__ == "__main__":
@@ -176,6 +191,6 @@ if __name__ == "__main__":
     bench = Bench(str(Path(sys.argv[1]).absolute()), Path(sys.argv[2]).absolute())
     print(nvml.cards()[0].name, "driver", nvml.driver_version())
     for stage in sys.argv[3:]:
-        with leaving_free(gpu_speed.FREE_MIB if stage == "speed" else FREE_MIB):
+        with leaving_free(gpu_speed.FREE_MIB if stage in RANDOM_MODEL_STAGES else FREE_MIB):
             getattr(bench, stage)()
     bench.targets.finish()

@@ -5,7 +5,7 @@ import sys
 
 from benchmarks.harness import Targets, scratch_box
 from glmlaunch.core.stats import t95
-from glmlaunch.core.target import parse_target
+from glmlaunch.launch.targets import resolve
 from glmlaunch.probe import prompts
 from glmlaunch.probe.monitor import MemoryMonitor
 from glmlaunch.probe.session import Session
@@ -13,7 +13,7 @@ from glmlaunch.probe.session import Session
 
 def measure(launcher, rung, targets, pairs=30, tokens=48):
     """One server, decoding with the sampler on and off in turn; the order alternates, so drift cancels."""
-    prepared = launcher.prepare(parse_target(launcher.profile, rung))
+    prepared = launcher.prepare(resolve(launcher, rung))
     session = Session(launcher, prepared)
     with session.running() as client:
         session.monitor.stop()

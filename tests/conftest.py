@@ -9,6 +9,7 @@ from hypothesis import settings
 from glmlaunch.demo.model import write_tiny, write_twin
 from tests.support import builds
 from tests.support.box import Box
+from tests.support.models import write_medium
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("seeded")
@@ -64,8 +65,7 @@ def vulkan(old_server):
 @pytest.fixture(scope="session")
 def emulated(new_server):
     """`emulated("G:Card:64,I:Integrated:512")` is an [env] table under which `new_server` has those GPUs."""
-    library = builds.emulated_gpu()
-    return lambda gpus: f'[env]\nGGML_BACKEND_PATH = "{library}"\nGGML_EMULATED_GPUS = "{gpus}"\n'
+    return builds.emulated_env
 
 
 @pytest.fixture(scope="session")
@@ -83,6 +83,11 @@ def tiny_qwen(models):
 def tiny_glm(models):
     write_tiny(models / "tiny-glm.gguf", "glm4moe")
     return models / "tiny-glm.gguf"
+
+
+@pytest.fixture(scope="session")
+def medium_glm(models):
+    return write_medium(models)
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,7 @@
 """The examples in each command's help. A test parses every one."""
 
 EXAMPLES = {
+    "up": ["up ~/models/glm.gguf", "up ORG/REPO:Q4_K_M --for agent --ctx 64k --budget 1h"],
     "init": [
         "init glm --binary llama-server --model ~/models/glm.gguf -- --jinja",
         "init air --model ORG/REPO:Q4_K_M",
@@ -9,8 +10,8 @@ EXAMPLES = {
     "import": ["import start.sh --dry-run", "import compose.yaml --binary llama-server", "import --pid 4242"],
     "demo": ["demo"],
     "plan": ["plan glm", "plan glm --ctx 32k,64k --kv q8_0"],
-    "probe": ["probe glm 64k/92/q8_0 --quick", "probe glm --stale"],
-    "tune": ["tune glm --ctx 64k --for agent --budget 1h"],
+    "probe": ["probe glm 64k/auto/q8_0 --quick", "probe glm --stale"],
+    "tune": ["tune glm --ctx 64k --for agent --budget 1h --use", "tune glm --vary threads"],
     "audit": ["audit glm 64k/92/q8_0+mtp"],
     "rungs": ["rungs glm"],
     "show": ["show glm 64k/92/q8_0+mtp"],

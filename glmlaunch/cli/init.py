@@ -1,6 +1,5 @@
 """`init`."""
 
-import shutil
 from typing import Annotated
 
 import typer
@@ -39,7 +38,7 @@ def init(
     """
     from glmlaunch.cli.progress import showing_progress
     from glmlaunch.launch.copies import init_from
-    from glmlaunch.launch.new_profile import init_profile
+    from glmlaunch.launch.new_profile import binary_on_path, init_profile
 
     place, flags = Home(home), server_flags(context)
     with showing_progress() as progress:
@@ -49,7 +48,7 @@ def init(
             path = init_from(place, shipped, name, binary, model, progress)
             notes = _absent(place.profile(path.stem))
         elif name and model:
-            path, notes = init_profile(place, name, binary or _on_path(place), model, flags, progress)
+            path, notes = init_profile(place, name, binary or binary_on_path(place), model, flags, progress)
         else:
             lacking = " and ".join(what for what, given in (("a NAME", name), ("--model", model)) if not given)
             example = place.command_line("init", name or "NAME", "--model", model or "FILE.gguf")
@@ -62,12 +61,6 @@ def init(
         output.say(f"Wrote {path}\nSee which of its rungs hold here: {place.command_line('rungs', path.stem)}")
     else:
         output.say(f"Wrote {path}\nSee which rungs should fit: {place.command_line('plan', path.stem)}")
-
-
-def _on_path(home: Home) -> str:
-    if found := shutil.which("llama-server", path=home.environ.get("PATH")):
-        return found
-    raise BadInput("There is no llama-server on PATH.", "Name it with --binary.", kind=ErrorKind.NEEDS_BINARY)
 
 
 def _absent(profile: Profile) -> list[str]:

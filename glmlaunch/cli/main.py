@@ -19,7 +19,7 @@ from glmlaunch.version import __version__
 
 # Each group's commands, with the module of glmlaunch.cli that has the function of that name, or its own COMMANDS.
 GROUPS = {
-    "Start": {"init": "init", "import": "importing", "demo": "demo"},
+    "Start": {"up": "up", "init": "init", "import": "importing", "demo": "demo"},
     "Measure": {"plan": "plan", "probe": "probe", "tune": "tune", "audit": "audit"},
     "Look": {"rungs": "rungs", "show": "rungs", "compare": "compare", "verify": "serve"},
     "Run": {"serve": "serve", "use": "use", "pin": "pin", "unit": "unit", "wait": "wait"},

@@ -22,11 +22,22 @@ from glmlaunch.errors import BadInput
 from glmlaunch.home import Home
 from glmlaunch.launch.ladder import Row, ladder
 from glmlaunch.launch.launcher import Launcher
+from glmlaunch.launch.standing import assess_exactly
 from glmlaunch.launch.targets import measurable
-from glmlaunch.planner.arithmetic import CAUTIOUS_DRAFT_MIB, CAUTIOUS_RAM_MIB, CAUTIOUS_VRAM_MIB, Prediction
+from glmlaunch.planner.arithmetic import Prediction
 from glmlaunch.planner.frontier import Frontier, Kv
 from glmlaunch.planner.predict import DEFAULT_HEADROOM_MIB, Planner
+from glmlaunch.planner.recommend import auto_placed, first_choice, is_auto
 from glmlaunch.text import mib
+
+_PARTS = {
+    "weights": "weights",
+    "kv": "KV",
+    "cache": "expert\ncache",
+    "compute": "compute",
+    "mtp": "MTP",
+    "overhead": "over-\nhead",
+}
 
 HeadroomOption = Annotated[int, typer.Option(metavar="MIB", min=0, help="Memory to keep free on each GPU.")]
 VramOption = Annotated[
@@ -70,7 +81,7 @@ def plan(
     """Predict the memory of rungs, without reading weights.
 
     Without a rung it shows the frontier: for each context and KV type, the smallest --n-cpu-moe that fits.
-    A prediction never admits a launch; only a probe does.
+    CTX/auto/KV asks for that of one. A prediction never admits a launch; only a probe does.
     """
     place = Home(home)
     name, typed = profile_and_rungs(place, [profile, *(rungs or [])])
@@ -79,8 +90,12 @@ def plan(
     launcher = Launcher(place, name, flags=server_flags(context))
     with showing_progress() as progress:
         planner = Planner(launcher, headroom_mib=headroom, vram_mib=numbers(vram, "--vram"), progress=progress)
-        forecasts = [planner.predict(target) for text in typed for target in measurable(launcher, text)]
-        forecasts = forecasts or Frontier(planner, *axes(contexts, kv_types)).all()
+        if typed:
+            forecasts = [forecast for text in typed for forecast in _predicted(planner, text)]
+            advice = _probe_advice(launcher, forecasts)
+        else:
+            frontier = Frontier(planner, *axes(contexts, kv_types))
+            forecasts, advice = frontier.all(), _tune_advice(frontier)
     rows = [row for row in ladder(launcher) if row.record]
     beside = [[row for row in rows if _is_beside(row, forecast, exactly=bool(typed))] for forecast in forecasts]
     if as_json:
@@ -90,6 +105,28 @@ def plan(
             output.warn(line)
     else:
         _show(launcher, forecasts, beside, split=bool(typed))
+        if advice:
+            output.say(advice)
+
+
+def _predicted(planner: Planner, typed: str) -> list[Prediction]:
+    if is_auto(typed):
+        return auto_placed(planner, typed)
+    return [planner.predict(target) for target in measurable(planner.launcher, typed)]
+
+
+def _probe_advice(launcher: Launcher, forecasts: Sequence[Prediction]) -> str | None:
+    unmeasured = [each.target for each in forecasts if each.fits and not assess_exactly(launcher, each.target).admitted]
+    return f"Measure it: {launcher.command_line('probe', unmeasured[0], '--quick')}" if unmeasured else None
+
+
+def _tune_advice(frontier: Frontier) -> str:
+    launcher = frontier.launcher
+    if (choice := first_choice(frontier)) is None:
+        return "Nothing fits. Try a smaller --ctx, --kv or --headroom, or a smaller quant of the model."
+    rung = choice.rung
+    tune = launcher.home.command_line("tune", launcher.profile.name, "--ctx", rung.ctx, "--kv", rung.kv, "--use")
+    return f"Recommended: a context of {rung.ctx:,} and the KV type {rung.kv}. Find its fastest launch: {tune}"
 
 
 def _is_beside(row: Row, forecast: Prediction, *, exactly: bool) -> bool:
@@ -119,39 +156,34 @@ def room_line(forecast: Prediction) -> str:
 
 def _show(launcher: Launcher, forecasts: Sequence[Prediction], beside: Sequence[Sequence[Row]], *, split: bool) -> None:
     on_gpu = bool(forecasts[0].room.devices)
-    parts = ("weights", "KV", "compute", "MTP", "over-\nhead") if split else ()
-    headers = ("rung", "fits", "VRAM\nMiB", "RAM\nMiB", *parts, "measured")
+    # A part that none of them has gets no column.
+    parts = [part for part in _PARTS if split and any(forecast.split[part] for forecast in forecasts)]
+    pairs = list(zip(forecasts, beside, strict=True))
+    shown = pairs if split else [(forecast, found) for forecast, found in pairs if forecast.fits or found] or pairs
+    headers = ("rung", "fits", "VRAM\nMiB", "RAM\nMiB", *(_PARTS[part] for part in parts), "measured")
     rows: list[list[str | Text]] = [
         [
-            str(forecast.rung),
+            forecast.target.label,
             Text("yes", "green") if forecast.fits else Text("no", "red"),
             _figure(forecast.vram_mib, forecast) if on_gpu else "",
             render.number(forecast.ram_mib) if on_gpu else _figure(forecast.ram_mib, forecast),
-            *(render.number(size or None) for size in (forecast.split.values() if split else ())),
+            *(render.number(forecast.split[part] or None) for part in parts),
             "\n".join(_measured(row, forecast) for row in found),
         ]
-        for forecast, found in zip(forecasts, beside, strict=True)
+        for forecast, found in shown
     ]
     render.show(room_line(forecasts[0]), render.table(headers, rows, numeric=headers[2:-1]))
+    if len(shown) < len(pairs):
+        output.say(f"Not shown: {len(pairs) - len(shown)} that don't fit.")
+    if not (split or launcher.flags) and any(forecast.target.overlay for forecast, _ in shown):
+        output.say("A rung with @ spreads its experts over the GPUs. To probe it, type CTX/auto/KV.")
     for forecast in forecasts if split and len(forecasts[0].room.devices) > 1 else ():
         sizes = zip(forecast.room.devices, forecast.device_mib, strict=True)
         output.say(f"{forecast.rung}: {', '.join(f'{mib(size)} on {name}' for name, size in sizes)}")
     if not all(forecast.calibrated for forecast in forecasts):
-        margin = (
-            f"{mib(CAUTIOUS_VRAM_MIB)} a GPU, {CAUTIOUS_DRAFT_MIB} more with a draft"
-            if on_gpu
-            else mib(CAUTIOUS_RAM_MIB)
-        )
-        output.say(f"? calibrated: false. Until a like rung is probed here, a cautious margin stands in ({margin}).")
+        output.say("? calibrated: false. Until a like rung is probed here, a cautious margin stands in.")
     for line in warning_lines(forecasts):
         output.warn(line)
-    unmeasured = [
-        f for f, found in zip(forecasts, beside, strict=True) if f.fits and not any(r.admitted for r in found)
-    ]
-    if unmeasured:
-        output.say(f"Measure one: {launcher.command_line('probe', unmeasured[0].target)}")
-    if unmeasured and not split:
-        output.say(f"Or all that pay: {launcher.home.command_line('tune', launcher.profile.name)}")
 
 
 def _figure(size: int, forecast: Prediction) -> str:

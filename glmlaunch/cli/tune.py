@@ -1,5 +1,6 @@
 """`tune`."""
 
+import sys
 from collections.abc import Sequence
 from typing import Annotated
 
@@ -14,31 +15,38 @@ from glmlaunch.cli.plan import (
     KvOption,
     VramOption,
     axes,
+    items,
     numbers,
     room_line,
     warning_lines,
 )
 from glmlaunch.cli.probe import TimeoutOption, TokensOption
 from glmlaunch.cli.progress import showing_progress
+from glmlaunch.engine.overlays import short
 from glmlaunch.errors import ErrorKind, Refused, RunFailed
-from glmlaunch.gate.speed import Goal, agent_turn_s
-from glmlaunch.home import Home
+from glmlaunch.gate.speed import AGENT_TURN_TOKENS, Contender, Goal
+from glmlaunch.home import Home, operator
+from glmlaunch.host.lock import measuring_lock
+from glmlaunch.launch.launcher import Launcher
 from glmlaunch.planner.predict import DEFAULT_HEADROOM_MIB
 from glmlaunch.probe.run import Options
 from glmlaunch.probe.session import DEFAULT_TIMEOUT_S
-from glmlaunch.probe.workload import DEFAULT_TOKENS
 from glmlaunch.progress import Progress
+from glmlaunch.service.switch import select
 from glmlaunch.text import duration, parse_duration
 from glmlaunch.tune import run
 from glmlaunch.tune.results import Results
-from glmlaunch.tune.search import Search, Step, Tuned, Wishes
+from glmlaunch.tune.search import Search, Step, Wishes
+
+BudgetOption = Annotated[str, typer.Option(metavar="TIME", help="How long to go on, as in 30m or 2h.")]
+_LISTED_STEPS = 12
 
 
 def tune(
     profile: ProfileArgument = None,
     contexts: ContextsOption = None,
     kv_types: KvOption = None,
-    budget: Annotated[str, typer.Option(metavar="TIME", help="How long to go on, as in 30m or 2h.")] = "30m",
+    budget: BudgetOption = "30m",
     goal: Annotated[
         Goal,
         typer.Option(
@@ -49,110 +57,126 @@ def tune(
         ),
     ] = Goal.CHAT,
     ubatch: Annotated[str | None, typer.Option(metavar="LIST", help="Also try these --ubatch-size values.")] = None,
+    vary: Annotated[
+        str | None,
+        typer.Option(metavar="LIST", help="Also search what the profile sets: threads,ubatch or all."),
+    ] = None,
+    use: Annotated[bool, typer.Option("--use", help="Choose the fastest, as `use` does.")] = False,
     headroom: HeadroomOption = DEFAULT_HEADROOM_MIB,
     vram: VramOption = None,
     quick: Annotated[
-        bool, typer.Option("--quick/--full", help="With --full each probe also measures the depths.")
+        bool, typer.Option("--quick/--full", help="With --full each probe fills the whole window.")
     ] = True,
-    tokens: TokensOption = DEFAULT_TOKENS,
-    runs: Annotated[int, typer.Option(metavar="N", min=1, help="Runs of each prompt.")] = 2,
+    tokens: TokensOption = run.TOKENS,
+    runs: Annotated[int, typer.Option(metavar="N", min=1, help="Runs of each prompt.")] = run.ROUNDS,
     timeout: TimeoutOption = DEFAULT_TIMEOUT_S,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the plan, and load nothing.")] = False,
     home: HomeOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Probe the frontier, most useful rung first, and end with the ladder.
+    """Search for the fastest launch, and compare it with `llama-server --fit on`.
 
-    Speculation and draft length are decided by measurement. Run it again to resume: nothing is measured twice.
+    It tries placement, the expert cache, pinned memory, micro-batch, threads and speculation, the likeliest large
+    gain first. Run it again to resume: nothing is measured twice.
     """
-    place, budget_s = Home(home), parse_duration(budget)
-    wishes = Wishes(goal, *axes(contexts, kv_types), numbers(ubatch, "--ubatch"), headroom, numbers(vram, "--vram"))
+    place, budget_s = operator.as_owner(Home(home)), parse_duration(budget)
+    name = place.profile_name(profile)
+    sizes, room = numbers(ubatch, "--ubatch"), numbers(vram, "--vram")
+    wishes = Wishes(goal, *axes(contexts, kv_types), sizes, headroom, room, items(vary), timeout)
     options = Options(quick=quick, tokens=tokens, rounds=runs, timeout_s=timeout)
-    with showing_progress() as progress:
-        search = Search(place, place.profile_name(profile), wishes, progress)
-        steps = list(search.pending())
-        for ctx in sorted(set(wishes.contexts) - {cell.ctx for cell in search.reachable(steps)}):
-            progress.warn(f"Leaving out a context of {ctx:,}: it exceeds the memory or the model's, or has failed.")
-        _announce(steps, options, budget_s, progress)
-        result = run.Tuning(left=steps) if dry_run else run.tune(search, options, budget_s, progress)
-    by_cell = [found for cell in search.cells if (found := search.tuned(cell))]
-    if not (by_cell or steps):
-        raise Refused(
-            "All that was asked for exceeds the memory or the model's context, or has failed before.",
-            f"Try a smaller --ctx, --kv or --headroom. See: {place.command_line('plan', search.launcher.profile.name)}",
-            kind=ErrorKind.TOO_LARGE,
-        )
-    report = Results(search, by_cell)
-    for line in report.cautions():
-        output.warn(line)
+    with operator.operating(place, name, sys.argv[1:]), showing_progress() as progress:
+        search = Search(Launcher(place, name), wishes, progress)
+        _check(search, progress)
+        outcome = run.Outcome(left=search.pending())
+        _announce(search, outcome.left, options, budget_s, progress)
+        if outcome.left and not dry_run:
+            with measuring_lock(place.environ):
+                outcome = run.tune(search, options, budget_s, progress)
+        results = Results(search)
+        chosen = results.winners.get("fastest") if use and not dry_run else None
+        if chosen:
+            select(place, name, chosen.target, progress=progress)
+            results.selected = chosen.target
     if as_json:
-        output.document(report.to_json() | {"loads": len(result.loads), "left": list(map(str, result.left))})
-    else:
-        _show(report)
-        if result.left and not dry_run:
+        output.document(results.to_json() | {"loads": len(outcome.loads), "left": list(map(str, outcome.left))})
+    elif results.all:
+        _show(results, chosen)
+        if outcome.left and not dry_run:
             output.say(
-                f"The budget ended with {len(result.left)} more loads to go. The same command goes on from here."
+                f"The budget ended with {len(outcome.left)} more loads to go. The same command goes on from here."
             )
-    if result.loads and not by_cell:
-        output.note(f"No rung passed. See why: {place.command_line('rungs', search.launcher.profile.name)}")
+    if not (results.all or dry_run):
+        output.note(f"No rung passed. See why: {place.command_line('rungs', name)}")
         raise typer.Exit(RunFailed.exit_code)
 
 
-def _announce(steps: Sequence[Step], options: Options, budget_s: float, progress: Progress) -> None:
+def _check(search: Search, progress: Progress) -> None:
+    """What the operator should hear before the loads, and not after."""
+    launcher = search.launcher
+    if not (search.pending() or any(map(search.contenders, search.cells))):
+        plan = launcher.home.command_line("plan", launcher.profile.name)
+        raise Refused(
+            "All that was asked for exceeds the memory or the model's context, or has failed before.",
+            f"Try a smaller --ctx, --kv or --headroom. See: {plan}",
+            kind=ErrorKind.TOO_LARGE,
+        )
+    for ctx in sorted(set(search.wishes.contexts) - {cell.ctx for cell in search.cells}):
+        progress.warn(f"Leaving out a context of {ctx:,}: it exceeds the memory or the model's.")
+    if search.lacks_agent_window:
+        progress.warn(
+            f"No window holds an agent's turn of {AGENT_TURN_TOKENS:,} tokens, so these are ranked by decode. "
+            "Try --ctx 16k."
+        )
+
+
+def _announce(search: Search, steps: Sequence[Step], options: Options, budget_s: float, progress: Progress) -> None:
     if not steps:
         progress.note("Nothing is left to measure.")
         return
     progress.note(room_line(steps[0].forecast))
-    times, total = [run.expected_s(step, options) for step in steps], 0.0
-    width = max(len(str(step)) for step in steps)
-    for number, (step, seconds) in enumerate(zip(steps, times, strict=True), start=1):
-        total += seconds
+    total, width = 0.0, max(len(str(step)) for step in steps[:_LISTED_STEPS])
+    for number, step in enumerate(steps, start=1):
+        total += (seconds := run.step_s(search, step, options))
         late = "  past the budget" if total > budget_s and number > 1 else ""
-        size = step.forecast.vram_mib or step.forecast.ram_mib
-        progress.note(f"{number:>3}. {step!s:<{width}}  {size:>7,} MiB  about {duration(seconds)}{late}")
+        if number <= _LISTED_STEPS:
+            progress.note(f"{number:>3}. {step!s:<{width}}  about {duration(seconds)}{late}")
     for line in warning_lines([step.forecast for step in steps]):
         progress.warn(line)
     progress.note(
         f"{len(steps)} loads, expected to take {duration(total)}; the budget is {duration(budget_s)}. "
-        "Each load corrects the plan, and can add a draft length."
+        "Each load changes those after it."
     )
 
 
-def _show(results: Results) -> None:
-    if not results.all:
-        return
-    headers = (
-        "",
-        "rung",
-        "-ub",
-        "VRAM\nMiB",
-        "decode\ntok/s",
-        "prefill\ntok/s",
-        "drafts\nkept",
-        "turn\ns",
-        "beaten by",
-    )
-    render.show(render.table(headers, (_cells(results, one) for one in results.all), numeric=headers[2:8]))
-    output.say("> the best for its context and KV type")
-    tables = [results.table_to_paste(one) for one in results.winners_to_paste()]
-    if tables:
-        output.say(
-            f"\nPaste this at the end of {results.search.launcher.profile.path}:\n\n" + "\n\n".join(tables) + "\n"
-        )
-    for what, one in results.winners.items():
-        output.say(f"The {what}: {results.use_command(one)}")
+def _show(results: Results, chosen: Contender | None) -> None:
+    turn = ["turn\ns"] if results.goal is Goal.AGENT else []
+    headers = ["", "rung", "VRAM\nMiB", "decode\ntok/s", "prefill\ntok/s", *turn, "over\n--fit"]
+    render.show(render.table(headers, (_cells(results, one) for one in results.all), numeric=headers[2:]))
+    depth = f" Decode is after {results.depth:,} tokens." if results.depth else ""
+    output.say(f"> marks the best for its context and KV type.{depth}")
+    fastest, longest = results.winners["fastest"], results.winners["longest"]
+    speedup = results.speedup(fastest)
+    for line in speedup.lines if speedup else ["No baseline has passed for its context and KV type."]:
+        output.say(line)
+    if chosen:
+        output.say(f"{results.launcher.profile.name} now uses {chosen.target.typed}.")
+    else:
+        output.say(f"The fastest: {results.use_command(fastest)}")
+    if longest.rung.ctx > fastest.rung.ctx:
+        output.say(f"The longest: {results.use_command(longest)}")
 
 
-def _cells(results: Results, one: Tuned) -> list[str | Text]:
-    speed, rival = one.record.speed, results.beaten_by(one)
+def _cells(results: Results, one: Contender) -> list[str | Text]:
+    settings = "--fit on" if one.is_baseline else short(one.target.overlay)
+    name = Text(one.target.typed, "" if one in results.picks else "dim")
+    turns = one.score(Goal.AGENT, results.depth)
+    over = results.speedup(one)
     return [
         ">" if one in results.picks else "",
-        Text(str(one.rung), "dim" if rival else ""),
-        str(one.ubatch or ""),
+        name + Text(f"\n  {settings}", "dim") if settings else name,
         render.number(one.record.memory.vram_mib or None),
-        render.speed(speed.decode_tps),
-        render.speed(speed.prefill_tps),
-        render.percent(speed.acceptance),
-        render.number(agent_turn_s(speed) if results.goal is Goal.AGENT and one.score(results.goal) else None, 1),
-        rival.label if rival else "",
+        render.speed(one.decode_tps(results.depth) or None),
+        render.speed(one.prefill_tps() or None),
+        *([render.number(1 / turns if turns else None, 1)] if results.goal is Goal.AGENT else []),
+        render.number(over.ratio.value if over else None, 2),
     ]

@@ -9,6 +9,7 @@ from glmlaunch.core.flags import Flag, FlagTable, Setting
 
 # llama.cpp loads back ends from its working folder, so that must be one that nobody builds in.
 WORKING_FOLDER = "/"
+DEFAULT_BATCH, DEFAULT_UBATCH = 2048, 512
 _DEFAULT_PROMPT_CACHE_MIB = 8192
 ON, OFF = ("1", "true", "on", "yes"), ("0", "false", "off", "no")
 
@@ -64,6 +65,10 @@ class Command:
         from_env = (Flag(spec.name, (self.env[spec.env],)) for spec in self.table if spec.env in self.env)
         return [*self.flags, *from_env]
 
+    def values(self, name: str) -> list[str]:
+        """Of each time that a flag is set."""
+        return [" ".join(flag.values) for flag in self.all_flags if flag.name in self.table.names(name)]
+
     def number(self, name: str, default: int) -> int:
         value = self.value(name) or ""
         return int(value) if re.fullmatch(r"-?[0-9]+", value) else default
@@ -90,6 +95,15 @@ class Command:
             at = places[-1] if places else len(flags)
             flags[at : at + 1] = [Flag(self.table.spelling(name), (value,))]
         return replace(self, flags=tuple(flags))
+
+    @property
+    def batch(self) -> int:
+        return max(self.number(Setting.BATCH, DEFAULT_BATCH), 1)
+
+    @property
+    def ubatch(self) -> int:
+        """The server caps a micro-batch at the batch."""
+        return min(max(self.number(Setting.UBATCH, DEFAULT_UBATCH), 0) or self.batch, self.batch)
 
     @property
     def slots(self) -> int:

@@ -218,10 +218,14 @@ class Soak(Model):
 
 
 class Tuning(Model):
-    """Why `tune` made a load: for which goal, and whether as the baseline, the placement that `--fit on` picks."""
+    """Why `tune` made a load: for which goal, and whether as the baseline, the placement that `--fit on` picks.
+
+    `room_mib` is the VRAM that the tune could fill.
+    """
 
     goal: Literal["chat", "agent"]
     baseline: bool = False
+    room_mib: int | None = None
 
 
 class _Run(Model):

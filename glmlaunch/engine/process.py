@@ -21,7 +21,6 @@ from glmlaunch.errors import BadInput
 from glmlaunch.host import ports
 from glmlaunch.host.processes import family
 
-_WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 _TCP_LISTEN = "0A"
 
 
@@ -175,9 +174,7 @@ class Server:
     def client(self, timeout_s: float, fallback_key: str | None = None) -> Client:
         host = ports.hosts(self.host)[0]
         socket = self._seen_by_it(host) if ports.is_unix_socket(host) else None
-        where = "localhost" if socket else ports.address(_WILDCARDS.get(host, host), self.port)
-        scheme = "https" if self.setting(Setting.CERTIFICATE) else "http"
-        url = f"{scheme}://{where}{self.setting(Setting.API_PREFIX) or ''}"
+        url = ports.url(host, self.port, bool(self.setting(Setting.CERTIFICATE)), self.setting(Setting.API_PREFIX))
         return Client(url, key=self._key() or fallback_key, socket=socket, timeout_s=timeout_s, verify=False)
 
     def _key(self) -> str | None:

@@ -48,7 +48,7 @@ class Engine(Protocol):
     def list_devices(self, build: "Build", env: Mapping[str, str]) -> list["Listed"]:
         """The GPUs that the build finds now."""
 
-    def projection_log(self, command: Command) -> str:
+    def projection_log(self, command: Command, timeout_s: float) -> str:
         """The lines in which the build forecasts its memory, without reading a weight."""
 
     def parse_projection(self, log: str, devices: Sequence[str], *, shares_model: bool) -> "Projection":

@@ -20,6 +20,8 @@ from glmlaunch.host import ports, processes
 
 _KEPT_HEAD_LINES, _KEPT_TAIL_LINES = 5000, 5000
 _KEPT_LINE_BYTES = 4000
+# The verbosity from which buffer sizes are logged.
+_BUFFER_LEVEL = "4"
 # It leads the server's process group and kills that when its stdin closes, which even our SIGKILL brings about.
 # Unlike PR_SET_PDEATHSIG, that also reaches a server that a wrapper has forked. A wrapper such as `timeout` makes
 # a group of its own, so the last line that it has read names those to kill too. One made since that line is found
@@ -42,7 +44,7 @@ kill -s KILL -- $groups 0
 _WATCHDOG = ("/bin/sh", "-c", _WATCH)
 
 
-def private(command: Command) -> Command:
+def private(command: Command, level: str = _BUFFER_LEVEL) -> Command:
     """`serve`'s command with its address, keys and logging changed, and no grammar to cut answers short.
 
     A key of its own proves that answers come from this server, and keeps the operator's out of the log.
@@ -53,8 +55,7 @@ def private(command: Command) -> Command:
     bare = bare.with_values({Setting.HOST: "127.0.0.1", Setting.PORT: str(ports.free_port())})
     env = {**bare.env, API_KEY: secrets.token_hex(16)}
     verbosity = table.get(Setting.VERBOSITY)
-    # Buffer sizes are logged from level 4.
-    return replace(bare, env={**env, verbosity.env: "4"} if verbosity and verbosity.env else env)
+    return replace(bare, env={**env, verbosity.env: level} if verbosity and verbosity.env else env)
 
 
 class ChildServer:

@@ -18,6 +18,8 @@ _OFF = ("0", "false", "off", "disabled")
 
 
 def router_preset(launcher: Launcher) -> Export:
+    if not launcher.build.table.get(router_flags("")[0]):
+        raise BadInput(f"This build of {launcher.build.engine.name} has no router.", "Export llama-swap instead.")
     found, warnings = admitted(launcher)
     entries, sections, problems = [], [], []
     for entry in found:

@@ -13,7 +13,8 @@ from glmlaunch.core.target import Target
 from glmlaunch.engine.build import Build, compiled_in_folders
 from glmlaunch.engine.llamacpp import config
 from glmlaunch.engine.llamacpp.devices import list_devices
-from glmlaunch.errors import GlmlaunchError
+from glmlaunch.engine.llamacpp.engine import LlamaCpp
+from glmlaunch.errors import BadInput, GlmlaunchError
 from glmlaunch.export.admitted import Entry, Export, admitted, comment, own_variables, shown_command, withheld_variables
 from glmlaunch.launch.launcher import Launcher
 from glmlaunch.launch.standing import assess
@@ -25,6 +26,7 @@ _PLAIN_WORD = re.compile(r"[A-Za-z0-9_@%+=:./-]+")
 
 
 def shell_script(launcher: Launcher) -> Export:
+    _require_checkable(launcher)
     entries, warnings = admitted(launcher)
     profile, build, first = launcher.profile, launcher.build, entries[0]
     patterns = _patterns(launcher, entries)
@@ -69,6 +71,16 @@ def shell_script(launcher: Launcher) -> Export:
     template = files(__package__).joinpath("script.sh.in").read_text(encoding="utf-8")
     text = re.sub(r"@([A-Z_]+)@", lambda found: parts[found[1]], template)
     return Export(text, [entry for entry in entries if patterns[entry.model_id]], warnings)
+
+
+def _require_checkable(launcher: Launcher) -> None:
+    profile, engine = launcher.profile, launcher.build.engine
+    beyond = {"workers": profile.workers, "fallbacks": profile.fallback, engine.name: engine.name != LlamaCpp.name}
+    if named := [what for what, is_used in beyond.items() if is_used]:
+        raise BadInput(
+            f"A shell script can't check {' or '.join(named)}, which {profile.name} uses.",
+            f"Start it through glmlaunch: {launcher.home.command_line('serve', profile.name)}",
+        )
 
 
 def _meant(launcher: Launcher, typed: str | Target) -> Target | None:

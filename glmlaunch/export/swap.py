@@ -12,6 +12,7 @@ from glmlaunch.core.secrets import is_key_name
 from glmlaunch.errors import BadInput, GlmlaunchError
 from glmlaunch.export.admitted import Entry, Export, admitted, comment, withheld_variables
 from glmlaunch.home.operator import program
+from glmlaunch.host import ports
 from glmlaunch.launch.launcher import Launcher
 from glmlaunch.launch.standing import assess
 from glmlaunch.launch.targets import resolve
@@ -70,7 +71,13 @@ def _advice(entry: Entry) -> list[str]:
         any(map(is_key_name, withheld_variables(entry))) or entry.command.value(Setting.API_KEY_FILE)
     ):
         advice.append("Below --api-prefix the health check needs the API key, which llama-swap does not send.")
+    if _has_tls(entry):
+        advice.append("llama-swap reaches the server at https://127.0.0.1, so it must trust a certificate for that.")
     return advice
+
+
+def _has_tls(entry: Entry) -> bool:
+    return bool(entry.command.value(Setting.CERTIFICATE))
 
 
 def _model(entry: Entry) -> dict[str, object]:
@@ -91,7 +98,7 @@ def _model(entry: Entry) -> dict[str, object]:
         ],
         "description": entry.description,
         "cmd": " ".join(map(_word, words)) + " --port ${PORT}",
-        "proxy": "http://127.0.0.1:${PORT}" + re.sub(r"[^\w/.~-]", _percent_encoded, prefix),
+        "proxy": ports.url("127.0.0.1", "${PORT}", _has_tls(entry), re.sub(r"[^\w/.~-]", _percent_encoded, prefix)),
     }
 
 

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 
 from glmlaunch.errors import BadInput, ErrorKind, NotNow
 
+_WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
 
 @dataclass(frozen=True)
 class Holder:
@@ -25,8 +27,15 @@ def hosts(host: str) -> list[str]:
     return [host] if is_unix_socket(host) and "," not in host else [part.strip() for part in host.split(",")]
 
 
-def address(host: str, port: int) -> str:
+def address(host: str, port: int | str) -> str:
     return host if is_unix_socket(host) else f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def url(host: str, port: int | str, is_secure: bool, prefix: str | None) -> str:
+    """How a client on this machine reaches a server that listens on `host`."""
+    one = hosts(host)[0]
+    where = "localhost" if is_unix_socket(one) else address(_WILDCARDS.get(one, one), port)
+    return f"{'https' if is_secure else 'http'}://{where}{prefix or ''}"
 
 
 def is_loopback(host: str) -> bool:

@@ -33,6 +33,18 @@ def find_binary(typed: str, home: Home) -> str:
     return os.path.abspath(on_path or os.path.expanduser(typed))
 
 
+def binary_on_path(home: Home) -> str:
+    if found := shutil.which("llama-server", path=home.environ.get("PATH")):
+        return found
+    raise BadInput(
+        "There is no llama-server on PATH.",
+        "Name yours with --binary, or get one:\n"
+        "  a release or the source: https://github.com/ggml-org/llama.cpp\n"
+        "  conda install -c conda-forge llama.cpp",
+        kind=ErrorKind.NEEDS_BINARY,
+    )
+
+
 def launcher_for(home: Home, name: str, draft: Draft) -> Launcher:
     """A launcher on a profile that is not written yet."""
     try:

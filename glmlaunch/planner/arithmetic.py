@@ -3,10 +3,11 @@
 import contextlib
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from glmlaunch.core.command import DEFAULT_UBATCH
 from glmlaunch.core.measurement import ALLOCATION_CAUSES, Summary
 from glmlaunch.core.rung import Rung
 from glmlaunch.core.target import Target
@@ -14,13 +15,15 @@ from glmlaunch.engine.llamacpp.projection import Parts, Projection
 from glmlaunch.models.weights import EXPERT_TENSOR, Weights
 
 MIB = 2**20
-DEFAULT_UBATCH = 512
 # What a projection leaves out before anything is measured. Seen on an H200: 725 MiB, and 917 with MTP.
 CAUTIOUS_VRAM_MIB = 1024
 CAUTIOUS_DRAFT_MIB = 256
 CAUTIOUS_RAM_MIB = 512
-# CUDA's scratch pool grows with the batch: 136 MiB at 512 tokens on GLM-4.7.
-CAUTIOUS_MIB_PER_UBATCH_TOKEN = 0.5
+# CUDA's scratch pool grows with the micro-batch. This stands in for its slope until two sizes are measured.
+CAUTIOUS_MIB_PER_UBATCH_TOKEN = 0.125
+# llama.cpp looks these up on the CPU, wherever the layers are.
+_INPUT_TENSORS = ("token_embd.", "per_layer_token_embd.", "position_embd.", "token_types.")
+_KEY_TENSOR = re.compile(r"\.attn_(k|qkv|kv\w*)\.")
 
 
 @dataclass(frozen=True)
@@ -43,11 +46,15 @@ class Overhead:
 
 @dataclass(frozen=True)
 class Room:
-    """MiB that a launch may take, of which `headroom_mib` stays free in each place."""
+    """MiB that a launch may take, of which `headroom_mib` stays free in each place.
+
+    The devices `in_ram` are integrated: what they hold comes out of `ram_mib` too.
+    """
 
     devices: dict[str, int]
     ram_mib: int
     headroom_mib: int
+    in_ram: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -65,7 +72,13 @@ class Prediction:
     @property
     def device_mib(self) -> list[int]:
         pairs = zip(self.projection.devices, self.overhead.devices, strict=True)
-        return [math.ceil(parts.total + overhead) for parts, overhead in pairs]
+        return [math.ceil(parts.total + overhead) if parts.total else 0 for parts, overhead in pairs]
+
+    @property
+    def spare_mib(self) -> list[int]:
+        """What each device has left beyond the headroom. One that the launch leaves unused needs none."""
+        pairs = zip(self.device_mib, self.room.devices.values(), strict=True)
+        return [room - self.room.headroom_mib - need if need else 0 for need, room in pairs]
 
     @property
     def vram_mib(self) -> int:
@@ -81,11 +94,12 @@ class Prediction:
 
     @property
     def fits(self) -> bool:
-        """By VRAM. Only without a GPU does RAM decide, since mapped experts can be paged in from disk."""
-        if not self.room.devices:
-            return self.ram_mib + self.room.headroom_mib <= self.room.ram_mib
-        pairs = zip(self.device_mib, self.room.devices.values(), strict=True)
-        return all(need + self.room.headroom_mib <= room for need, room in pairs)
+        """Beside a card RAM doesn't decide, since mapped experts can be paged in from disk."""
+        sizes = zip(self.room.devices, self.device_mib, strict=True)
+        shared = sum(need for name, need in sizes if name in self.room.in_ram)
+        if (shared or not self.room.devices) and self.ram_mib + shared + self.room.headroom_mib > self.room.ram_mib:
+            return False
+        return all(spare >= 0 for spare in self.spare_mib)
 
     @property
     def split(self) -> dict[str, int]:
@@ -98,6 +112,8 @@ class Prediction:
         return {
             "rung": str(self.rung),
             "name": self.target.name,
+            "target": self.target.typed,
+            "args": self.target.overlay.words,
             "vram_mib": self.vram_mib,
             "ram_mib": self.ram_mib,
             "fits": self.fits,
@@ -116,36 +132,56 @@ def _with_overhead(parts: Parts, total: int) -> dict[str, int]:
     return rounded | {"overhead": total - sum(rounded.values())}
 
 
-def learn_overhead(lessons: Sequence[Lesson], device_count: int, *, has_draft: bool, ubatch: int) -> Overhead:
-    """The highest overhead among like probes. An unlike one stands in with a margin, and does not calibrate."""
+def learn_overhead(
+    lessons: Sequence[Lesson], device_count: int, *, has_draft: bool, ubatch: int, counted: Collection[int] = ()
+) -> Overhead:
+    """The highest overhead among like probes. An unlike one stands in with a margin, and does not calibrate.
 
-    def margin(lesson_draft: bool, lesson_ubatch: int) -> float:
-        more_batch = max(ubatch - lesson_ubatch, 0) * CAUTIOUS_MIB_PER_UBATCH_TOKEN
-        return more_batch + (CAUTIOUS_DRAFT_MIB if has_draft and not lesson_draft else 0)
-
-    def is_like(lesson: Lesson) -> bool:
-        return (lesson.has_draft, lesson.ubatch) == (has_draft, ubatch)
-
+    The free memory of the devices `counted` was read by the build itself, so its driver's context is already off it.
+    """
     passes = [lesson for lesson in lessons if lesson.record.passed]
-    teachers = [lesson for lesson in passes if is_like(lesson)] or passes
-    calibrated = any(map(is_like, passes))
-    devices = []
+    like = [lesson for lesson in passes if lesson.has_draft == has_draft]
+    teachers = like or passes
+    draft_margin = CAUTIOUS_DRAFT_MIB if has_draft and not like else 0
+    calibrated, devices = bool(like), []
     for index in range(device_count):
-        seen = [
-            (device.vram_mib or 0) - device.projected_mib + margin(lesson.has_draft, lesson.ubatch)
-            for lesson in teachers
-            # The log's figures lack just what is to be learned here.
-            if (device := lesson.record.memory.devices[index]).source == "nvml" and device.projected_mib is not None
-        ]
-        calibrated &= bool(seen)
-        learned = max(seen, default=CAUTIOUS_VRAM_MIB + margin(False, DEFAULT_UBATCH))
-        devices.append(max([learned, *_lower_bounds(list(filter(is_like, lessons)), index)]))
+        if seen := _overhead_by_ubatch(teachers, index):
+            learned = _at_ubatch(seen, ubatch) + draft_margin
+        elif index in counted:
+            learned = 0
+        else:
+            learned = _at_ubatch({DEFAULT_UBATCH: CAUTIOUS_VRAM_MIB}, ubatch) + (CAUTIOUS_DRAFT_MIB if has_draft else 0)
+        calibrated &= ubatch in seen or len(seen) > 1
+        same = [lesson for lesson in lessons if (lesson.has_draft, lesson.ubatch) == (has_draft, ubatch)]
+        devices.append(max([learned, *_lower_bounds(same, index)]))
+    nearest = [lesson for lesson in teachers if lesson.ubatch == ubatch]
     ram = [
         max(memory.ram_mib - memory.ram_projected_mib, 0)
-        for lesson in teachers
+        for lesson in nearest or teachers
         if (memory := lesson.record.memory).ram_mib and memory.ram_projected_mib is not None
     ]
-    return Overhead(tuple(devices), max(ram, default=CAUTIOUS_RAM_MIB), calibrated and bool(device_count or ram))
+    calibrated &= bool(device_count or (ram and nearest))
+    return Overhead(tuple(devices), max(ram, default=CAUTIOUS_RAM_MIB), calibrated)
+
+
+def _overhead_by_ubatch(lessons: Sequence[Lesson], index: int) -> dict[int, float]:
+    seen: dict[int, float] = {}
+    for lesson in lessons:
+        device = lesson.record.memory.devices[index]
+        # The log's figures lack just what is to be learned here.
+        if device.source != "log" and device.vram_mib and device.projected_mib is not None:
+            overhead = device.vram_mib - device.projected_mib
+            seen[lesson.ubatch] = max(overhead, seen.get(lesson.ubatch, overhead))
+    return seen
+
+
+def _at_ubatch(seen: Mapping[int, float], ubatch: int) -> float:
+    """On the line through the two nearest sizes. A larger micro-batch is never taken to need less."""
+    near, *others = sorted(seen, key=lambda size: abs(math.log(size / ubatch)))
+    if not others:
+        return seen[near] + max(ubatch - near, 0) * CAUTIOUS_MIB_PER_UBATCH_TOKEN
+    slope = (seen[others[0]] - seen[near]) / (others[0] - near)
+    return seen[near] + max(slope, 0) * (ubatch - near)
 
 
 def _lower_bounds(lessons: Sequence[Lesson], index: int) -> list[float]:
@@ -170,12 +206,13 @@ def _placed(tensor: str, overrides: Sequence[str]) -> str | None:
     return None
 
 
-def movable_experts(model: Weights, overrides: Sequence[str] = ()) -> dict[int, float]:
-    """MiB by block that `--n-cpu-moe` moves: the expert tensors that no -ot pattern has placed first."""
-    sizes: dict[int, float] = {}
+def movable_experts(model: Weights, overrides: Sequence[str] = ()) -> dict[int, dict[str, float]]:
+    """MiB by block and tensor that `--n-cpu-moe` moves: the experts that no -ot pattern has placed first."""
+    sizes: dict[int, dict[str, float]] = {}
     for name, size in model.tensors.items():
         if (found := EXPERT_TENSOR.match(name)) and not _placed(name, overrides):
-            sizes[int(found[1])] = sizes.get(int(found[1]), 0) + size / MIB
+            block = sizes.setdefault(int(found[1]), {})
+            block[found[0]] = block.get(found[0], 0) + size / MIB
     return sizes
 
 
@@ -187,6 +224,9 @@ def with_missing_draft(projection: Projection, rung: Rung, model: Weights, head:
     head_size = head.number("embedding_length") // max(head.number("attention.head_count"), 1)
     width = sum(head.number(f"attention.{side}_length") or head_size for side in ("key", "value"))
     cache = rung.ctx * layers * max(head.number("attention.head_count_kv"), 1) * width * 2 / MIB
+    if not any(_KEY_TENSOR.search(name) for name in head.tensors):
+        # A head without keys of its own, as Gemma 4's, reads the model's cache.
+        cache = 0
     own_weights = 0 if head is model else sum(head.tensors.values()) / MIB
     *others, last = projection.devices or (projection.host,)
     last = replace(last, mtp=cache + own_weights + last.compute)
@@ -194,7 +234,7 @@ def with_missing_draft(projection: Projection, rung: Rung, model: Weights, head:
 
 
 def onto_devices(
-    on_cpu: Projection, rung: Rung, model: Weights, shares: Sequence[float], overrides: Sequence[str] = ()
+    on_cpu: Projection, rung: Rung, model: Weights, shares: Sequence[float], overrides: Sequence[str], cache_mib: int
 ) -> Projection:
     """What a projection on the CPU means with every layer on GPUs, which take `shares` of it.
 
@@ -209,14 +249,15 @@ def onto_devices(
         by_rung = "CPU" if EXPERT_TENSOR.match(name) and block < rung.cpu_layers else None
         if (_placed(name, overrides) or by_rung) == "CPU":
             on_host, largest_offloaded = on_host + size / MIB, max(largest_offloaded, size / MIB)
-        elif name.startswith("token_embd."):
+        elif name.startswith(_INPUT_TENSORS):
             on_host += size / MIB
-            on_gpu += 0 if "output.weight" in model.tensors else size / MIB
+            is_output_too = name.startswith("token_embd.") and "output.weight" not in model.tensors
+            on_gpu += size / MIB if is_output_too else 0
         else:
             on_gpu += size / MIB
     # A long prompt runs the CPU's experts on the GPU, on copies. Room for one was 265 MiB short on GLM-4.7.
     compute = on_cpu.host.compute + 2 * largest_offloaded
     head_on_cpu = rung.speculation.has_mtp and rung.cpu_layers >= model.block_count
-    whole = Parts(on_gpu, on_cpu.host.kv, 0, on_cpu.host.mtp + largest_offloaded * head_on_cpu)
-    devices = tuple(whole * (share / sum(shares)) + Parts(compute=compute) for share in shares)
+    whole = Parts(on_gpu, on_cpu.host.kv, 0, on_cpu.host.mtp + (largest_offloaded if head_on_cpu else 0), cache_mib)
+    devices = tuple(whole * (share / sum(shares)) + Parts(compute=compute if share else 0) for share in shares)
     return replace(on_cpu, devices=devices, host=Parts(weights=on_host), derived=True)

@@ -1,4 +1,4 @@
-"""For each context and KV type, the smallest `--n-cpu-moe` that fits, from a handful of projections.
+"""For each context and KV type, the placement that just fits, from a handful of projections.
 
 A projection takes seconds, and a frontier has thousands of candidates. So the build is asked only at the shortest
 and longest context with every expert on the CPU. Contexts between are interpolated, and experts are moved by the
@@ -11,10 +11,11 @@ from functools import cached_property
 
 from glmlaunch.core.flags import Setting
 from glmlaunch.core.rung import MTP, PLAIN, Rung, Spec
-from glmlaunch.core.target import Target, targets_for
+from glmlaunch.core.target import Target
 from glmlaunch.engine.llamacpp.projection import Parts, Projection
 from glmlaunch.errors import RunFailed
-from glmlaunch.planner.arithmetic import Prediction, movable_experts
+from glmlaunch.planner.arithmetic import Prediction
+from glmlaunch.planner.placer import Placer
 from glmlaunch.planner.predict import Planner
 
 Kv = tuple[str, str]
@@ -33,12 +34,17 @@ class Frontier:
     def __init__(self, planner: Planner, contexts: Sequence[int] = (), kv_types: Sequence[Kv] = ()) -> None:
         self.planner = planner
         self.launcher = launcher = planner.launcher
+        self._best: dict[tuple[int, Kv, Spec], Prediction] = {}
         known = [named.rung for named in launcher.profile.rungs.values()]
         known += [rung for rung in launcher.records.rungs() if launcher.records.history(rung).passes(True)]
         trained = launcher.model.training_ctx or _USUAL_CONTEXTS[-1]
         usual = sorted({min(ctx, trained) for ctx in _USUAL_CONTEXTS})[-_MOST_CONTEXTS:]
         self.contexts = sorted(set(contexts) or {*usual, *(rung.ctx for rung in known if rung.ctx <= trained)})
         self._wanted_kv_types = list(dict.fromkeys(kv_types or self._usual_kv_types(known)))
+
+    @cached_property
+    def placer(self) -> Placer:
+        return Placer(self.planner, Rung(self.contexts[0], "all", *self.kv_types[0], PLAIN))
 
     def _usual_kv_types(self, known: Sequence[Rung]) -> list[Kv]:
         """A quantized cache needs flash attention, and heads whose size is a multiple of its block."""
@@ -80,37 +86,14 @@ class Frontier:
 
     def best(self, ctx: int, kv: Kv, spec: Spec) -> Prediction:
         """The rung with the most experts on the GPU that fits; if none does, the one with the fewest."""
-        all_on_cpu = self._interpolated(ctx, kv, spec)
-        on_gpu = {block: place for block, place in self._homes.items() if block < self.layers(spec)}
-        forecast = self.planner.prediction(Target(Rung(ctx, 0, *kv, spec)), all_on_cpu)
-        n_cpu_moe = self.layers(spec) if on_gpu else 0
-        for block in sorted(on_gpu, reverse=True):
-            moved = replace(forecast, projection=_moved(forecast.projection, on_gpu[block], self._experts[block]))
-            if not moved.fits:
-                break
-            forecast, n_cpu_moe = moved, block if block > min(on_gpu) else 0
-        return self._as_named(Rung(ctx, n_cpu_moe, *kv, spec), forecast.projection)
+        if (ctx, kv, spec) not in self._best:
+            self._best[ctx, kv, spec] = self.placer.estimated(self.anchor(ctx, kv, spec))
+        return self._best[ctx, kv, spec]
 
-    def _as_named(self, rung: Rung, projection: Projection) -> Prediction:
-        """A name's `args` are not in `projection`. Where they tip the rung over, the next one up takes its place."""
-        target = self.target(rung)
-        if not (target.name and self.launcher.profile.rungs[target.name].args):
-            return self.planner.prediction(target, projection)
-        forecast, block = self.planner.predict(target), rung.cpu_layers
-        later = [each for each in sorted(self._homes) if block <= each < self.layers(rung.speculation)]
-        if forecast.fits or not later:
-            return forecast
-        eased = _moved(projection, self._homes[later[0]], -self._experts[later[0]])
-        return self._as_named(replace(rung, n_cpu_moe=later[0] + 1), eased)
-
-    def target(self, rung: Rung) -> Target:
-        """With the name that `probe` would give it, unless names would make it ambiguous."""
-        return targets_for(self.launcher.profile, rung)[0]
-
-    def layers(self, spec: Spec) -> int:
-        """The `--n-cpu-moe` that leaves no expert on a GPU."""
-        model = self.launcher.model
-        return model.block_count - (0 if spec.has_mtp else model.number("nextn_predict_layers"))
+    def anchor(self, ctx: int, kv: Kv, spec: Spec) -> Prediction:
+        """With every expert on the CPU."""
+        target = self.placer.anchor(Rung(ctx, "all", *kv, spec))
+        return self.planner.prediction(target, self._interpolated(ctx, kv, spec))
 
     def _anchor(self, ctx: int, kv: Kv, spec: Spec) -> Target:
         return Target(Rung(ctx, "all", *kv, spec))
@@ -119,7 +102,9 @@ class Frontier:
         low, high = self.contexts[0], self.contexts[-1]
 
         def at(kv: Kv, spec: Spec) -> list[Parts]:
-            short, long = (_places(self.planner.project(self._anchor(end, kv, spec))) for end in (low, high))
+            short, long = (
+                _places(self.planner.project(self.placer.anchor(Rung(end, "all", *kv, spec)))) for end in (low, high)
+            )
             share = (ctx - low) / (high - low) if high > low else 0
             return [a + (b - a) * share for a, b in zip(short, long, strict=True)]
 
@@ -130,42 +115,9 @@ class Frontier:
             places = [
                 own + more - less for own, more, less in zip(places, at(first, spec), at(first, PLAIN), strict=True)
             ]
-        sample = self.planner.project(self._anchor(low, kv, PLAIN))
+        sample = self.planner.project(self.placer.anchor(Rung(low, "all", *kv, PLAIN)))
         return replace(sample, devices=tuple(places[:-1]), host=places[-1])
-
-    @cached_property
-    def _experts(self) -> dict[int, float]:
-        command = self.launcher.prepare(self._anchor(self.contexts[0], self.kv_types[0], PLAIN)).command
-        flags = [flag for flag in command.flags if flag.name in command.table.names(Setting.OVERRIDE_TENSOR)]
-        return movable_experts(self.launcher.model, [part for flag in flags for part in flag.values[0].split(",")])
-
-    @cached_property
-    def _homes(self) -> dict[int, int]:
-        """The device that each block's experts go to. Blocks are dealt out in order, the last to the last device."""
-        anchor = self._anchor(self.contexts[0], self.kv_types[0], PLAIN)
-        without = self.planner.project(anchor).devices
-        if not (without and self._experts):
-            return {}
-        loaded = self.planner.project(Target(replace(anchor.rung, n_cpu_moe=0))).devices
-        left = [full.weights - empty.weights for full, empty in zip(loaded, without, strict=True)]
-        homes, device = {}, len(left) - 1
-        for block in sorted(self._experts, reverse=True):
-            if block < self.layers(PLAIN):
-                # The build's figures are whole MiB.
-                while device >= 0 and left[device] + 1 < self._experts[block] / 2:
-                    device -= 1
-                if device < 0:
-                    break
-                left[device] -= self._experts[block]
-            homes[block] = device
-        return homes
 
 
 def _places(projection: Projection) -> list[Parts]:
     return [*projection.devices, projection.host]
-
-
-def _moved(projection: Projection, device: int, size_mib: float) -> Projection:
-    devices = list(projection.devices)
-    devices[device] += Parts(weights=size_mib)
-    return replace(projection, devices=tuple(devices), host=projection.host - Parts(weights=size_mib))

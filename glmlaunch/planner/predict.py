@@ -11,22 +11,27 @@ from glmlaunch.core.rung import Rung
 from glmlaunch.core.setup import Gpu
 from glmlaunch.core.target import Target
 from glmlaunch.engine.llamacpp.devices import free_vram
-from glmlaunch.engine.llamacpp.projection import Parts, Projection
+from glmlaunch.engine.llamacpp.projection import TIMEOUT_S, Parts, Projection
 from glmlaunch.engine.process import Server
 from glmlaunch.errors import BadInput, RunFailed
 from glmlaunch.gate.differences import differences
-from glmlaunch.host import machine
 from glmlaunch.host.gpu import Reading
+from glmlaunch.host.memory import ram_capacity
 from glmlaunch.launch.launcher import Launcher, Prepared
 from glmlaunch.planner import arithmetic
-from glmlaunch.planner.arithmetic import DEFAULT_UBATCH, MIB, Lesson, Prediction, Room
+from glmlaunch.planner.arithmetic import MIB, Lesson, Prediction, Room
 from glmlaunch.progress import SILENT, Progress
 from glmlaunch.text import mib
 
 DEFAULT_HEADROOM_MIB = 1024
-_DEFAULT_CACHE_RAM_MIB = 8192
 # A projection starts a driver context of about 550 MiB, which must not come out of a running server's reserve.
 _ROOM_FOR_A_CONTEXT_MIB = 1000
+_GPU_SETTINGS = (
+    Setting.OVERRIDE_TENSOR, Setting.TENSOR_SPLIT, Setting.SPLIT_MODE, Setting.MAIN_GPU, Setting.DRAFT_DEVICE,
+    Setting.WORKERS, Setting.EXPERT_CACHE, Setting.EXPERT_CACHE_CPU_SHARE,
+)  # fmt: skip
+# These take no memory, so launches that differ only in them share a projection.
+_WEIGHTLESS = (Setting.EXPERT_CACHE_CPU_SHARE, Setting.BATCH_THREADS, Setting.DRAFT_THRESHOLD)
 _HIDDEN_GPUS = {"CUDA_VISIBLE_DEVICES": "-1", "HIP_VISIBLE_DEVICES": "-1"}
 
 
@@ -44,12 +49,14 @@ class Planner:
         vram_mib: Sequence[int] = (),
         as_is: bool = False,
         progress: Progress = SILENT,
+        timeout_s: float = TIMEOUT_S,
     ) -> None:
         self.launcher = launcher
         self.headroom_mib = headroom_mib
         self.budget = tuple(vram_mib)
         self.as_is = as_is
         self.progress = progress
+        self.timeout_s = min(timeout_s, TIMEOUT_S)
         self._projections: dict[Target, Projection] = {}
         self._readings: dict[tuple[Gpu, ...], list[Reading | None]] = {}
 
@@ -64,7 +71,8 @@ class Planner:
             [] if projection.derived else self._lessons(prepared),
             len(projection.devices),
             has_draft=target.rung.speculation.has_draft,
-            ubatch=prepared.command.number(Setting.UBATCH, DEFAULT_UBATCH),
+            ubatch=prepared.command.ubatch,
+            counted=[index for index, gpu in enumerate(prepared.setup.gpus) if not (gpu.uuid or self.budget)],
         )
         forecast = Prediction(target, projection, overhead, self.room(prepared))
         return replace(forecast, warnings=tuple(self._warnings(prepared, forecast)))
@@ -74,7 +82,7 @@ class Planner:
             prepared = self.launcher.prepare(target)
             if problem := self.launcher.mtp_problem(target):
                 raise problem
-            self._projections[target] = _with_projector(self._project(prepared), prepared)
+            self._projections[target] = _with_projector(self._with_cache_apart(prepared), prepared)
         return self._projections[target]
 
     def room(self, prepared: Prepared) -> Room:
@@ -83,7 +91,13 @@ class Planner:
         if self.budget and len(self.budget) not in (1, len(names)):
             raise BadInput(f"--vram has {len(self.budget)} figures for {', '.join(names)}.", "Give one, or one each.")
         sizes = self.budget * (len(names) // len(self.budget)) if self.budget else self._available(gpus)
-        return Room(dict(zip(names, sizes, strict=True)), machine.total_ram_mib(), self.headroom_mib)
+        in_ram = frozenset(gpu.device for gpu in gpus if gpu.integrated)
+        return Room(dict(zip(names, sizes, strict=True)), ram_capacity().resident_mib, self.headroom_mib, in_ram)
+
+    def unplanned_mib(self, prepared: Prepared) -> list[int]:
+        """What is free on each GPU and not in its room: the headroom, and all beyond a budget."""
+        pairs = zip(self._available(prepared.setup.gpus), self.room(prepared).devices.values(), strict=False)
+        return [self.headroom_mib + max(free - room, 0) for free, room in pairs]
 
     def _read(self, gpus: tuple[Gpu, ...]) -> list[Reading | None]:
         if gpus not in self._readings:
@@ -105,30 +119,55 @@ class Planner:
         """The running servers of this profile's model: the planned rung would take their place."""
         return [] if self.as_is else [server.pid for server in Server.serving(self.launcher.profile.model)]
 
-    def _project(self, prepared: Prepared) -> Projection:
-        gpus, command = prepared.setup.gpus, prepared.command
+    def _with_cache_apart(self, prepared: Prepared) -> Projection:
+        """The build counts the expert cache with the KV cache, so it is asked without one too."""
+        whole = self._project(prepared, prepared.command)
+        if whole.derived or not prepared.command.number(Setting.EXPERT_CACHE, 0):
+            return whole
+        bare = self._project(prepared, prepared.command.without([Setting.EXPERT_CACHE]))
+        pairs = zip(whole.devices, bare.devices, strict=True)
+        return replace(whole, devices=tuple(replace(own, kv=less.kv, cache=own.kv - less.kv) for own, less in pairs))
+
+    def _project(self, prepared: Prepared, command: Command) -> Projection:
+        gpus = prepared.setup.gpus
         if len(gpus) > 1 and command.value(Setting.TENSOR_SPLIT) is None:
             # The default split follows free memory, so it is spelled out for the room that is planned for.
             shares = (max(size // 64, 1) for size in self.room(prepared).devices.values())
             command = command.with_values({Setting.TENSOR_SPLIT: ",".join(map(str, shares))})
         if not gpus and not self.budget:
             return self._ask(prepared, command, ())
-        if gpus and self.launcher.build.engine.projects_gpus:
-            roomy = all(not reading or reading.free_mib >= _ROOM_FOR_A_CONTEXT_MIB for reading in self._read(gpus))
+        split_mode = command.value(Setting.SPLIT_MODE)
+        # The build has no projection of tensors that are split across GPUs.
+        if gpus and self.launcher.build.engine.projects_gpus and split_mode != "tensor":
+            roomy = self.has_room_to_ask(gpus)
             try:
                 return self._ask(prepared, command, [gpu.device for gpu in gpus], may_start=roomy)
             except RunFailed:
                 if roomy:
                     raise
-        on_cpu = command.without([Setting.OVERRIDE_TENSOR, Setting.TENSOR_SPLIT, Setting.DRAFT_DEVICE]).with_values(
-            {Setting.DEVICE: "none"}
-        )
+        on_cpu = command.without(_GPU_SETTINGS)
+        if command.table.get(Setting.DEVICE):
+            on_cpu = on_cpu.with_values({Setting.DEVICE: "none"})
         projection = self._ask(prepared, replace(on_cpu, env=on_cpu.env | _HIDDEN_GPUS), ())
         sizes = [max(size, 1) for size in self.room(prepared).devices.values()]
-        overrides = [
-            flag.values[0] for flag in command.all_flags if flag.name in command.table.names(Setting.OVERRIDE_TENSOR)
-        ]
-        return arithmetic.onto_devices(projection, prepared.target.rung, prepared.weights[0], sizes, overrides)
+        if split_mode == "none":
+            main = command.number(Setting.MAIN_GPU, 0) if len(sizes) > 1 else 0
+            sizes = [size if index == main % len(sizes) else 0 for index, size in enumerate(sizes)]
+        cache_mib = command.number(Setting.EXPERT_CACHE, 0)
+        return arithmetic.onto_devices(
+            projection,
+            prepared.target.rung,
+            prepared.weights[0],
+            sizes,
+            command.values(Setting.OVERRIDE_TENSOR),
+            cache_mib,
+        )
+
+    def has_room_to_ask(self, gpus: tuple[Gpu, ...]) -> bool:
+        if any(gpu.worker for gpu in gpus) and not self.launcher.workers_are_free:
+            return False
+        pairs = zip(gpus, self._read(gpus), strict=True)
+        return all(not gpu.uuid or not reading or reading.free_mib >= _ROOM_FOR_A_CONTEXT_MIB for gpu, reading in pairs)
 
     def _ask(self, prepared: Prepared, command: Command, devices: Sequence[str], may_start: bool = True) -> Projection:
         engine = self.launcher.build.engine
@@ -138,11 +177,11 @@ class Planner:
                 raise RunFailed("The GPU is too full for a projection.")
             self.progress.update(f"projecting {prepared.target.rung}")
             try:
-                return engine.projection_log(command)
+                return engine.projection_log(command, self.timeout_s)
             except RunFailed as error:
                 raise RunFailed(f"No projection of {prepared.target.rung}: {error.message}", error.hint) from None
 
-        shape = command.without(command.table.with_role(Role.HARMLESS))
+        shape = command.without([*command.table.with_role(Role.HARMLESS), *_WEIGHTLESS])
         setup = prepared.setup
         given = [shape.argv, setup.env, [file.header_sha256 for file in setup.weights], [g.name for g in setup.gpus]]
         topic = f"projection {hashlib.sha256(repr(given).encode(errors='replace')).hexdigest()}"
@@ -162,14 +201,14 @@ class Planner:
                 if any(d.part == "gpu" or (d.part == "model" and not d.subject.startswith("draft")) for d in differing):
                     continue
                 ran = Command((), "", tuple(record.setup.passed_flags), record.setup.env, table)
-                lesson = Lesson(record, rung.speculation.has_draft, ran.number(Setting.UBATCH, DEFAULT_UBATCH))
+                lesson = Lesson(record, rung.speculation.has_draft, ran.ubatch)
                 by_build.setdefault(all(d.part != "build" for d in differing), []).append(lesson)
         current = by_build.get(True, [])
         return current if any(lesson.record.passed for lesson in current) else [*by_build.get(False, []), *current]
 
     def _warnings(self, prepared: Prepared, forecast: Prediction) -> list[str]:
         rung, found = forecast.rung, []
-        cache = prepared.command.number(Setting.PROMPT_CACHE, _DEFAULT_CACHE_RAM_MIB)
+        cache = prepared.command.prompt_cache_mib
         if forecast.ram_mib + max(cache, 0) > forecast.room.ram_mib:
             found.append(
                 f"The weights on the CPU and the prompt cache (--cache-ram {cache}) exceed this machine's "

@@ -9,6 +9,8 @@ from glmlaunch.errors import ErrorKind, GlmlaunchError
 from glmlaunch.launch.ladder import Row, ladder, row, selected_launch
 from glmlaunch.launch.launcher import Launcher
 from glmlaunch.launch.targets import measurable
+from glmlaunch.planner.predict import Planner
+from glmlaunch.planner.recommend import auto_placed, is_auto, require_one_fitting
 from glmlaunch.probe.run import Options, probe
 from glmlaunch.progress import SILENT, Progress
 
@@ -47,7 +49,7 @@ def jobs_for(
     launcher: Launcher, typed: Sequence[str], options: Options, *, stale: bool = False, progress: Progress = SILENT
 ) -> list[Job]:
     """The typed rungs, each open one as +none and, where it can work, +mtp; then with `stale` the outdated ones."""
-    jobs = {target: options for text in typed for target in measurable(launcher, text, progress)}
+    jobs = {target: options for text in typed for target in _meant(launcher, text, options, progress)}
     # A typing mistake in the last rung should not show up an hour into the first.
     for target in jobs:
         launcher.loadable(target)
@@ -58,6 +60,17 @@ def jobs_for(
     if options.renew_reference:
         return sorted(jobs.items(), key=lambda job: -job[0].rung.kv_bits)
     return list(jobs.items())
+
+
+def _meant(launcher: Launcher, typed: str, options: Options, progress: Progress) -> list[Target]:
+    if not is_auto(typed):
+        return measurable(launcher, typed, progress)
+    planner = Planner(launcher, progress=progress, timeout_s=options.timeout_s)
+    forecasts = auto_placed(planner, typed)
+    require_one_fitting(planner, typed, forecasts)
+    for forecast in forecasts:
+        progress.note(f"The planner picks {forecast.target.label}." if forecast.fits else f"{forecast.rung} can't fit.")
+    return [forecast.target for forecast in forecasts if forecast.fits]
 
 
 def stale_rows(launcher: Launcher) -> list[Row]:

@@ -10,7 +10,6 @@ from glmlaunch.engine.client import Client
 from glmlaunch.errors import BadInput, ErrorKind
 from glmlaunch.launch.launcher import Prepared
 from glmlaunch.probe.prompts import filler
-from glmlaunch.probe.workload import DEFAULT_BATCH, DEFAULT_UBATCH
 from glmlaunch.progress import Progress
 
 _QUICK_RUNS, _RUNS = 2, 5
@@ -47,9 +46,9 @@ class Encoding:
         self.task, self.progress, self.checks = task, progress, prepared.setup.check_output
         self.runs = rounds or (_QUICK_RUNS if quick else _RUNS)
         self.window, self.slots = command.window, command.slots
-        batch = max(command.number(Setting.BATCH, DEFAULT_BATCH), 1)
+        batch = command.batch
         # One text must fit into one micro-batch.
-        self.longest = max(min(command.window, command.number(Setting.UBATCH, DEFAULT_UBATCH), batch), 1)
+        self.longest = max(min(command.window, command.ubatch), 1)
         self.length = max(self.longest - _SPARE_TOKENS[task], self.longest // 2, 1)
         self.count = max(math.ceil(batch / self.length), command.slots, 2)
         self.refuses_longer = self.longest < command.window and _is_encoder(prepared)

@@ -118,7 +118,7 @@ def _ask_planner(launcher: Launcher, target: Target, options: Options, progress:
     """Decline a load that clearly can't fit. A planner with no answer stops nothing: the load will tell."""
     progress.update("asking the planner")
     try:
-        forecast = Planner(launcher, headroom_mib=0, as_is=True).predict(target)
+        forecast = Planner(launcher, headroom_mib=0, as_is=True, timeout_s=options.timeout_s).predict(target)
     except RunFailed:
         return None
     if not options.anyway:

@@ -17,8 +17,6 @@ from glmlaunch.probe.pace import Pace
 DEPTHS = (4096, 32768, 131072)
 FULL_WINDOW = 0.9
 DEFAULT_TOKENS = 256
-DEFAULT_BATCH = 2048
-DEFAULT_UBATCH = 512
 # On either side of the batch size from which llama.cpp sends the CPU's experts to the GPU.
 SHORT_PROMPTS = (24, 48)
 _WARM_UP_TOKENS = 16
@@ -68,9 +66,8 @@ class Schedule:
     ) -> "Schedule":
         window, slots = command.window, command.slots
         share = min(window, rung.ctx // slots)
-        batch = max(command.number(Setting.BATCH, DEFAULT_BATCH), 1)
-        two_ubatches = 2 * min(command.number(Setting.UBATCH, DEFAULT_UBATCH), batch)
-        prefill = max(min(max(batch, two_ubatches), window - _SPARE_TOKENS), 1)
+        batch = command.batch
+        prefill = max(min(max(batch, 2 * command.ubatch), window - _SPARE_TOKENS), 1)
         tokens = max(min(tokens, window // 2), 2)
         depths = depths_for(window, _DEPTH_RUNS * min(tokens, _DEPTH_TOKENS))
         batch_runs = min(rounds or (1 if quick else 2), 2)

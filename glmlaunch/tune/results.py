@@ -1,15 +1,19 @@
-"""What a tune found: the winners, what beats what, and how to choose them."""
+"""What a tune found: the winners, what beats what, and the speed-up over `--fit on`."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 from typing import Any
 
-from glmlaunch.errors import GlmlaunchError
-from glmlaunch.gate.speed import AGENT_TURN_TOKENS, C, Contender, Goal, agent_turn_s, fastest
-from glmlaunch.home.template import as_args, named_rung
-from glmlaunch.launch.ladder import Row, selected_launch
-from glmlaunch.launch.targets import selected_target
-from glmlaunch.tune.search import Search, Tuned
+from glmlaunch.core.flags import Setting
+from glmlaunch.core.stats import Ratio
+from glmlaunch.core.target import Target
+from glmlaunch.engine.llamacpp.expert_memory import is_pinned
+from glmlaunch.gate.speed import C, Contender, Goal, agent_turn_s, common_depth, fastest, rankable, speedup
+from glmlaunch.launch.ladder import Row, ladder, selected_launch
+from glmlaunch.launch.launcher import Launcher
+from glmlaunch.launch.standing import assess_exactly
+from glmlaunch.text import duration, mib
+from glmlaunch.tune.search import Search
 
 
 def longest(contenders: Sequence[C], goal: Goal) -> C:
@@ -24,84 +28,93 @@ def beats(one: Contender, other: Contender, goal: Goal) -> bool:
     return no_worse and fastest([other, one], goal) is not other
 
 
+@dataclass(frozen=True)
+class Speedup:
+    """A launch's gain over the baseline. `lines` say it, and what it costs."""
+
+    baseline: Contender
+    ratio: Ratio
+    lines: Sequence[str]
+
+
+def speedup_of(launcher: Launcher, target: Target) -> Speedup | None:
+    """Of an admitted launch, for the goal that it was tuned for."""
+    one = assess_exactly(launcher, target).contender
+    others = [assess_exactly(launcher, row.target).contender for row in ladder(launcher) if row.admitted]
+    goals = [Goal(record.tuning.goal) for record in one.passes if record.tuning]
+    return _speedup(launcher, one, others, goals[-1] if goals else Goal.CHAT)
+
+
+def _speedup(launcher: Launcher, one: Contender, others: Sequence[Contender], goal: Goal) -> Speedup | None:
+    if (found := speedup(one, others, goal)) is None:
+        return None
+    baseline, ratio = found
+    if baseline.target == one.target:
+        return Speedup(*found, ["Nothing that was tried is clearly faster than llama-server's own choice (--fit on)."])
+    what = "An agent's turn" if rankable([one, baseline], goal) is Goal.AGENT else "Decode"
+    interval = f" (95% interval {ratio.low:.2f} to {ratio.high:.2f})" if ratio.low and ratio.high else ""
+    lines = [f"{what} is {ratio.value:.2f} times as fast as with llama-server --fit on{interval}."]
+    pins, pinned_before = (is_pinned(launcher.prepare(each.target).command) for each in (one, baseline))
+    if pins and not pinned_before:
+        memory = one.record.memory
+        lines.append(
+            f"It pins the experts, so it holds {mib(memory.ram_held_mib or memory.ram_mib or 0)} of RAM, and a "
+            f"start takes {duration(one.record.load_s or 0)} against {duration(baseline.record.load_s or 0)}."
+        )
+    return Speedup(*found, lines)
+
+
 class Results:
-    """The admitted rungs of a search, ranked for its goal."""
+    """The admitted launches of a search, ranked for its goal."""
 
-    def __init__(self, search: Search, by_cell: Sequence[Sequence[Tuned]]) -> None:
-        self.search, self.goal = search, search.wishes.goal
-        self.picks = [fastest(found, self.goal) for found in by_cell]
-        self.all = sorted(
-            (one for found in by_cell for one in found),
-            key=lambda one: (-one.rung.ctx, -one.rung.kv_bits, -one.score(self.goal)),
-        )
-        self.winners = (
-            {"fastest": fastest(self.all, self.goal), "longest": longest(self.all, self.goal)} if self.all else {}
-        )
+    def __init__(self, search: Search) -> None:
+        self.launcher, self.goal = search.launcher, search.wishes.goal
+        self.selected = selected_launch(self.launcher)
+        by_cell = [found for cell in search.cells if (found := search.contenders(cell))]
+        self.picks = [fastest(found, self.goal, self.selected) for found in by_cell]
+        every = [one for found in by_cell for one in found]
+        self.depth = common_depth(every)
+        ranked_by = rankable(every, self.goal)
+        self.all = sorted(every, key=lambda one: (-one.rung.ctx, -one.rung.kv_bits, -one.score(ranked_by, self.depth)))
+        self.winners: dict[str, Contender] = {}
+        if every:
+            self.winners["fastest"] = fastest(self.all, self.goal, self.selected)
+            self.winners["longest"] = longest(self.picks, self.goal)
 
-    def beaten_by(self, one: Tuned) -> Tuned | None:
+    def beaten_by(self, one: Contender) -> Contender | None:
         rivals = [other for other in self.all if beats(other, one, self.goal)]
         return max(rivals, key=lambda other: other.score(self.goal), default=None)
 
-    def new_name(self, one: Tuned) -> str:
-        size = f"{one.rung.ctx // 1024}k" if one.rung.ctx % 1024 == 0 else str(one.rung.ctx)
-        return f"{size}-{one.rung.kv.replace(':', '.')}-{one.rung.spec}-ub{one.ubatch}".replace("+", "-")
+    def speedup(self, one: Contender) -> Speedup | None:
+        return _speedup(self.launcher, one, self.all, self.goal)
 
-    def needs_pasting(self, one: Tuned) -> bool:
-        return bool(one.ubatch) and self.new_name(one) not in self.search.launcher.profile.rungs
-
-    def winners_to_paste(self) -> list[Tuned]:
-        """Once each, since the fastest can also be the longest."""
-        return list({self.new_name(one): one for one in self.winners.values() if self.needs_pasting(one)}.values())
-
-    def table_to_paste(self, one: Tuned) -> str:
-        launcher = self.search.frontiers[one.ubatch].launcher
-        named = launcher.profile.rungs[one.target.name].args if one.target.name else {}
-        table = launcher.build.table
-        replaced = {table.canonical(flag.name) for flag in launcher.flags}
-        kept = [flag for name, flags in named.items() if table.canonical(name) not in replaced for flag in flags]
-        return named_rung(self.new_name(one), str(one.rung), as_args([*kept, *launcher.flags], table))
-
-    def use_command(self, one: Tuned) -> str:
-        launcher = self.search.launcher
-        return launcher.home.command_line(
-            "use", launcher.profile.name, self.new_name(one) if one.ubatch else one.target.typed
-        )
-
-    def cautions(self) -> Iterator[str]:
-        if self.goal is Goal.AGENT and self.all and not any(one.score(self.goal) for one in self.all):
-            yield (
-                f"No window holds an agent's turn of {AGENT_TURN_TOKENS:,} tokens, so these are ranked by decode. "
-                "Try --ctx 16k."
-            )
-        launcher, saved = self.search.launcher, None
-        with contextlib.suppress(GlmlaunchError):
-            saved = selected_target(launcher, overridden=False)
-        by_name = launcher.selection.name if launcher.selection.rung else "/" not in (launcher.profile.default or "")
-        for one in self.winners_to_paste():
-            if saved and saved.rung.includes(one.rung) and not by_name:
-                yield (
-                    f"`serve` starts {saved.rung} now, and the table to paste changes what that means. "
-                    f"Once it is pasted, choose by name: {self.use_command(one)}"
-                )
+    def use_command(self, one: Contender) -> str:
+        return self.launcher.home.command_line("use", self.launcher.profile.name, one.target.typed)
 
     def to_json(self) -> dict[str, Any]:
-        selected = selected_launch(self.search.launcher)
-        rungs = [
-            Row(one.target, "ok", True, one.target.is_same(selected) and not one.ubatch, one.record).to_json()
-            | {
-                "ubatch": one.ubatch,
-                "best_variant": one in self.picks,
-                "beaten_by": rival.label if (rival := self.beaten_by(one)) else None,
-                "agent_turn_s": agent_turn_s(one.record.speed),
-            }
-            for one in self.all
-        ]
+        # `paste` is from when a winner with flags of its own had to be written into the profile.
         winners = {
-            what: {
-                "rung": str(one.rung),
-                "use": self.use_command(one),
-                "paste": self.table_to_paste(one) if self.needs_pasting(one) else None,
-            }
+            what: {"rung": str(one.rung), "target": one.target.typed, "use": self.use_command(one), "paste": None}
             for what, one in self.winners.items()
         }
-        return {"goal": self.goal.value, "rungs": rungs, "fastest": None, "longest": None} | winners
+        found = self.speedup(self.winners["fastest"]) if self.winners else None
+        return {
+            "goal": self.goal.value,
+            "rungs": [self._row(one) for one in self.all],
+            "fastest": None,
+            "longest": None,
+            "baseline": self._row(found.baseline) if found else None,
+            "speedup": asdict(found.ratio) if found else None,
+        } | winners
+
+    def _row(self, one: Contender) -> dict[str, Any]:
+        table, rival, found = self.launcher.build.table, self.beaten_by(one), self.speedup(one)
+        sizes = [flag.values[0] for flag in one.target.overlay.settings if flag.name in table.names(Setting.UBATCH)]
+        return Row(one.target, "ok", True, one.target.is_same(self.selected), one.record).to_json() | {
+            "ubatch": int(sizes[-1]) if sizes else None,
+            "best_variant": one in self.picks,
+            "beaten_by": rival.target.typed if rival else None,
+            "agent_turn_s": agent_turn_s(one.record.speed),
+            "is_baseline": one.is_baseline,
+            "speedup": asdict(found.ratio) if found else None,
+        }

@@ -1,197 +1,253 @@
 """Which load pays next. It follows from the records alone, so an interrupted tune resumes by starting again."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from glmlaunch.core.command import Command
-from glmlaunch.core.flags import Flag, Setting
-from glmlaunch.core.measurement import ALLOCATION_CAUSES, Summary
-from glmlaunch.core.rung import DEFAULT_DRAFT_LENGTH, MTP, PLAIN, Rung, Spec
-from glmlaunch.core.target import Target
-from glmlaunch.engine.llamacpp.flags import BY_NAME
+from glmlaunch.core.measurement import ALLOCATION_CAUSES, Summary, Tuning
+from glmlaunch.core.rung import PLAIN, Rung
+from glmlaunch.core.target import Target, targets_for
+from glmlaunch.engine import overlays
+from glmlaunch.engine.llamacpp.projection import TIMEOUT_S
+from glmlaunch.errors import RunFailed
 from glmlaunch.gate.speed import Contender, Goal
-from glmlaunch.home import Home
 from glmlaunch.launch.launcher import Launcher
-from glmlaunch.launch.standing import assess
-from glmlaunch.planner.arithmetic import DEFAULT_UBATCH, Prediction
+from glmlaunch.launch.standing import assess_exactly
+from glmlaunch.planner.arithmetic import Prediction
 from glmlaunch.planner.frontier import Frontier, Kv
 from glmlaunch.planner.predict import DEFAULT_HEADROOM_MIB, Planner, is_capped
-from glmlaunch.probe.workload import DEFAULT_BATCH
 from glmlaunch.progress import SILENT, Progress
-from glmlaunch.tune.drafts import lengths_worth_a_load
+from glmlaunch.tune import settings, strategy
+from glmlaunch.tune.point import Point, Rig, Trial
+from glmlaunch.tune.rig import survey
+from glmlaunch.tune.strategy import Proposal
 
-# A measured rung that is this close to leaving the headroom is not worth measuring one step lower.
+# A measured launch that is this close to leaving the headroom counts as leaving it.
 _HEADROOM_SLACK_MIB = 64
+# A desktop's share of the card moves from day to day. An earlier tune is resumed unless the room moved by more.
+_SAME_ROOM = 0.03
+# Gains from this size on are taken at every context before any context gets its small ones.
+_LARGE_GAIN = 1.15
 
 
 @dataclass(frozen=True)
 class Wishes:
+    """With `spill`, a context is tuned even if whole layers must stay on the CPU, which only `--fit on` does."""
+
     goal: Goal = Goal.CHAT
     contexts: Sequence[int] = ()
     kv_types: Sequence[Kv] = ()
     ubatches: Sequence[int] = ()
     headroom_mib: int = DEFAULT_HEADROOM_MIB
     vram_mib: Sequence[int] = ()
-
-
-@dataclass(frozen=True)
-class Tuned(Contender):
-    """An admitted rung. `ubatch` is set where it was measured with a size that the profile does not have."""
-
-    ubatch: int | None = None
-
-    @property
-    def label(self) -> str:
-        return f"{self.rung}{f' -ub {self.ubatch}' if self.ubatch else ''}"
+    vary: Collection[str] = ()
+    timeout_s: float = TIMEOUT_S
+    spill: bool = False
 
 
 @dataclass(frozen=True)
 class Cell:
-    """One place on the frontier; `--n-cpu-moe` and speculation are what is to be found for it."""
+    """A context and a KV type. The rest of the launch is what the search is to find."""
 
     ctx: int
     kv: Kv
-    ubatch: int | None
+
+    def holds(self, rung: Rung) -> bool:
+        return (rung.ctx, (rung.cache_type_k, rung.cache_type_v)) == (self.ctx, self.kv)
 
 
 @dataclass(frozen=True)
 class Step:
+    """A load that should pay. `forecast` is a rough one until `Search.placed` has asked about the very launch.
+
+    Without a `proposal` it is the baseline.
+    """
+
     cell: Cell
-    launcher: Launcher
+    proposal: Proposal | None
     forecast: Prediction
 
+    @property
+    def is_large(self) -> bool:
+        return self.proposal is None or self.proposal.gain >= _LARGE_GAIN
+
     def __str__(self) -> str:
-        return f"{self.forecast.rung}{f' -ub {self.cell.ubatch}' if self.cell.ubatch else ''}"
+        target = self.forecast.target
+        if self.proposal is None:
+            return f"{target.rung} (--fit on)" if self.forecast.room.devices else str(target.rung)
+        notes = [overlays.short(target.overlay)]
+        if self.proposal.point.cache and not self.forecast.split["cache"]:
+            notes.insert(0, "cache")
+        if self.proposal.again:
+            notes.append("again")
+        return f"{target.rung} ({said})" if (said := ", ".join(filter(None, notes))) else str(target.rung)
 
 
 class Search:
-    def __init__(self, home: Home, profile: str, wishes: Wishes, progress: Progress = SILENT) -> None:
-        self.wishes = wishes
-        self.launcher = Launcher(home, profile)
-        command = self.launcher.prepare(Target(Rung(4096, 0, "f16", "f16", PLAIN))).command
-        own, batch = command.number(Setting.UBATCH, DEFAULT_UBATCH), command.number(Setting.BATCH, DEFAULT_BATCH)
-        self.frontiers: dict[int | None, Frontier] = {}
-        for ubatch in dict.fromkeys(None if size == own else size for size in wishes.ubatches or [own]):
-            launcher = Launcher(home, self.launcher.profile, flags=ubatch_flags(ubatch, batch))
-            # One view of the records, so that each launcher sees what the others measure.
-            launcher.records = self.launcher.records
-            planner = Planner(launcher, headroom_mib=wishes.headroom_mib, vram_mib=wishes.vram_mib, progress=progress)
-            self.frontiers[ubatch] = Frontier(planner, wishes.contexts, wishes.kv_types)
+    def __init__(self, launcher: Launcher, wishes: Wishes, progress: Progress = SILENT) -> None:
+        self.launcher, self.wishes = launcher, wishes
+        self.vary = settings.varied(wishes.vary, launcher.build.table)
+        self.planner = Planner(
+            launcher,
+            headroom_mib=wishes.headroom_mib,
+            vram_mib=wishes.vram_mib,
+            progress=progress,
+            timeout_s=wishes.timeout_s,
+        )
+        self.frontier = Frontier(self.planner, wishes.contexts, wishes.kv_types)
+        self._rigs: dict[Cell, Rig] = {}
+        # What this run has settled without a record of its own: points that don't fit, or that were probed by hand.
+        self._settled: dict[Cell, list[Trial]] = {}
+        self._unconfirmable: set[tuple[Cell, Point]] = set()
 
     @cached_property
     def cells(self) -> list[Cell]:
-        """Most useful first: the two ends of the preferred KV type, the longest of all, then the rest."""
-        first = next(iter(self.frontiers.values()))
-        places = [(ctx, kv) for kv in first.kv_types for ctx in first.contexts[::-1]]
-        cells = [Cell(ctx, kv, ubatch) for ctx, kv in places for ubatch in self.frontiers]
-        fitting = [(cell.ctx, cell.kv) for cell in cells if self._best(cell, PLAIN).fits]
-        preferred = [place for place in fitting if place[1] == fitting[0][1]]
-        ends = [preferred[0], preferred[-1], max(fitting, key=lambda place: place[0])] if fitting else []
-        order = list(dict.fromkeys([*ends, *places]))
-        return sorted(cells, key=lambda cell: order.index((cell.ctx, cell.kv)))
+        """Those that fit, most useful first: the two ends of the preferred KV type, the longest of all, the rest."""
+        every = [Cell(ctx, kv) for kv in self.frontier.kv_types for ctx in self.frontier.contexts[::-1]]
+        fitting = [cell for cell in every if self._can_run(cell) or self.contenders(cell)]
+        preferred = [cell for cell in fitting if cell.kv == fitting[0].kv]
+        ends = [preferred[0], preferred[-1], max(fitting, key=lambda cell: cell.ctx)] if fitting else []
+        return list(dict.fromkeys([*ends, *fitting]))
 
-    def pending(self) -> Iterator[Step]:
-        """The loads that would pay as things stand, best first. Each load can change those after it."""
+    def _can_run(self, cell: Cell) -> bool:
+        plain = self.frontier.best(cell.ctx, cell.kv, PLAIN)
+        return (plain.fits or self.wishes.spill) and not is_capped(self.launcher.prepare(plain.target))
+
+    @property
+    def lacks_agent_window(self) -> bool:
+        return self.wishes.goal is Goal.AGENT and all(self.rig(cell).goal is Goal.CHAT for cell in self.cells)
+
+    def rig(self, cell: Cell) -> Rig:
+        if cell not in self._rigs:
+            wishes = self.wishes
+            self._rigs[cell] = survey(self.frontier, cell.ctx, cell.kv, wishes.goal, self.vary, wishes.ubatches)
+        return self._rigs[cell]
+
+    def tuning(self, step: Step) -> Tuning:
+        again = step.proposal.again if step.proposal else None
+        is_baseline = step.proposal is None or bool(again and again.contender and again.contender.is_baseline)
+        return Tuning(goal=self.wishes.goal.value, baseline=is_baseline, room_mib=self._room_mib)
+
+    def pending(self) -> list[Step]:
+        """The loads that would pay as things stand, best first. Each load changes those after it."""
+        steps, earlier = list[Step](), list[Trial]()
         for cell in self.cells:
-            for spec in self._specs(cell):
-                if step := self._step(cell, spec):
-                    yield step
+            trials, loads, has_baseline = self._trials(cell)
+            if not has_baseline:
+                steps.append(Step(cell, None, self._rough(cell, Point())))
+            found = strategy.proposals(self.rig(cell), trials, loads, earlier)
+            found = [each for each in found if (cell, each.point) not in self._unconfirmable]
+            steps += [Step(cell, each, self._rough(cell, each.point)) for each in found]
+            earlier = earlier or [trial for trial in trials if trial.contender]
+        return sorted(steps, key=lambda step: not step.is_large)
 
-    def reachable(self, steps: Sequence[Step]) -> list[Cell]:
-        """The cells that have an admitted rung, or one of `steps`."""
-        return [cell for cell in self.cells if any(step.cell == cell for step in steps) or self.tuned(cell)]
-
-    def confirmed(self, step: Step) -> Step | None:
-        """`step` checked against the build's projection for its very rung, and eased until that fits."""
-        frontier, rung = self.frontiers[step.cell.ubatch], step.forecast.rung
-        for n_cpu_moe in range(rung.cpu_layers, max(frontier.layers(rung.speculation), rung.cpu_layers) + 1):
-            target = frontier.target(replace(rung, n_cpu_moe=n_cpu_moe))
-            record = self._record(step.cell, target)
-            if record and not _ran_out(record):
-                return None
-            if not record and (forecast := frontier.planner.predict(target)).fits:
-                return replace(step, forecast=forecast)
-            if not step.forecast.room.devices:
-                break
+    def placed(self, step: Step) -> Step | None:
+        """`step` with its very launch. None, and not proposed again, if that doesn't fit or needs no load."""
+        proposal, cell = step.proposal, step.cell
+        if proposal and proposal.again and proposal.again.contender:
+            return replace(step, forecast=self.planner.predict(proposal.again.contender.target))
+        try:
+            forecast = self._place(cell, proposal.point) if proposal else self._baseline(cell)
+        except RunFailed as error:
+            self.planner.progress.warn(f"Leaving out {step}: {error.message}")
+            forecast = None
+        record = self._record(forecast.target) if forecast else None
+        known = self._contender(forecast.target) if forecast else None
+        if forecast and (record is None or (proposal is None and known and not known.is_baseline)):
+            return replace(step, forecast=forecast)
+        self.settle(step, known)
         return None
 
-    def tuned(self, cell: Cell) -> list[Tuned]:
-        """The admitted rungs of a cell."""
-        frontier, found = self.frontiers[cell.ubatch], []
-        for rung in self.launcher.records.rungs():
-            if (rung.ctx, (rung.cache_type_k, rung.cache_type_v)) != (cell.ctx, cell.kv):
-                continue
-            target = frontier.target(rung)
-            record = self._record(cell, target) if assess(frontier.launcher, target).admitted else None
-            command = frontier.launcher.prepare(target).command if record else None
-            # A pasted name gives the rung another cell's --ubatch-size.
-            if record and command and not (cell.ubatch is None and self._is_other_ubatch(command)):
-                found.append(Tuned(target, record, command.window, ubatch=cell.ubatch))
-        return found
+    def learned_from(self, record: Summary, target: Target) -> bool:
+        """An interrupted or outweighed run decides nothing, and must not be repeated for ever."""
+        deciding = self._record(target)
+        return deciding is not None and deciding.id == record.id
 
-    def _is_other_ubatch(self, command: Command) -> bool:
-        return command.number(Setting.UBATCH, DEFAULT_UBATCH) in self.frontiers
+    def settle(self, step: Step, contender: Contender | None = None) -> None:
+        """Keep `step` from being proposed again in this run."""
+        if step.proposal and step.proposal.again:
+            self._unconfirmable.add((step.cell, step.proposal.point))
+        else:
+            point = step.proposal.point if step.proposal else Point(fitted=True)
+            self._settled.setdefault(step.cell, []).append(Trial(point, contender))
 
-    def _best(self, cell: Cell, spec: Spec) -> Prediction:
-        return self.frontiers[cell.ubatch].best(cell.ctx, cell.kv, spec)
+    def contenders(self, cell: Cell) -> list[Contender]:
+        """What `tune` may recommend: the admitted launches that leave the headroom, and the output as it is."""
+        found = filter(None, map(self._contender, self._targets(cell)))
+        return [one for one in found if any(map(self._is_ours, one.loads)) or self._leaves_headroom(one.record)]
 
-    def _record(self, cell: Cell, target: Target) -> Summary | None:
-        record = self.frontiers[cell.ubatch].launcher.decide(target).record
+    def _contender(self, target: Target) -> Contender | None:
+        standing = assess_exactly(self.launcher, target)
+        if not standing.admitted or standing.record.reported or standing.failed_fidelity:
+            return None
+        return standing.contender if overlays.keeps_output(target.overlay, self.launcher.build.table) else None
+
+    def _targets(self, cell: Cell) -> Iterator[Target]:
+        for rung in filter(cell.holds, self.launcher.records.rungs()):
+            for overlay in self.launcher.records.history(rung).overlays:
+                yield targets_for(self.launcher.profile, rung)[0].with_overlay(overlay)
+
+    def _record(self, target: Target) -> Summary | None:
+        record = self.launcher.decide(target).record
         return None if record is None or record.reported else record
 
-    def _step(self, cell: Cell, spec: Spec) -> Step | None:
-        # Draft lengths differ little in memory, and `confirmed` asks about the very one.
-        forecast = self._best(cell, MTP if spec.has_mtp else PLAIN)
-        frontier = self.frontiers[cell.ubatch]
-        wanted = frontier.target(forecast.rung.with_spec(spec))
-        room = forecast.room
-        for one in self.tuned(cell):
-            peaks = zip(one.record.memory.devices, room.devices.values(), strict=False)
-            roomy = all((peak.vram_mib or 0) + room.headroom_mib - _HEADROOM_SLACK_MIB <= size for peak, size in peaks)
-            if one.rung.spec == spec and roomy and (not room.devices or one.rung.cpu_layers <= wanted.rung.cpu_layers):
-                return None
-        record = self._record(cell, wanted)
-        if not forecast.fits or (record and not _ran_out(record)) or is_capped(frontier.launcher.prepare(wanted)):
-            return None
-        return Step(cell, frontier.launcher, replace(forecast, target=wanted))
+    def _trials(self, cell: Cell) -> tuple[list[Trial], int, bool]:
+        """What `tune` has tried in this room, how many loads that took, and whether the baseline is among them."""
+        trials, loads = list(self._settled.get(cell, [])), 0
+        has_baseline = any(trial.point.fitted for trial in trials)
+        for target in self._targets(cell):
+            if not any(record.tuning for record in self.launcher.history(target).of(target.overlay).records):
+                continue
+            decision = self.launcher.decide(target)
+            runs = {record.id: record for record in (*decision.passes, decision.record) if record}
+            ours = [record.tuning for record in runs.values() if record.tuning and self._is_ours(record)]
+            loads += sum(tuning.goal == self.wishes.goal for tuning in ours)
+            is_baseline = any(tuning.baseline for tuning in ours)
+            has_baseline |= is_baseline
+            # After a failed allocation the planner knows better, so the point gets another placement.
+            if ours and decision.record and (is_baseline or not _ran_out(decision.record)):
+                contender = self._contender(target)
+                point = settings.point_of(target, self.launcher.build.table, is_baseline=is_baseline)
+                trials.append(Trial(point, contender, failed=contender is None))
+        return trials, loads, has_baseline
 
-    def _specs(self, cell: Cell) -> list[Spec]:
-        """Plain decode, then MTP: first at the length that did best so far, then at one that should do better."""
-        if MTP not in self.frontiers[cell.ubatch].specs:
-            return [PLAIN]
-        plain, drafts = self._speeds(cell)
-        if not drafts:
-            return [PLAIN, _mtp(self._best_length_so_far())]
-        length = max(drafts, key=lambda length: drafts[length].speed.decode_tps or 0)
-        speed, lengths = drafts[length].speed, [length]
-        if plain and speed.decode_tps and speed.acceptance is not None:
-            lengths = lengths_worth_a_load(length, speed.acceptance, speed.decode_tps / plain, drafts)
-        return [PLAIN, *map(_mtp, lengths)]
+    def _is_ours(self, record: Summary) -> bool:
+        then = record.tuning.room_mib if record.tuning else None
+        return then is not None and abs(then - self._room_mib) <= abs(self._room_mib) * _SAME_ROOM
 
-    def _speeds(self, cell: Cell) -> tuple[float, dict[int, Summary]]:
-        """Plain decode's best tok/s, and the fastest MTP record of each draft length."""
-        tuned = sorted(self.tuned(cell), key=lambda one: one.score(Goal.CHAT))
-        plain = max((one.score(Goal.CHAT) for one in tuned if one.rung.spec == PLAIN), default=0)
-        with_mtp = [one for one in tuned if one.rung.speculation.types == MTP.types]
-        return plain, {one.rung.speculation.draft_length: one.record for one in with_mtp}
+    def _leaves_headroom(self, record: Summary) -> bool:
+        room = self._sample.room
+        peaks = zip(record.memory.devices, room.devices.values(), strict=False)
+        return all((peak.vram_mib or 0) + room.headroom_mib - _HEADROOM_SLACK_MIB <= size for peak, size in peaks)
 
-    def _best_length_so_far(self) -> int:
-        for cell in self.cells:
-            if drafts := self._speeds(cell)[1]:
-                return max(drafts, key=lambda length: drafts[length].speed.decode_tps or 0)
-        return DEFAULT_DRAFT_LENGTH
+    @cached_property
+    def _sample(self) -> Prediction:
+        return self.frontier.best(self.frontier.contexts[0], self.frontier.kv_types[0], PLAIN)
 
+    @property
+    def _room_mib(self) -> int:
+        room = self._sample.room
+        return sum(size - room.headroom_mib for size in room.devices.values())
 
-def ubatch_flags(ubatch: int | None, batch: int) -> list[Flag]:
-    """The server caps a micro-batch at the batch, so that has to grow with it."""
-    sizes = {Setting.UBATCH: ubatch, Setting.BATCH: ubatch if ubatch and ubatch > batch else None}
-    return [Flag(BY_NAME.spelling(name), (str(size),)) for name, size in sizes.items() if size]
+    def _anchor(self, cell: Cell, point: Point) -> Target:
+        flags = settings.flags_of(point, self.launcher.prepare(self._sample.target).command)
+        return self.frontier.placer.anchor(Rung(cell.ctx, "all", *cell.kv, settings.spec_of(point)), flags)
 
+    def _rough(self, cell: Cell, point: Point) -> Prediction:
+        """Without a projection of its own, which takes seconds."""
+        anchor = self._anchor(cell, point)
+        forecast = self.frontier.best(cell.ctx, cell.kv, self.frontier.specs[-1] if point.draft else PLAIN)
+        rung = anchor.rung if point.cache == 1 else replace(anchor.rung, n_cpu_moe=forecast.rung.n_cpu_moe)
+        return replace(forecast, target=replace(anchor, rung=rung))
 
-def _mtp(length: int) -> Spec:
-    return replace(MTP, draft_length=length)
+    def _place(self, cell: Cell, point: Point) -> Prediction | None:
+        return self.frontier.placer.confirmed(self.planner.predict(self._anchor(cell, point)), point.cache or 0)
+
+    def _baseline(self, cell: Cell) -> Prediction | None:
+        """Where `--fit on` has nothing to place, or gives up, it is the profile's flags with the planner's rung."""
+        target = self.frontier.placer.as_fit_would(Rung(cell.ctx, 0, *cell.kv, PLAIN))
+        return self.planner.predict(target) if target else self._place(cell, Point())
 
 
 def _ran_out(record: Summary) -> bool:
-    return bool(record.failure and record.failure.cause in ALLOCATION_CAUSES)
+    return bool(record.failure and record.failure.cause in ALLOCATION_CAUSES and not record.failure.on_host)

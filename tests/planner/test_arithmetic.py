@@ -1,13 +1,24 @@
 """The planner's arithmetic against runs of the twin on an H100."""
 
+from dataclasses import replace
+from types import SimpleNamespace
+
 import pytest
 
 from glmlaunch.core.measurement import DeviceMemory, Failure, Memory, Summary
 from glmlaunch.core.rung import Rung
 from glmlaunch.core.setup import Setup
 from glmlaunch.core.target import Target
-from glmlaunch.engine.llamacpp.projection import parse_projection
-from glmlaunch.planner.arithmetic import Lesson, Prediction, Room, learn_overhead
+from glmlaunch.engine.llamacpp.projection import Parts, Projection, parse_projection
+from glmlaunch.planner.arithmetic import (
+    Lesson,
+    Overhead,
+    Prediction,
+    Room,
+    learn_overhead,
+    onto_devices,
+    with_missing_draft,
+)
 from tests.support.recorded import RECORDED
 
 CALIBRATING = [run for run in RECORDED["runs"] if run["calibrating"]]
@@ -63,6 +74,7 @@ def test_the_split_counts_the_shared_weights_once():
         "kv": 4423,
         "compute": 1015,
         "mtp": 388,
+        "cache": 0,
         "overhead": 894,
     }
     assert projection(run).fast_kv == ("q4_0-q4_0", "q8_0-q8_0", "q5_1-q5_1", "f16-f16", "bf16-bf16")
@@ -87,3 +99,36 @@ def test_a_load_that_ran_out_corrects_the_planner():
     free = run["peak_mib"] + 2000
     failed = lesson(run, "2", Failure(cause="compute-buffer", message=""), free_mib=free)
     assert predict(run, [lesson(run), failed]).vram_mib > free
+
+
+def test_two_micro_batch_sizes_predict_a_third():
+    run = CALIBRATING[1]
+    wider = replace(lesson(run | {"peak_mib": run["peak_mib"] + 30}, "2"), ubatch=2048)
+    forecast = predict(run, [lesson(run), wider], ubatch=3584)
+    assert forecast.calibrated
+    assert forecast.vram_mib == pytest.approx(run["peak_mib"] + 60, abs=1)
+
+
+def weights(**tensors):
+    numbers = {"nextn_predict_layers": 4, "attention.key_length": 256, "attention.value_length": 256}
+    sizes = {name.replace("__", "."): size * 2**20 for name, size in tensors.items()}
+    return SimpleNamespace(tensors=sizes, block_count=8, number=lambda key: numbers.get(key, 0))
+
+
+@pytest.mark.parametrize(("tensor", "mtp_mib"), [("blk__0__attn_q__weight", 100), ("blk__0__attn_k__weight", 228)])
+def test_a_head_without_keys_has_no_cache_of_its_own(tensor, mtp_mib):
+    bare, rung = Projection((Parts(),), Parts()), Rung.parse("32k/0/f16+mtp")
+    assert with_missing_draft(bare, rung, weights(), weights(**{tensor: 100})).devices[0].mtp == mtp_mib
+
+
+def test_embeddings_for_each_layer_stay_on_the_cpu():
+    model = weights(per_layer_token_embd__weight=4097, output__weight=60)
+    found = onto_devices(Projection((), Parts()), Rung.parse("4k/0/f16+none"), model, [1], (), 0)
+    assert (found.devices[0].weights, found.host.weights) == (60, 4097)
+
+
+@pytest.mark.parametrize(("in_ram", "fits"), [((), True), (("Vulkan0",), False)])
+def test_unified_memory_is_one_budget(in_ram, fits):
+    halves = Projection((Parts(weights=15_500),), Parts(weights=15_500))
+    room = Room({"Vulkan0": 24_000}, 24_000, 1024, frozenset(in_ram))
+    assert Prediction(Target(Rung.parse("4k/9/f16+none")), halves, Overhead((0,), 0, True), room).fits == fits

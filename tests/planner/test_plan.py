@@ -87,3 +87,17 @@ def test_a_crash_that_loses_its_reason_is_projected_again(box, new_server, tiny_
     box.profile(new_server, tiny_glm, top=f"""wrapper = ["sh", "-c", '{script}', "sh"]""", args='--flash-attn = "off"')
     assert reason in box.run("plan", "512/0/q8_0+none", code=4).err
     assert len((box.path / "runs").read_text()) == runs
+
+
+def test_plan_ends_with_one_recommendation(box, new_server, twin):
+    box.profile(new_server, twin, args="-ngl = 99")
+    lines = box.run("plan", "--vram", "32100", "--ctx", "32k,128k", "--kv", "q8_0,f16").out.splitlines()
+    assert lines[-1].endswith("glmlaunch tune p --ctx 32768 --kv q8_0 --use")
+    assert not any(line.startswith("131072/") for line in lines)
+
+
+def test_a_server_that_hangs_in_its_projection_is_ended_by_the_timeout(box, new_server, tiny_glm):
+    script = 'case "$*" in *"--fit on"*) exec sleep 600;; esac; exec "$@"'
+    box.profile(new_server, tiny_glm, top=f"""wrapper = ["sh", "-c", '{script}', "sh"]""")
+    assert "no answer in 1s" in box.run("tune", "--ctx", "512", "--kv", "f16", "--timeout", "1", code=4).err
+    assert not box.processes()

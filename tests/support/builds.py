@@ -33,3 +33,7 @@ def emulated_gpu():
         )
         draft.rename(library)
     return library
+
+
+def emulated_env(gpus):
+    return f'[env]\nGGML_BACKEND_PATH = "{emulated_gpu()}"\nGGML_EMULATED_GPUS = "{gpus}"\n'

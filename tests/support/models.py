@@ -3,7 +3,15 @@
 import gguf
 import numpy as np
 
-from glmlaunch.demo.model import TINY, add_vocabulary
+from glmlaunch.demo.model import TINY, Geometry, add_vocabulary, write_tiny
+
+MEDIUM_LAYER_MIB = 12
+
+
+def write_medium(folder):
+    """Eleven blocks of experts and an MTP head: large enough to place in whole MiB."""
+    write_tiny(folder / "medium.gguf", "glm4moe", geometry=Geometry(layers=12, embd=256, ff_exp=256, experts=16))
+    return folder / "medium.gguf"
 
 
 def _write(writer, shapes, seed):

@@ -82,10 +82,10 @@ class Ik:
 
         return list_devices(build, env)
 
-    def projection_log(self, command: Command) -> str:
+    def projection_log(self, command: Command, timeout_s: float) -> str:
         from glmlaunch.engine.ik.projection import projection_log
 
-        return projection_log(command)
+        return projection_log(command, timeout_s)
 
     def parse_projection(self, log: str, devices: Sequence[str], *, shares_model: bool) -> "Projection":
         from glmlaunch.engine.ik.projection import parse_projection

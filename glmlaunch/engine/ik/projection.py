@@ -17,18 +17,17 @@ from glmlaunch.engine.server import ChildServer, private
 from glmlaunch.errors import RunFailed
 
 _LONGEST_RUN = 8192
-_TIMEOUT_S = 300
 _DONE = "HTTP server listening"
 _NEW_CONTEXT = "llama_init_from_model: n_ctx "
 _BUFFER = re.compile(r": +\S+ +(?:(\w+) )?buffer size = *([\d.]+) MiB")
 
 
-def projection_log(command: Command) -> str:
+def projection_log(command: Command, timeout_s: float) -> str:
     ctx = command.number(Setting.CONTEXT, 0)
     if ctx <= _LONGEST_RUN:
-        return json.dumps(astuple(_dry_run(command, ctx)))
+        return json.dumps(astuple(_dry_run(command, ctx, timeout_s)))
     half = _LONGEST_RUN // 2
-    short, long = _dry_run(command, half), _dry_run(command, _LONGEST_RUN)
+    short, long = _dry_run(command, half, timeout_s), _dry_run(command, _LONGEST_RUN, timeout_s)
     return json.dumps(astuple(long + (long - short) * ((ctx - _LONGEST_RUN) / half)))
 
 
@@ -37,14 +36,14 @@ def parse_projection(log: str) -> Projection:
     return Projection((), parts, has_draft=bool(parts.mtp))
 
 
-def _dry_run(command: Command, ctx: int) -> Parts:
+def _dry_run(command: Command, ctx: int, timeout_s: float) -> Parts:
     if not command.table.get("--dry-run"):
         raise RunFailed("this build has no --dry-run.", "Update ik_llama.cpp, or just probe.")
     # A mapped model is read whole even in a dry run. Memory that is only reserved is not touched, unless locked.
     touching = [Setting.LOCK_MEMORY, Setting.RUN_TIME_REPACK, Setting.PROJECTOR, "--transparent-huge-pages"]
     dry = private(command).without(touching).with_values({Setting.CONTEXT: str(ctx)})
     dry = dry.with_flags(map(Flag, ("--dry-run", "--no-mmap", "--no-warmup")))
-    deadline, status = time.monotonic() + _TIMEOUT_S, None
+    deadline, status = time.monotonic() + timeout_s, None
     with ChildServer(dry, patience_s=0) as server:
         while _DONE not in server.log and status is None and time.monotonic() < deadline:
             status = server.wait(0.01)

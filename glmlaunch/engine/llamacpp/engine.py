@@ -58,10 +58,10 @@ class LlamaCpp:
 
         return parse_devices(build.ask("--list-devices", env=env).stdout)
 
-    def projection_log(self, command: Command) -> str:
+    def projection_log(self, command: Command, timeout_s: float) -> str:
         from glmlaunch.engine.llamacpp.projection import projection_log
 
-        return projection_log(command)
+        return projection_log(command, timeout_s)
 
     def parse_projection(self, log: str, devices: Sequence[str], *, shares_model: bool) -> "Projection":
         from glmlaunch.engine.llamacpp.projection import parse_projection

@@ -8,6 +8,8 @@ from glmlaunch.core.overlay import Overlay
 
 # The load mode that copies the host's experts into memory which the GPU can read directly.
 PINNED = "none"
+# A batch of fewer tokens stays on the CPU, and a larger one has the experts uploaded.
+OFFLOAD_VARIABLE = "GGML_OP_OFFLOAD_MIN_BATCH"
 
 _CACHE_SIZE = re.compile(r"(\S+) MoE cache size = +([\d.]+) MiB")
 _CACHE_LEFT_OUT = re.compile(
@@ -15,7 +17,13 @@ _CACHE_LEFT_OUT = re.compile(
 )
 _HITS = re.compile(r"llama_moe_cache: [^\n]*?hits = (\d+), misses = (\d+)")
 _HOST_WEIGHTS = re.compile(r"(CPU|\w+_Host) +model buffer size = *([\d.]+) MiB")
+_LOAD_SETTINGS = (Setting.LOAD_MODE, Setting.NO_MMAP)
 _PINNING_BACK_ENDS = ("CUDA", "ROCm", "Vulkan", "SYCL")
+
+
+def is_pinned(command: Command) -> bool:
+    """Whether it copies the weights where it would map them."""
+    return command.value(Setting.LOAD_MODE) in (PINNED, "mlock", "dio") or command.value(Setting.NO_MMAP) is not None
 
 
 def cache_hit_rate(log: str) -> float | None:
@@ -34,7 +42,7 @@ def not_applied(command: Command, overlay: Overlay, log: str) -> str | None:
         if not _CACHE_SIZE.search(log):
             return "the server made no expert cache"
     can_pin = (command.value(Setting.DEVICE) or "").startswith(_PINNING_BACK_ENDS)
-    if can_pin and command.table.canonical(Setting.LOAD_MODE) in varied and command.value(Setting.LOAD_MODE) == PINNED:
+    if can_pin and is_pinned(command) and varied & set(map(command.table.canonical, _LOAD_SETTINGS)):
         sizes = _HOST_WEIGHTS.findall(log)
         pageable = sum(float(size) for kind, size in sizes if kind == "CPU")
         pinned = sum(float(size) for kind, size in sizes if kind != "CPU")

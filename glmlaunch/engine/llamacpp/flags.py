@@ -37,6 +37,7 @@ _SPELLINGS: dict[str, str] = {
     Setting.TENSOR_SPLIT: "--tensor-split",
     Setting.OVERRIDE_TENSOR: "--override-tensor",
     Setting.LOAD_MODE: "--load-mode",
+    Setting.NO_MMAP: "--no-mmap",
     Setting.LOCK_MEMORY: "--mlock",
     Setting.THREADS: "--threads",
     Setting.BATCH_THREADS: "--threads-batch",

@@ -3,18 +3,21 @@
 import re
 import signal
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass, replace
 
 from glmlaunch.core.command import Command
+from glmlaunch.core.flags import Setting
 from glmlaunch.engine.llamacpp import log as server_log
 from glmlaunch.engine.server import ChildServer, private
 from glmlaunch.errors import RunFailed
+from glmlaunch.text import duration
 
 _DONE = re.compile(r"projected to use \d+ MiB of (host|device) memory")
 _TABLE = "memory breakdown [MiB]"
 _ROW = re.compile(r"\| +- (\S+)[^|]*\|.*?\d+ = +(\d+) \+ +(\d+) \+ +(\d+)\)?(?: \+ +-?\d+)? *\|")
-_TIMEOUT_S = 300
+FIT_ENDED = "fitting params to free memory took"
+TIMEOUT_S = 300
 # llama.cpp logs from a thread, so a segfault can overtake the line that gives its reason.
 _MOST_TRIES = 5
 # What a CUDA build has vector attention kernels for, unless it says otherwise.
@@ -23,16 +26,17 @@ _DEFAULT_FAST_KV = ("f16-f16", "bf16-bf16", "q8_0-q8_0", "q4_0-q4_0")
 
 @dataclass(frozen=True)
 class Parts:
-    """MiB in one place. `mtp` is the draft's own context, and its model if it has one."""
+    """MiB in one place. `mtp` is the draft's own context, and its model if it has one. `cache` is the experts'."""
 
     weights: float = 0
     kv: float = 0
     compute: float = 0
     mtp: float = 0
+    cache: float = 0
 
     @property
     def total(self) -> float:
-        return self.weights + self.kv + self.compute + self.mtp
+        return self.weights + self.kv + self.compute + self.mtp + self.cache
 
     def __add__(self, other: "Parts") -> "Parts":
         return Parts(*(mine + theirs for mine, theirs in zip(astuple(self), astuple(other), strict=True)))
@@ -50,6 +54,7 @@ class Projection:
 
     `fast_kv` has the K-V pairs with a fast attention kernel; None where all have one, or nothing says.
     `derived` marks device figures that were worked out from a projection on the CPU.
+    `threads` is how many the server would decode with.
     """
 
     devices: tuple[Parts, ...]
@@ -57,14 +62,15 @@ class Projection:
     has_draft: bool = False
     fast_kv: tuple[str, ...] | None = None
     derived: bool = False
+    threads: int | None = None
 
 
-def projection_log(command: Command) -> str:
+def projection_log(command: Command, timeout_s: float = TIMEOUT_S) -> str:
     """The lines that matter, from a server that is stopped as soon as it has written them."""
-    if not command.table.get("--fit"):
+    if not command.table.get(Setting.FIT):
         raise RunFailed("this build has no --fit.", "Update llama.cpp, or just probe.")
     for _ in range(_MOST_TRIES):
-        log, status = _run_until_projected(command)
+        log, status = log_until(private(command).with_values({Setting.FIT: "on"}), _is_projected, timeout_s)
         if status != -signal.SIGSEGV or _DONE.search(log) or server_log.error_line(log):
             break
     if not _DONE.search(log):
@@ -79,13 +85,17 @@ def projection_log(command: Command) -> str:
     return "\n".join(line for line in head.splitlines() if re.search(r"system_info|breakdown", line))
 
 
-def _run_until_projected(command: Command) -> tuple[str, int | None]:
-    """The log, and the exit status if the server ended by itself."""
-    deadline, status = time.monotonic() + _TIMEOUT_S, None
-    with ChildServer(private(command).with_values({"--fit": "on"}), patience_s=0) as server:
-        while not _DONE.search(server.log) and "fitting params to free memory took" not in server.log:
-            if (status := server.wait(0.01)) is not None or time.monotonic() > deadline:
-                break
+def _is_projected(log: str) -> bool:
+    return bool(_DONE.search(log)) or FIT_ENDED in log
+
+
+def log_until(command: Command, is_done: Callable[[str], bool], timeout_s: float) -> tuple[str, int | None]:
+    """The log of a server that is stopped once it `is_done`, and the exit status if it ended by itself."""
+    deadline, status = time.monotonic() + timeout_s, None
+    with ChildServer(command, patience_s=0) as server:
+        while not is_done(server.log) and (status := server.wait(0.02)) is None:
+            if time.monotonic() > deadline:
+                raise RunFailed(f"the server gave no answer in {duration(timeout_s)}.", "Try the command by hand.")
     return server.log, status
 
 
@@ -98,7 +108,8 @@ def parse_projection(log: str, devices: Sequence[str], *, shares_model: bool) ->
     if len(tables) > 1:
         extras = (extra.total - (extra.weights if shares_model else 0) for extra in tables[1])
         places = [replace(parts, mtp=extra) for parts, extra in zip(places, extras, strict=True)]
-    return Projection(tuple(places[:-1]), places[-1], len(tables) > 1, _fast_kv(log, devices))
+    threads = int(found[1]) if (found := re.search(r"n_threads = (\d+)", log)) else None
+    return Projection(tuple(places[:-1]), places[-1], len(tables) > 1, _fast_kv(log, devices), threads=threads)
 
 
 def _places(table: str, devices: Sequence[str]) -> list[Parts]:

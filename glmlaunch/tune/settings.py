@@ -1,0 +1,94 @@
+"""A point in the server's words, and the point that a measured launch stands for."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
+
+from glmlaunch.core.command import Command
+from glmlaunch.core.flags import Flag, FlagTable, Setting
+from glmlaunch.core.rung import MTP, PLAIN, Spec
+from glmlaunch.core.target import Target
+from glmlaunch.engine.llamacpp.expert_memory import OFFLOAD_VARIABLE, PINNED
+from glmlaunch.errors import BadInput, did_you_mean
+from glmlaunch.tune.axes import AXES
+from glmlaunch.tune.point import Point
+
+EVERY_AXIS = "all"
+# It follows the micro-batch, so it is no axis, but `--vary` can release it.
+BATCH = "batch"
+VARIABLE = [*(axis.name for axis in AXES if axis.settings), BATCH]
+
+# The fields that are the value of a setting, with their type.
+_VALUES: dict[str, tuple[tuple[str, ...], type]] = {
+    "cpu_share": ((Setting.EXPERT_CACHE_CPU_SHARE,), float),
+    "ubatch": ((Setting.UBATCH,), int),
+    "threads": ((Setting.THREADS,), int),
+    "batch_threads": ((Setting.BATCH_THREADS,), int),
+    "p_min": ((Setting.DRAFT_THRESHOLD,), float),
+    "draft_kv": ((Setting.DRAFT_K_TYPE, Setting.DRAFT_V_TYPE), str),
+    "offload": ((OFFLOAD_VARIABLE,), int),
+}
+
+
+def varied(names: Collection[str], table: FlagTable) -> frozenset[str]:
+    """What `--vary` names: axes, or their flags."""
+    by_word = {name: name for name in VARIABLE} | {word.lstrip("-"): BATCH for word in table.names(Setting.BATCH)}
+    for axis in AXES:
+        by_word |= {word.lstrip("-").lower(): axis.name for each in axis.settings for word in table.names(each)}
+    words = {name.lstrip("-").lower() for name in names}
+    for word in sorted(words - {*by_word, EVERY_AXIS}):
+        hint = f"{did_you_mean(word, VARIABLE)}It takes {', '.join(VARIABLE)}, or {EVERY_AXIS}."
+        raise BadInput(f"--vary has no '{word}'.", hint)
+    return frozenset(VARIABLE if EVERY_AXIS in words else (by_word[word] for word in words))
+
+
+def open_axes(command: Command, vary: Collection[str]) -> frozenset[str]:
+    """Those that the build has, and that the profile, whose launch with a draft is `command`, leaves open."""
+    found = set()
+    for axis in AXES:
+        had = [name for name in axis.settings if name == OFFLOAD_VARIABLE or command.table.get(name)]
+        is_stated = any(name in command.env or command.value(name) is not None for name in had)
+        if (had or not axis.settings) and (axis.name in vary or not is_stated):
+            found.add(axis.name)
+    return frozenset(found)
+
+
+def spec_of(point: Point) -> Spec:
+    return replace(MTP, draft_length=point.draft) if point.draft else PLAIN
+
+
+def flags_of(point: Point, command: Command) -> list[Flag]:
+    """All but the placement and the cache's size, which the planner works out. `command` has the profile's flags."""
+    values = {name: getattr(point, field) for field, (names, _) in _VALUES.items() for name in names}
+    if point.ubatch and point.ubatch > command.batch:
+        values[Setting.BATCH] = point.ubatch
+    if point.cache is not None and command.number(Setting.EXPERT_CACHE, 0):
+        values[Setting.EXPERT_CACHE] = 0
+    table = command.table
+    flags = [Flag(_name(name, table), (str(value),)) for name, value in values.items() if value is not None]
+    if point.pinned and table.get(Setting.LOAD_MODE):
+        flags.append(Flag(table.spelling(Setting.LOAD_MODE), (PINNED,)))
+    elif point.pinned:
+        flags.append(Flag(table.spelling(Setting.NO_MMAP)))
+    return flags
+
+
+def point_of(target: Target, table: FlagTable, *, is_baseline: bool) -> Point:
+    if is_baseline:
+        return Point(fitted=bool(target.overlay) or None)
+    given = {table.canonical(flag.name): "".join(flag.values) for flag in target.overlay.settings}
+
+    def value(name: str) -> str | None:
+        return given.get(table.canonical(name))
+
+    read: dict[str, Any] = {field: kind(text) for field, (names, kind) in _VALUES.items() if (text := value(names[0]))}
+    if size := value(Setting.EXPERT_CACHE):
+        read["cache"] = 0.0 if size == "0" else 1.0 if target.rung.n_cpu_moe == "all" else 0.5
+    if value(Setting.LOAD_MODE) == PINNED or value(Setting.NO_MMAP) is not None:
+        read["pinned"] = True
+    spec = target.rung.speculation
+    return Point(draft=spec.draft_length if spec.has_mtp else None, **read)
+
+
+def _name(name: str, table: FlagTable) -> str:
+    return name if name == OFFLOAD_VARIABLE else table.spelling(name)
