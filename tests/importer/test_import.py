@@ -145,7 +145,9 @@ def test_default_that_cannot_be_known_is_asked_for(imported):
 
 
 def test_flags_that_a_profile_cannot_have_are_replaced_or_listed(imported):
-    line = "$S -m $M -c 512 -np 1 --no-mmap --mlock --draft-min 1 --no-such-flag 3 --models-dir /d --fit on --tags '${X}'"
+    line = (
+        "$S -m $M -c 512 -np 1 --no-mmap --mlock --draft-min 1 --no-such-flag 3 --models-dir /d --fit on --tags '${X}'"
+    )
     result, profile = imported(line, "--json")
     assert profile["args"] == {"--parallel": 1, "--spec-draft-n-min": 1, "--tags": "$${X}", "--load-mode": "mlock"}
     assert [text.split(",")[0] for text in result.json["left_out"]] == ["--no-such-flag", "--models-dir"]

@@ -40,10 +40,9 @@ def test_unequal_cards_hold_what_fit_would_put_there(box, new_server, medium_glm
     assert planned["parts"]["weights"] >= fitted.split["weights"] - MEDIUM_LAYER_MIB
     (row,) = box.probe(planned["rung"], "--", *planned["args"])
     assert row["target"] == planned["target"]
-    assert all(
-        device["vram_mib"] <= plan["available_mib"] - 4
-        for device, plan in zip(row["devices"], planned["devices"], strict=True)
-    )
+    # The build's projection drops the fractions of a MiB.
+    for device, plan in zip(row["devices"], planned["devices"], strict=True):
+        assert device["vram_mib"] == pytest.approx(plan["vram_mib"], abs=3)
 
 
 @pytest.mark.parametrize("gpus", ["G:Card:70", "G:Card:14", "G:A:25,G:B:60"])
