@@ -1,10 +1,13 @@
-"""Run tests/guest/*_scenarios.py under a real systemd, each file in an emulated guest. Arguments go to pytest there.
+"""Run tests/guest/*_scenarios.py under a real systemd, each file in an emulated guest.
+
+    test_systemd.py [NAME...] [PYTEST'S OPTIONS]
 
 Needs root, `make llama`, and Debian's qemu-system-x86, mmdebstrap and e2fsprogs.
 """
 
 import compileall
 import hashlib
+import itertools
 import os
 import shlex
 import shutil
@@ -20,12 +23,13 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
 from glmlaunch.demo.model import write_tiny  # noqa: E402
-from tests.support.builds import DEV_CACHE, NEW_SERVER  # noqa: E402
+from tests.support.builds import DEV_CACHE, NEW_SERVER, emulated_gpu  # noqa: E402
 
 CACHE = DEV_CACHE / "guest"
 GUEST_PYTHON = "3.11"
 GUEST_PLATFORMS = ("manylinux_2_34_x86_64", "manylinux_2_28_x86_64", "manylinux2014_x86_64")
 NOTHING_SELECTED = 5
+FIRST_RELEASE = "291b317"
 TOOLS = {"qemu-system-x86_64": "qemu-system-x86", "mmdebstrap": "mmdebstrap", "debugfs": "e2fsprogs"}
 RUN = """#!/bin/sh -e
 cd /opt/payload
@@ -61,16 +65,24 @@ def fill(payload: Path, words: list[str]) -> None:
     shutil.copytree(ROOT / "tests" / "guest", payload / "guest", ignore=uncompiled)
     shutil.copytree(ROOT / "systemd", payload / "systemd")
     shutil.copytree(NEW_SERVER.parent, payload / "llama", symlinks=True)
+    shutil.copytree(emulated_gpu().parent, payload / "emulated")
     write_tiny(payload / "tiny.gguf", "glm4moe")
     (payload / "run").write_text(RUN.format(python=GUEST_PYTHON, words=shlex.join(words)))
     (payload / "run").chmod(0o755)
 
 
-def run_guest(scenarios: Path) -> int:
-    name = scenarios.stem.removesuffix("_scenarios")
+def add_first_release(payload: Path) -> None:
+    archive = subprocess.check_output(["git", "archive", "--prefix=released/", FIRST_RELEASE, "glmlaunch"], cwd=ROOT)
+    subprocess.run(["tar", "-x", "-C", payload], input=archive, check=True)
+    compileall.compile_dir(payload / "released", quiet=2)
+
+
+def run_guest(name: str, options: list[str]) -> int:
     with tempfile.TemporaryDirectory(prefix="glmlaunch-guest-") as folder:
         payload, began = Path(folder) / "payload", time.monotonic()
-        fill(payload, [scenarios.name, *sys.argv[1:]])
+        fill(payload, [f"{name}_scenarios.py", *options])
+        if name == "release":
+            add_first_release(payload)
         argv = ["bash", ROOT / "scripts" / "systemd-guest.sh", CACHE, payload]
         with subprocess.Popen(argv, stdout=subprocess.PIPE, text=True, errors="replace") as guest:
             for line in filter(str.strip, guest.stdout):
@@ -87,8 +99,11 @@ def main() -> int:
         return 2
     os.umask(0o022)
     dependencies()
-    with ThreadPoolExecutor() as pool:
-        statuses = list(pool.map(run_guest, sorted((ROOT / "tests" / "guest").glob("*_scenarios.py"))))
+    known = sorted(path.stem.removesuffix("_scenarios") for path in (ROOT / "tests" / "guest").glob("*_scenarios.py"))
+    names = list(itertools.takewhile(known.__contains__, sys.argv[1:]))
+    options = sys.argv[1 + len(names) :]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        statuses = list(pool.map(lambda name: run_guest(name, options), names or known))
     # With -k, one guest may have nothing to run.
     return int(set(statuses) - {NOTHING_SELECTED} != {0})
 

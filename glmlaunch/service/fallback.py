@@ -1,6 +1,7 @@
 """Which launch a start without a named rung gets: the selected one, or one of the profile's fallbacks."""
 
-from collections.abc import Collection
+import contextlib
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from glmlaunch.core.target import Target
@@ -23,40 +24,37 @@ def next_launch(
     """As `admit`, with the fallbacks. A rung that was typed has none, and no refusal by the gate leads to one."""
     if typed is not None or not launcher.profile.fallback:
         return admit(launcher, typed, strict=strict, leaving=leaving)
-    standing = assess(launcher, resolve(launcher, None))
-    if standing.refusal:
-        raise standing.refusal
-    selected = launcher.variant(standing.target)
     recent = crashes(launcher.home, launcher.profile.name, CRASHES_WITHIN_S)
     unsound = {label for label, count in recent.items() if count >= MOST_CRASHES}
-    fallback = None
-    if selected.label in unsound:
-        why = f"{selected.label} crashed or hung {recent[selected.label]} times within an hour."
-        fallback = Fallback(selected, why, for_memory=False)
-    else:
-        try:
-            return admit(launcher, leaving=leaving)
-        except GlmlaunchError as error:
-            if error.kind in _MEMORY_TAKEN:
-                fallback = Fallback(selected, error.message, for_memory=True)
-    if fallback and (launch := _first_that_fits(launcher, unsound | {selected.label}, leaving)):
-        return replace(launch, target=launch.target.because("a fallback"), fallback=fallback)
-    launch = admit(launcher, strict=strict, leaving=leaving)
-    if fallback and not fallback.for_memory:
-        warning = f"{fallback.why} No fallback can start, so it is tried again."
-        return replace(launch, warnings=(*launch.warnings, warning))
-    return launch
+    try:
+        launch = admit(launcher, leaving=leaving)
+    except GlmlaunchError as error:
+        if error.kind in _MEMORY_TAKEN:
+            selected = launcher.variant(assess(launcher, resolve(launcher, None)).target)
+            # One that keeps crashing is still better than none.
+            fitting = sorted(_fitting(launcher, leaving), key=lambda each: each.target.label in unsound)
+            if fitting:
+                return _instead(fitting[0], Fallback(selected, error.message, for_memory=True))
+        if strict:
+            raise
+        return admit(launcher, strict=False, leaving=leaving)
+    if launch.target.label not in unsound:
+        return launch
+    why = f"{launch.target.label} crashed or hung {recent[launch.target.label]} times within an hour."
+    for other in _fitting(launcher, leaving):
+        if other.target.label not in unsound:
+            return _instead(other, Fallback(launch.target, why, for_memory=False))
+    return replace(launch, warnings=(*launch.warnings, f"{why} No fallback can do better, so it is tried again."))
 
 
-def _first_that_fits(launcher: Launcher, left_out: set[str], leaving: Collection[int]) -> Launch | None:
+def _fitting(launcher: Launcher, leaving: Collection[int]) -> Iterator[Launch]:
     for typed in launcher.profile.fallback:
-        try:
-            launch = admit(launcher, typed, leaving=leaving)
-        except GlmlaunchError:
-            continue
-        if launch.target.label not in left_out:
-            return launch
-    return None
+        with contextlib.suppress(GlmlaunchError):
+            yield admit(launcher, typed, leaving=leaving)
+
+
+def _instead(launch: Launch, fallback: Fallback) -> Launch:
+    return replace(launch, target=launch.target.because("a fallback"), fallback=fallback)
 
 
 def refused_fallbacks(launcher: Launcher) -> list[str]:

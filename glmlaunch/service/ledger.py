@@ -67,6 +67,7 @@ class Ledger:
         try:
             stored = json.loads(path.read_bytes())
             ledger = cls(path, [Run(**run) for run in stored["runs"]], Counter(stored["totals"]))
+            _require_numbers(ledger)
         except PermissionError:
             return cls(path, is_hidden=True)
         except (OSError, ValueError, TypeError, KeyError):
@@ -111,6 +112,12 @@ class Ledger:
     def faults_in_a_row(self) -> int:
         causes = [run.cause for run in reversed(self.runs) if run.cause]
         return next((count for count, cause in enumerate(causes) if cause not in FAULTS), len(causes))
+
+
+def _require_numbers(ledger: Ledger) -> None:
+    numbers = [number for run in ledger.runs for number in (run.pid, run.started, run.ended or 0, run.window or 0)]
+    if not all(isinstance(number, int | float) for number in (*numbers, *ledger.totals.values())):
+        raise ValueError
 
 
 def crashes(home: Home, profile: str, within_s: float | None = None) -> Counter[str]:

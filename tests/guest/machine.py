@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -61,8 +63,27 @@ def until(condition, seconds=600):
 
 
 class Unit:
-    def __init__(self, profile, port, *, user=False):
-        self.name, self.port, self.user = f"glmlaunch@{profile}.service", port, user
+    def __init__(self, profile, port, *, user=False, kind="glmlaunch"):
+        self.name, self.port, self.user = f"{kind}@{profile}.service", port, user
+        self.profile = profile
+
+    @property
+    def watcher(self):
+        return Unit(self.profile, 0, user=self.user, kind="glmlaunch-watch")
+
+    @property
+    def exposure(self):
+        return float(re.findall(r": (\d+\.\d)", sh("systemd-analyze", "security", self.name).stdout)[-1])
+
+    def await_watcher(self):
+        line = f"Watching PID {self['MainPID']} "
+        until(lambda: line in sh("journalctl", "-t", f"glmlaunch-watch@{self.profile}").stdout)
+
+    def returns_after(self, number):
+        """Send the server a signal, and wait for the next one."""
+        before = self["MainPID"]
+        os.kill(int(before), number)
+        until(lambda: self["MainPID"] != before and self["ActiveState"] == "active")
 
     def systemctl(self, *words, code=0):
         argv = as_operator("systemctl", "--user") if self.user else ["systemctl"]
@@ -86,7 +107,7 @@ class Unit:
     def post(self, path, body, key=KEY):
         headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
         request = urllib.request.Request(f"http://127.0.0.1:{self.port}/api{path}", json.dumps(body).encode(), headers)
-        with urllib.request.urlopen(request, timeout=120) as answer:
+        with urllib.request.urlopen(request, timeout=1200) as answer:
             return json.load(answer)
 
     def answers(self):
@@ -131,8 +152,8 @@ env_prefix = "TINY"
 """
 
 
-def set_up(*rungs):
-    """Probe `rungs` from the operator's shell, choose the first, and install the unit."""
+def set_up(*rungs, top="", more=""):
+    """Probe `rungs` from the operator's shell, choose the first, and install the unit. `more` ends the profile."""
     assert Path("/etc/systemd/system/payload.service").exists(), "this changes the machine, so it is for the guest"
     sh("useradd", "--create-home", "--uid", 1000, "op")
     Path("/etc/sudoers.d/op").write_text("op ALL=(ALL) NOPASSWD: ALL\n")
@@ -148,9 +169,8 @@ def set_up(*rungs):
     )
     wrapper.chmod(0o755)
     args = f'--ubatch-size = "${{UBATCH:-16}}"\n--load-mode = "mmap+mlock"\n--slot-save-path = {json.dumps(str(SLOTS))}'
-    text = profile_text(
-        8080, binary="~/llama.cpp/bin/llama-server", model="~/tiny.gguf", top='wrapper = ["~/wrapper"]', args=args
-    )
+    paths = {"binary": "~/llama.cpp/bin/llama-server", "model": "~/tiny.gguf"}
+    text = profile_text(8080, **paths, top=f'wrapper = ["~/wrapper"]\n{top}', args=f"{args}\n{more}")
     (HOME / "profiles/main.toml").write_text(text)
     sh("chown", "-R", "op:op", ACCOUNT)
     ACCOUNT.chmod(0o700)

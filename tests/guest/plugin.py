@@ -13,5 +13,5 @@ def running():
 def pytest_runtest_logreport(report):
     """At once, so that a guest that runs out of time has still said what went wrong."""
     if report.failed:
-        journal = sh("journalctl", "-o", "cat", "-n", 50, "-u", "glmlaunch@*", "-u", "user@*", code=None).stdout
+        journal = sh("journalctl", "-o", "cat", "-n", 50, "-u", "glmlaunch*", "-u", "user@*", code=None).stdout
         print(f"\n{report.longreprtext}\nThe journal:\n{journal}")

@@ -59,7 +59,7 @@ def test_starts_to_active_and_answers():
     assert main.proc("exe").readlink() == TREE / "llama-server"
     assert main["User"] == "op"
     assert sh("systemd-analyze", "verify", main.name).stderr == ""
-    assert float(re.findall(r": (\d+\.\d)", sh("systemd-analyze", "security", main.name).stdout)[-1]) <= 3
+    assert main.exposure <= 3
 
 
 def test_the_key_comes_from_the_credential_and_shows_nowhere(running):
@@ -91,12 +91,11 @@ def test_a_killed_server_returns_and_can_open_a_gpu(running):
     sh("chown", "root:render", "/dev/kfd")
     os.chmod("/dev/kfd", 0o660)
     main.override("[Service]\nExecStartPre=/bin/sh -c 'exec 3<>/dev/kfd'\n")
-    before = main["MainPID"]
-    os.kill(int(before), signal.SIGKILL)
-    until(lambda: main["MainPID"] != before and main["ActiveState"] == "active")
-    assert main.answers() and main["NRestarts"] == "1"
-    stop = status("main")["last_stop"]
-    assert stop["cause"] == "crash" and "SIGKILL" in stop["message"]
+    main.returns_after(signal.SIGKILL)
+    assert main.answers()
+    found = status("main")
+    assert (found["unit"]["restarts"], found["last_stop"]["cause"]) == (1, "crash")
+    assert "SIGKILL" in found["last_stop"]["message"]
 
 
 def test_an_unmeasured_rung_fails_once():
@@ -145,22 +144,37 @@ def test_the_user_unit_starts():
     glmlaunch("use", "mine", SMALL, "--restart")
     assert mine.answers() and mine.proc("exe").readlink() == TREE / "llama-server"
     assert status("mine")["unit"]["scope"] == "user"
+    mine.await_watcher()
     mine.systemctl("stop")
 
 
-def test_the_shipped_template_serves_as_a_made_up_user_and_reports_the_oom_killer():
+def test_the_shipped_template_serves_as_a_made_up_user_and_reports_a_hang_and_the_oom_killer():
     plain = Unit("plain", 8082)
-    shutil.copy(PAYLOAD / "systemd/system/glmlaunch@.service", "/etc/systemd/system")
+    shutil.copytree(PAYLOAD / "systemd/system", "/etc/systemd/system", dirs_exist_ok=True)
     os.symlink(PROGRAM, "/usr/local/bin/glmlaunch")
     profile = Path("/etc/glmlaunch/profiles/plain.toml")
     profile.parent.mkdir(parents=True)
     paths = {"binary": PAYLOAD / "llama/llama-server", "model": PAYLOAD / "tiny.gguf"}
-    profile.write_text(profile_text(8082, **paths, top=f'default = "{SMALL}"'))
-    Path("/etc/glmlaunch.d/plain.env").write_text(f"LLAMA_API_KEY={KEY}\n")
+    Path("/var/lib/glmlaunch/plain").mkdir(parents=True)
+    slots = '--slot-save-path = "/var/lib/glmlaunch/plain"'
+    profile.write_text(profile_text(8082, **paths, top=f'default = "{SMALL}"', args=slots))
+    Path("/etc/glmlaunch.d/plain.env").write_text("GLMLAUNCH_STALL=20\n")
+    Path("/etc/glmlaunch.d/plain.key").write_text(KEY)
+    Path("/etc/glmlaunch.d/plain.key").chmod(0o600)
     sh(PROGRAM, "probe", SMALL, *QUICK, "--home", "/etc/glmlaunch")
-    plain.override("[Service]\nRestartSec=1h\n")
     plain.restart()
     assert plain.answers() and plain.proc("exe").lstat().st_uid != 0
+    plain.await_watcher()
+    # It can only tell that /slots is blocked if it has found the key.
+    os.mkfifo("/var/lib/glmlaunch/plain/pipe")
+    os.chmod("/var/lib/glmlaunch/plain/pipe", 0o666)
+    with pytest.raises(OSError):
+        plain.post("/slots/0?action=save", {"filename": "pipe"})
+    until(lambda: plain["SubState"] == "start-post")
+    until(lambda: plain["ActiveState"] == "active")
+    found = json.loads(sh(PROGRAM, "status", "--json", "--home", "/etc/glmlaunch").stdout)
+    assert "hung: it answered /health and not /slots" in found["last_stop"]["message"]
+    plain.override("[Service]\nRestartSec=1h\n")
     Path(f"/sys/fs/cgroup{plain['ControlGroup']}/memory.max").write_text("1M")
     until(lambda: plain["SubState"] == "auto-restart")
     found = json.loads(sh(PROGRAM, "status", "--json", "--home", "/etc/glmlaunch").stdout)
@@ -171,7 +185,7 @@ def test_the_shipped_template_serves_as_a_made_up_user_and_reports_the_oom_kille
 def test_a_root_owned_home_in_tmp_serves_on_a_unix_socket():
     home = Path("/tmp/root's: home")
     (home / "profiles").mkdir(parents=True, mode=0o700)
-    text = Path("/etc/glmlaunch/profiles/plain.toml").read_text()
+    text = Path("/etc/glmlaunch/profiles/plain.toml").read_text().replace("/var/lib/glmlaunch/plain", "/srv")
     (home / "profiles/sock.toml").write_text(f'host = "/run/glmlaunch/sock/api.sock"\n{text}')
     shutil.copytree("/etc/glmlaunch/measurements/plain", home / "measurements/sock")
     sh(PROGRAM, "unit", "--install", "--home", home)

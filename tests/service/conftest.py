@@ -1,3 +1,4 @@
+import re
 import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,30 @@ def long_prompt(tokens):
 
 def in_background(function, *arguments, **options):
     return ThreadPoolExecutor(1).submit(function, *arguments, **options)
+
+
+@pytest.fixture
+def analyze(program, tmp_path):
+    def run(text, *words, env=None, name="glmlaunch@p.service"):
+        path = tmp_path / name
+        path.write_text(text)
+        done = subprocess.run(
+            [program("systemd-analyze"), *words, path],
+            env={"XDG_RUNTIME_DIR": str(tmp_path), "HOME": str(tmp_path), **(env or {})},
+            capture_output=True,
+            text=True,
+        )
+        return done.stdout + done.stderr
+
+    return run
+
+
+def exposure(report):
+    return float(re.search(r"exposure level for \S+ ([\d.]+)", report)[1])
+
+
+def setting(text, name):
+    return re.search(rf"^{name}=(.*)", text, re.MULTILINE)[1]
 
 
 @pytest.fixture

@@ -1,7 +1,9 @@
 import json
 import re
+import resource
 import shutil
 import subprocess
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -12,33 +14,10 @@ from glmlaunch.host.unitsyntax import parse_environment_file
 from glmlaunch.service import timing
 from glmlaunch.service.timing import Timing
 from glmlaunch.service.unitfile import templates
+from tests.service.conftest import exposure, setting
 
 TEMPLATES = Path(__file__).parents[2] / "systemd"
 AWKWARD = """it's "a" 100%i $HOME \\x"""
-
-
-@pytest.fixture
-def analyze(program, tmp_path):
-    def run(text, *words, env=None, name="glmlaunch@p.service"):
-        path = tmp_path / name
-        path.write_text(text)
-        done = subprocess.run(
-            [program("systemd-analyze"), *words, path],
-            env={"XDG_RUNTIME_DIR": str(tmp_path), "HOME": str(tmp_path), **(env or {})},
-            capture_output=True,
-            text=True,
-        )
-        return done.stdout + done.stderr
-
-    return run
-
-
-def exposure(report):
-    return float(re.search(r"exposure level for \S+ ([\d.]+)", report)[1])
-
-
-def setting(text, name):
-    return re.search(rf"^{name}=(.*)", text, re.MULTILINE)[1]
 
 
 @pytest.mark.parametrize("name", ["glmlaunch@.service", "glmlaunch-watch@.service"])
@@ -60,6 +39,22 @@ def test_a_generated_unit_is_sound_and_hardened(box, old_server, tiny_qwen, anal
     assert exposure(analyze(text, "security", "--offline=true")) <= 3
     assert (setting(text, "User"), setting(text, "ReadWritePaths")) == (run_as, "-/srv/slots")
     assert analyze(box.run("unit", "--user").out, "verify", "--user") == ""
+
+
+def test_a_unit_allows_the_priority_that_its_profile_asks_for(box, old_server, tiny_qwen, analyze):
+    box.profile(old_server, tiny_qwen, args="--prio = 2")
+    text = box.run("unit").out
+    assert (setting(text, "LimitNICE"), setting(text, "LimitRTPRIO")) == ("-20", "90")
+    assert "RestrictRealtime" not in text
+    assert exposure(analyze(text, "security", "--offline=true")) <= 3
+
+
+def test_under_a_unit_that_forbids_the_priority_serve_warns(box, old_server, tiny_qwen):
+    box.profile(old_server, tiny_qwen, args="-b = 64\n--prio = 1")
+    box.probe("256/0/f16+none")
+    forbid = partial(resource.setrlimit, resource.RLIMIT_RTPRIO, (0, 0))
+    result = box.run("serve", "--dry-run", env={"GLMLAUNCH_STOP_NOTE": str(box.path / "note")}, preexec_fn=forbid)
+    assert "This unit forbids --prio" in result.err
 
 
 def test_systemd_reads_awkward_text_back_as_it_was(box, old_server, tiny_qwen, analyze):
@@ -123,6 +118,7 @@ def test_install_without_a_manager_says_so_and_spares_a_foreign_file(box, old_se
     path = box.path / ".config/systemd/user/glmlaunch@p.service"
     assert f"Wrote {path}, but" in box.run("unit", "--user", "--install", code=75).err
     assert path.read_text() == box.run("unit", "--user").out
+    assert path.with_name("glmlaunch-watch@p.service").read_text() == box.run("unit", "--user", "--watcher").out
     path.write_text("[Service]\n")
     assert "did not write it" in box.run("unit", "--user", "--install", code=2).err
 

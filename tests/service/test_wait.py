@@ -67,3 +67,31 @@ def test_in_a_unit_it_outlasts_serve_and_tells_systemd_the_refusal(box, old_serv
 def test_without_a_server_it_gives_up(box, old_server, tiny_qwen):
     box.profile(old_server, tiny_qwen)
     assert "glmlaunch serve p" in box.run("wait", "--timeout", 0.3, code=4).err
+
+
+def test_a_stopped_server_is_called_stopped(small):
+    with small.serving(SMALL) as (server, _):
+        server.send_signal(signal.SIGSTOP)
+        assert "the process is stopped" in small.run("wait", "--timeout", 1, code=4).err
+
+
+@pytest.mark.parametrize("window", [256, 1024])
+def test_wait_and_status_see_a_window_that_the_wrapper_changed(box, old_server, tiny_qwen, window):
+    wrapper, settings = box.path / "wrapper", box.path / "settings"
+    wrapper.write_text(f'#!/bin/sh\n. {settings}\nexec "$@" $MORE\n')
+    wrapper.chmod(0o755)
+    settings.write_text("")
+    box.profile(old_server, tiny_qwen, top=f'wrapper = ["{wrapper}"]', args="-b = 64")
+    box.probe("512/0/f16+none")
+    settings.write_text(f'MORE="--ctx-size {window}"')
+    difference = f"has a window of {window:,} tokens, and 512/0/f16+none was measured with 512"
+    with box.serving():
+        assert difference in box.run("wait", code=4).err
+        assert difference in box.run("status").out
+
+
+def test_a_window_that_the_server_rounds_up_is_no_difference(box, every_server, tiny_glm):
+    box.profile(every_server, tiny_glm, args="-b = 64\n-np = 3")
+    box.probe("1000/0/f16+none")
+    with box.serving():
+        assert box.run("wait", "--json").json["ready"]

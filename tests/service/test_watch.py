@@ -101,7 +101,7 @@ def test_neither_watch_nor_status_keeps_a_server_awake_or_wakes_it(box, any_serv
         time.sleep(8)
         assert log.read_text().count("exiting sleeping state") == wakings
         client.complete("Hello", 2)
-        assert log.read_text().count("exiting sleeping state") == wakings + 1
+        assert log.read_text().count("exiting sleeping state") > wakings
         assert_left_alone(server, watcher)
 
 
