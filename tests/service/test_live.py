@@ -104,6 +104,7 @@ def test_slow_is_judged_at_the_depth(tps, depth, is_slow):
 
 
 def test_prometheus_gets_the_same_and_promtool_accepts_it(small, program):
+    small.run("use", SMALL)
     with small.serving(SMALL):
         text = small.run("status", "--prometheus").out
     checked = subprocess.run([program("promtool"), "check", "metrics"], input=text, capture_output=True, text=True)
