@@ -104,7 +104,7 @@ def test_no_command_hangs_in_a_partition_during_service(box, network):
 def test_a_worker_lost_in_a_probe_takes_no_rung_away(box, network, how):
     lost = network.workers[0]
     probe = box.start("probe", MTP, *QUICK, "--tokens", 400, "--timeout", 15, "--json")
-    until(lambda: any(len(server.net_connections()) > 2 for server in box.servers()))
+    assert any("a long prompt" in line for line in probe.stderr)
     lost.stop() if how == "dies" else network.cut_off(lost)
     probe.communicate()
     assert probe.returncode == 4
