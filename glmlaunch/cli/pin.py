@@ -7,25 +7,27 @@ import typer
 
 from glmlaunch.cli import output
 from glmlaunch.cli.options import HomeOption, JsonOption, ProfileArgument
-from glmlaunch.cli.probe import QuickOption, StopUnitOption, TimeoutOption, TokensOption
+from glmlaunch.cli.probe import OptionalTokens, QuickOption, StopUnitOption, TimeoutOption
 from glmlaunch.cli.use import RestartOption, choice_json
 from glmlaunch.errors import BadInput, ErrorKind
 from glmlaunch.home import Home
 from glmlaunch.probe.run import Options
 from glmlaunch.probe.session import DEFAULT_TIMEOUT_S
-from glmlaunch.probe.workload import DEFAULT_TOKENS
 
 
 def pin(
     profile: ProfileArgument = None,
     update: Annotated[
-        bool, typer.Option("--update", help="Probe the selected rung on the profile's binary; move if it passes.")
+        bool, typer.Option("--update", help="Try the profile's binary; move if it answers alike and is as fast.")
+    ] = False,
+    accept_slower: Annotated[
+        bool, typer.Option("--accept-slower", help="With --update, move to a build that is over 15% slower too.")
     ] = False,
     off: Annotated[bool, typer.Option("--off", help="Run the profile's binary again.")] = False,
     restart: RestartOption = False,
     stop_unit: StopUnitOption = False,
     quick: QuickOption = False,
-    tokens: TokensOption = DEFAULT_TOKENS,
+    tokens: OptionalTokens = None,
     timeout: TimeoutOption = DEFAULT_TIMEOUT_S,
     home: HomeOption = None,
     as_json: JsonOption = False,
@@ -45,6 +47,8 @@ def pin(
         raise BadInput(
             "--stop-unit is for the probe of --update.", "Use --restart to run the copy now.", kind=ErrorKind.USAGE
         )
+    if accept_slower and not update:
+        raise BadInput("--accept-slower goes with --update.", "Add that, or leave it out.", kind=ErrorKind.USAGE)
     place = operator.as_owner(Home(home))
     name = place.profile_name(profile)
     launch = refusal = None
@@ -58,7 +62,8 @@ def pin(
         if off:
             refusal = pinning.unpin(switch) if before else None
         elif update:
-            launch = pinning.update(switch, Options(quick, tokens, timeout_s=timeout), stop_unit=stop_unit)
+            options = Options(quick, tokens, timeout_s=timeout)
+            launch = pinning.update(switch, options, stop_unit=stop_unit, accept_slower=accept_slower)
         else:
             launch = pinning.pin(switch)
     launcher = switch.launcher()

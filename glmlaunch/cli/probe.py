@@ -16,22 +16,31 @@ from glmlaunch.cli.options import (
     server_flags,
 )
 from glmlaunch.cli.progress import showing_progress
-from glmlaunch.cli.upgrade import show_pairs
+from glmlaunch.cli.upgrade import show_builds, show_pairs, warn_of_losses
+from glmlaunch.core.measurement import Soak
 from glmlaunch.errors import BadInput, ErrorKind, RunFailed
 from glmlaunch.gate.speed import Contender, fastest
 from glmlaunch.home import Home, operator
 from glmlaunch.host.lock import measuring_lock
+from glmlaunch.launch.ladder import Row, row, selected_launch
 from glmlaunch.launch.launcher import Launcher
 from glmlaunch.launch.new_profile import find_binary
-from glmlaunch.probe.batch import Outcome, jobs_for, probe_all
+from glmlaunch.probe.batch import Outcome, jobs_for, probe_all, stale_rows
 from glmlaunch.probe.run import Options
 from glmlaunch.probe.session import DEFAULT_TIMEOUT_S
-from glmlaunch.probe.two_builds import side_by_side
-from glmlaunch.probe.workload import DEFAULT_TOKENS
+from glmlaunch.probe.two_builds import before_and_after, side_by_side
 from glmlaunch.service.control import room_to_measure
+from glmlaunch.text import duration, mib, parse_duration
+
+_SOAK = ("after", "requests", "VRAM\nMiB", "RAM\nMiB", "tok/s")
+_LONGEST_SOAK_S = 720 * 3600
 
 QuickOption = Annotated[bool, typer.Option("--quick", help="Skip the depths; still prefill one full batch.")]
 TokensOption = Annotated[int, typer.Option(metavar="N", min=4, help="Tokens in each speed run.")]
+OptionalTokens = Annotated[
+    int | None,
+    typer.Option(metavar="N", min=4, help="Tokens in each speed run. Default: 256, or as in the probe it replaces."),
+]
 TimeoutOption = Annotated[
     float,
     typer.Option(
@@ -48,11 +57,14 @@ def probe(
     profile: ProfileArgument = None,
     rungs: RungsArgument = None,
     quick: QuickOption = False,
-    tokens: TokensOption = DEFAULT_TOKENS,
+    tokens: OptionalTokens = None,
     runs: Annotated[
         int | None, typer.Option(metavar="N", min=1, help="Runs of each prompt. Default: 2, or 1 if quick.")
     ] = None,
     stale: Annotated[bool, typer.Option("--stale", help="Measure again what a changed setup has outdated.")] = False,
+    soak: Annotated[
+        str | None, typer.Option(metavar="T", help="Then send mixed traffic this long, as 90s or 2h, and watch memory.")
+    ] = None,
     deep: Annotated[bool, typer.Option("--deep", help="Also record hashes of the whole model.")] = False,
     anyway: Annotated[bool, typer.Option("--anyway", help="Load a rung that the planner says can't fit.")] = False,
     renew_reference: Annotated[
@@ -88,42 +100,96 @@ def probe(
         anyway=anyway,
         timeout_s=timeout,
         renew_reference=renew_reference,
+        soak_s=0 if soak is None else _soak_seconds(soak),
     )
     with operator.operating(place, name, sys.argv[1:]), showing_progress() as progress:
-        jobs = jobs_for(launcher, typed, options, stale=stale, progress=progress)
+        outdated = stale_rows(launcher) if stale else []
+        jobs = jobs_for(launcher, typed, options, stale=outdated, progress=progress)
         with measuring_lock(place.environ), room_to_measure(launcher, progress, stop_unit=stop_unit and bool(jobs)):
             outcome = probe_all(launcher, jobs, progress)
-    pairs = side_by_side(launcher, outcome.rows, whole_ladder=stale) if binary else []
-    if as_json:
-        output.document([each.to_json() for each in pairs or outcome.rows])
-    elif pairs:
-        show_pairs(launcher, pairs)
-        _show_details(launcher, outcome)
+    if binary:
+        pairs = side_by_side(launcher, outcome.rows, whole_ladder=stale)
     else:
-        _show(launcher, outcome)
+        pairs = before_and_after(launcher, outdated, outcome.rows) if outdated else []
+    warn_of_losses(pairs)
+    if as_json:
+        rows = [pair.new for pair in pairs] or outcome.rows
+        documents = [each.to_json() for each in pairs or outcome.rows]
+        for document, soaked in zip(documents, (_soak_of(launcher, each) for each in rows), strict=True):
+            document["soak"] = soaked and soaked.model_dump()
+        output.document(documents)
+    elif binary and pairs:
+        show_builds(launcher, pairs)
+        _show_details(launcher, outcome)
+    elif outcome.rows:
+        if pairs:
+            show_pairs(pairs)
+        else:
+            render.show(render.ladder_table(outcome.rows), *render.ladder_notes(outcome.rows))
+        _show_details(launcher, outcome)
+        _suggest(launcher, outcome, keep_selected=not typed)
+    else:
+        output.say("Nothing is stale.")
     if outcome.failed:
         raise typer.Exit(RunFailed.exit_code)
     if outcome.skipped:
         raise typer.Exit(outcome.skipped[0].exit_code)
 
 
-def _show(launcher: Launcher, outcome: Outcome) -> None:
-    if not outcome.rows:
-        output.say("Nothing is stale.")
-        return
-    render.show(render.ladder_table(outcome.rows), *render.ladder_notes(outcome.rows))
-    _show_details(launcher, outcome)
-    if admitted := [Contender(row.target, row.record) for row in outcome.rows if row.admitted and row.record]:
-        best = fastest(admitted)
-        output.say(f"Start it: {launcher.command_line('serve', best.target)}")
+def _soak_seconds(typed: str) -> float:
+    if not 0 < (seconds := parse_duration(typed)) <= _LONGEST_SOAK_S:
+        raise BadInput(f"--soak {typed} is no time to soak for.", "Give from 1s to 720h.", kind=ErrorKind.USAGE)
+    return seconds
+
+
+def _suggest(launcher: Launcher, outcome: Outcome, *, keep_selected: bool) -> None:
+    """Who measures the ladder again wants the rung back that was in use."""
+    selected = selected_launch(launcher) if keep_selected else None
+    if selected and row(launcher, selected).admitted:
+        output.say(f"Start it: {launcher.command_line('serve', selected)}")
+    elif admitted := [Contender(each.target, each.record) for each in outcome.rows if each.admitted and each.record]:
+        best = fastest(admitted).target
+        if selected:
+            use = launcher.command_line("use", best)
+            output.say(f"The selected rung, {selected.typed}, is not admitted. To choose another: {use}")
+        else:
+            output.say(f"Start it: {launcher.command_line('serve', best)}")
+
+
+def _soak_of(launcher: Launcher, probed: Row) -> Soak | None:
+    record = probed.record
+    return launcher.records.read(probed.rung, record.id).soak if record and record.coverage.soak_s else None
 
 
 def _show_details(launcher: Launcher, outcome: Outcome) -> None:
-    for row in outcome.rows:
-        if depths := row.speed.depth_medians:
+    for each in outcome.rows:
+        label, record = each.target.label, each.record
+        if depths := each.speed.depth_medians:
             speeds = ", ".join(f"{render.speed(speed)} at {depth:,}" for depth, speed in depths.items())
-            output.say(f"{row.target.label}: tok/s by depth: {speeds}")
-        if row.record and not row.record.passed:
-            output.say(f"Its log: {launcher.records.path(row.rung, row.record.id, '.log')}")
-            if row.admitted:
-                output.say(f"{row.target.label} stays admitted: this run does not outweigh its earlier pass.")
+            output.say(f"{label}: tok/s by depth: {speeds}")
+        if soak := _soak_of(launcher, each):
+            _show_soak(label, soak)
+        if record and not record.passed:
+            output.say(f"Its log: {launcher.records.path(each.rung, record.id, '.log')}")
+            if record.fidelity and record.fidelity.failed and record.fidelity.against:
+                renew = launcher.command_line("probe", each.target, "--renew-reference")
+                output.say(f"If this text is right and the reference was taken on a bad build: {renew}")
+            if each.admitted:
+                output.say(f"{label} stays admitted: this run does not outweigh its earlier pass.")
+
+
+def _show_soak(label: str, soak: Soak) -> None:
+    shown = dict.fromkeys(soak.points[(len(soak.points) - 1) * n // 4] for n in range(5)) if soak.points else {}
+    rows = [
+        (
+            duration(at.elapsed_s),
+            f"{at.requests:,}",
+            render.number(at.vram_mib),
+            f"{at.ram_mib:,}",
+            render.speed(at.tps),
+        )
+        for at in shown
+    ]
+    render.show("", f"{label}: a soak of {duration(soak.seconds)}", render.table(_SOAK, rows, numeric=_SOAK))
+    if soak.ram_full_mib:
+        output.say(f"RAM is without mapped weights and the prompt cache. With full caches: {mib(soak.ram_full_mib)}")

@@ -139,12 +139,12 @@ def _ladder_cells(row: Row) -> list[str | Text]:
         speed(row.speed.decode_tps) + _spread(row),
         speed(row.speed.prefill_tps),
         percent(row.speed.acceptance),
-        _fidelity(row),
+        fidelity(row),
         status(row.audit.verdict) if row.audit and row.audit.verdict else "",
     ]
 
 
-def _fidelity(row: Row) -> Text:
+def fidelity(row: Row) -> Text:
     if row.record and not row.record.setup.check_output and not row.fidelity:
         return Text("off", "yellow")
     if row.fidelity is None or row.fidelity.kld_mean is None:
@@ -155,7 +155,7 @@ def _fidelity(row: Row) -> Text:
 def _fidelity_notes(rows: Sequence[Row]) -> list[str]:
     against = dict.fromkeys(row.fidelity.against for row in rows if row.fidelity and row.fidelity.against)
     notes = [f"KL: divergence of its predictions from those of {', '.join(map(str, against))}"] if against else []
-    if any(_fidelity(row).plain == "off" for row in rows):
+    if any(fidelity(row).plain == "off" for row in rows):
         notes.append("KL off: measured with check_output = false, so its answers were not looked at")
     return notes
 

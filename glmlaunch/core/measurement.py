@@ -199,13 +199,13 @@ def kld_text(nats: float) -> str:
 
 
 class SoakPoint(Model):
-    """An idle server after one round of a soak. `ram_mib` is what it holds beside its prompt cache and checkpoints."""
+    """An idle server after one round of a soak. `ram_mib` is what it holds beside its prompt cache."""
 
     elapsed_s: float
     requests: int
     vram_mib: int | None = None
     ram_mib: int
-    decode_tps: float | None = None
+    tps: float | None = None
 
 
 class Soak(Model):

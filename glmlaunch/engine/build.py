@@ -32,10 +32,14 @@ def is_own_library(path: str) -> bool:
 
 
 class Build:
-    """The build behind `binary`, as it resolves in the server's environment `env`."""
+    """The build behind `binary`, as it resolves in the server's environment `env`.
 
-    def __init__(self, binary: str, env: Mapping[str, str], cache: Cache) -> None:
+    `if_absent` says how to get it back, where the profile's `binary` is not the one to look at.
+    """
+
+    def __init__(self, binary: str, env: Mapping[str, str], cache: Cache, if_absent: str | None = None) -> None:
         self.binary = binary
+        self.if_absent = if_absent or "Mount its disk, or correct `binary` in the profile."
         self.executable = os.path.realpath(binary)
         self.env = env
         self.cache = cache
@@ -46,7 +50,7 @@ class Build:
         if not os.path.exists(self.executable):
             raise NotNow(
                 f"The binary {self.binary} is absent.",
-                "Mount its disk, or correct `binary` in the profile.",
+                self.if_absent,
                 kind=ErrorKind.ABSENT,
             )
         try:

@@ -4,7 +4,7 @@ import contextlib
 import json
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -164,7 +164,7 @@ class Client:
         with self._errors(path):
             return json.loads(self._whole("POST", path, body))
 
-    def stream(self, path: str, body: dict[str, Any]) -> Iterator[Any]:
+    def stream(self, path: str, body: dict[str, Any]) -> Generator[Any, None, None]:
         """The events of a streamed answer. Closing the iterator hangs up."""
         if path == _COMPLETION and self._is_ik():
             with well_formed():

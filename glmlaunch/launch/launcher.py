@@ -116,7 +116,9 @@ class Launcher:
 
     @cached_property
     def build(self) -> Build:
-        return Build(self.binary, self.env, self.home.cache)
+        pin = self.home.command_line("pin", self.profile.name)
+        if_absent = f"A clone of a home has no pinned copy. Make it again: {pin}" if self.pinned else None
+        return Build(self.binary, self.env, self.home.cache, if_absent)
 
     @property
     def model(self) -> Weights:

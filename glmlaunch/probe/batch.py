@@ -46,17 +46,21 @@ class Prefixed(Progress):
 
 
 def jobs_for(
-    launcher: Launcher, typed: Sequence[str], options: Options, *, stale: bool = False, progress: Progress = SILENT
+    launcher: Launcher,
+    typed: Sequence[str],
+    options: Options,
+    *,
+    stale: Sequence[Row] = (),
+    progress: Progress = SILENT,
 ) -> list[Job]:
-    """The typed rungs, each open one as +none and, where it can work, +mtp; then with `stale` the outdated ones."""
+    """The typed rungs, each open one as +none and, where it can work, +mtp; then those of `stale`."""
     jobs = {target: options for text in typed for target in _meant(launcher, text, options, progress)}
     # A typing mistake in the last rung should not show up an hour into the first.
     for target in jobs:
         launcher.loadable(target)
-    for outdated in stale_rows(launcher) if stale else ():
-        was_quick = bool(outdated.record and outdated.record.quick)
-        tuning = outdated.record.tuning if outdated.record else None
-        jobs.setdefault(outdated.target, replace(options, quick=options.quick or was_quick, tuning=tuning))
+    for outdated in stale:
+        earlier = outdated.record and launcher.records.read(outdated.rung, outdated.record.id)
+        jobs.setdefault(outdated.target, options.like(earlier) if earlier else options)
     if options.renew_reference:
         return sorted(jobs.items(), key=lambda job: -job[0].rung.kv_bits)
     return list(jobs.items())
@@ -114,4 +118,4 @@ def _with_record(standing: Row, record: Summary) -> Row:
         return replace(
             standing, status="failed", record=record, reason=record.failure.message, fidelity=record.fidelity
         )
-    return replace(standing, record=record)
+    return replace(standing, record=record, fidelity=standing.fidelity or record.fidelity)

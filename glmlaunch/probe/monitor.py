@@ -91,10 +91,12 @@ class MemoryMonitor:
         self._devices = [_DeviceWatch(gpu, reading, workers.get(gpu.worker or "")) for gpu, reading in readings]
         self._room = memory.ram_room()
         self._peaks = memory.Usage()
+        self._own: set[int] = set()
         self._stopping = threading.Event()
         self._thread: threading.Thread | None = None
 
     def start(self, pid: int, *, wrapped: bool) -> None:
+        self._own = {pid}
         self._thread = threading.Thread(target=self._watch, args=(pid, wrapped), daemon=True)
         self._thread.start()
 
@@ -108,13 +110,20 @@ class MemoryMonitor:
         while True:
             last = self._stopping.wait(INTERVAL_S)
             if wrapped and (last or ticks % 10 == 0):
-                own = processes.family(pid)
+                own = self._own = processes.family(pid)
             for device in self._devices:
                 device.sample(own)
             self._peaks = memory.Usage(*map(max, astuple(self._peaks), astuple(memory.usage(own))))
             ticks += 1
             if last:
                 return
+
+    def held_now(self) -> tuple[int | None, int]:
+        """MiB of VRAM, where a driver says whose it is, and of RAM that no file backs."""
+        readings = filter(None, (host_gpu.read(device.gpu, self._own) for device in self._devices))
+        used = memory.usage(self._own)
+        vram = sum(reading.processes.get(pid) or 0 for reading in readings for pid in self._own)
+        return vram or None, used.anonymous + used.shared
 
     def memory(self, log: str) -> Memory:
         used, pinned = self._peaks, buffers.pinned_mib(log)

@@ -3,12 +3,13 @@
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 
-from glmlaunch.core.measurement import Fidelity
+from glmlaunch.core.measurement import Fidelity, Task
 from glmlaunch.core.passage import GROSS_KLD, Passage, fidelity
 from glmlaunch.engine.answers import require_logits
 from glmlaunch.engine.client import BadOutput, Client, Completion
 from glmlaunch.home.references import Reference, References
 from glmlaunch.launch.launcher import Launcher, Prepared
+from glmlaunch.probe.encoding import probed_task
 from glmlaunch.probe.forcing import TOP_TOKENS, Ask, asking, compose, follow
 
 # Twice this is 6% of what a quick probe decodes.
@@ -17,6 +18,10 @@ QUESTION = "Why do the tides come later each day?"
 # Bare and with different endings, so that no chat template makes them alike.
 _OTHER_PROMPTS = ("def fibonacci(n):", "The capital of Norway is")
 _LOOP_TOKENS = 4
+
+
+def checks_output(prepared: Prepared) -> bool:
+    return prepared.setup.check_output and probed_task(prepared) is Task.TEXT
 
 
 def reference_of(launcher: Launcher, prepared: Prepared, passage: Passage, noise: Fidelity | None = None) -> Reference:
@@ -84,7 +89,7 @@ class OutputCheck:
         again = follow(self._asking(client), self._first)
         fault = "after the long prompts, a short one no longer gets the answer that it got before"
         if (found := fidelity(self._first, again, self.prepared.target.label)).failed:
-            self.fidelity = found
+            self.fidelity = found.model_copy(update={"against": None})
             raise BadOutput(f"{fault} ({found.describe()}); it wrote {self._last_answer.excerpt}")
         if self.fidelity and self.reference:
             self._judge(self.reference.passage, again, self.reference.label, fault)

@@ -4,7 +4,7 @@ import contextlib
 from dataclasses import dataclass, replace
 
 from glmlaunch.core.flags import Setting
-from glmlaunch.core.measurement import Failure, Memory, Speed, Summary, Task, Tuning
+from glmlaunch.core.measurement import PROMPT_KINDS, Failure, Measurement, Memory, Speed, Summary, Task, Tuning
 from glmlaunch.core.stats import median
 from glmlaunch.core.target import Target
 from glmlaunch.engine.llamacpp.expert_memory import not_applied
@@ -20,9 +20,10 @@ from glmlaunch.planner.advice import decline_hopeless, with_projection
 from glmlaunch.planner.arithmetic import Prediction
 from glmlaunch.planner.predict import Planner
 from glmlaunch.probe.encoding import Encoding, probed_task
-from glmlaunch.probe.output import OutputCheck
+from glmlaunch.probe.output import OutputCheck, checks_output
 from glmlaunch.probe.pace import Pace, nearest_timing
 from glmlaunch.probe.session import DEFAULT_TIMEOUT_S, Findings, ServerFailed, Session
+from glmlaunch.probe.soak import Soaking
 from glmlaunch.probe.workload import DEFAULT_TOKENS, Schedule, Workload
 from glmlaunch.progress import SILENT, Progress
 
@@ -34,21 +35,27 @@ class Options:
     """How to probe.
 
     `rounds` is how often each prompt runs. `deep` hashes the weights whole. `anyway` overrides the planner.
-    `renew_reference` makes this launch the one that later probes are set against.
+    `renew_reference` makes this launch the one that later probes are set against. `soak_s` adds mixed traffic.
     """
 
     quick: bool = False
-    tokens: int = DEFAULT_TOKENS
+    tokens: int | None = None
     rounds: int | None = None
     deep: bool = False
     anyway: bool = False
     timeout_s: float = DEFAULT_TIMEOUT_S
     tuning: Tuning | None = None
     renew_reference: bool = False
+    soak_s: float = 0
+
+    def like(self, earlier: Measurement) -> "Options":
+        """With the workload of an earlier probe where none was asked for, so that the two can be compared."""
+        tokens = max((sample.tokens for sample in earlier.samples if sample.workload in PROMPT_KINDS), default=None)
+        return replace(self, quick=self.quick or earlier.quick, tokens=self.tokens or tokens, tuning=earlier.tuning)
 
     def schedule(self, prepared: Prepared) -> Schedule:
-        command, rung = prepared.command, prepared.target.rung
-        return Schedule.of(command, rung, quick=self.quick, tokens=self.tokens, rounds=self.rounds, tuning=self.tuning)
+        command, rung, tokens = prepared.command, prepared.target.rung, self.tokens or DEFAULT_TOKENS
+        return Schedule.of(command, rung, quick=self.quick, tokens=tokens, rounds=self.rounds, tuning=self.tuning)
 
 
 def probe(launcher: Launcher, target: Target, options: Options, progress: Progress = SILENT) -> Summary:
@@ -56,6 +63,11 @@ def probe(launcher: Launcher, target: Target, options: Options, progress: Progre
 
     The caller holds `measuring_lock`.
     """
+    return launcher.records.add(*measure(launcher, target, options, progress))
+
+
+def measure(launcher: Launcher, target: Target, options: Options, progress: Progress) -> tuple[Measurement, str]:
+    """A probe's record and its server's log, not yet stored."""
     prepared = launcher.measurable(target)
     task = probed_task(prepared)
     output = _output_check(launcher, prepared, task, options)
@@ -70,6 +82,7 @@ def probe(launcher: Launcher, target: Target, options: Options, progress: Progre
     workload: Workload | Encoding = Workload(schedule, pace)
     if task is not Task.TEXT:
         workload = Encoding(prepared, task, progress, quick=options.quick, rounds=options.rounds)
+    soak = Soaking(session, options.soak_s, progress)
     try:
         with session.running(pace.loading) as client:
             _require_gpu_use(prepared, session.memory())
@@ -77,10 +90,14 @@ def probe(launcher: Launcher, target: Target, options: Options, progress: Progre
                 raise ServerFailed(Failure(cause="not-applied", message=problem))
             with output.around(client, pace.show) if output else contextlib.nullcontext():
                 workload.run(client)
+                if options.soak_s:
+                    soak.run(client, workload)
         failure = _missing_drafts(target, workload)
     except ServerFailed as error:
         failure = error.failure
     warnings = [*session.monitor.warnings(), *([] if failure else _warnings(prepared, workload, session))]
+    if options.soak_s and not failure:
+        warnings += soak.warnings
     session.require_measured_weights()
     if output and not failure:
         warnings += output.notes
@@ -90,8 +107,8 @@ def probe(launcher: Launcher, target: Target, options: Options, progress: Progre
         progress.warn(f"{target.label}: {warning}")
     memory = with_projection(session.memory(), forecast)
     findings = Findings(failure, workload.coverage, workload.samples, warnings, memory, options.quick, options.tuning)
-    findings = replace(findings, task=task, fidelity=output.fidelity if output else None)
-    return launcher.records.add(session.measurement("probe", findings), session.server.log)
+    findings = replace(findings, task=task, fidelity=output.fidelity if output else None, soak=soak.result)
+    return session.measurement("probe", findings), session.server.log
 
 
 def require_known_need(launcher: Launcher, prepared: Prepared) -> None:
@@ -106,7 +123,7 @@ def require_known_need(launcher: Launcher, prepared: Prepared) -> None:
 
 
 def _output_check(launcher: Launcher, prepared: Prepared, task: Task, options: Options) -> OutputCheck | None:
-    if launcher.profile.check_output and task is Task.TEXT:
+    if checks_output(prepared):
         return OutputCheck(launcher, prepared, renew=options.renew_reference)
     if options.renew_reference:
         why = "has check_output = false" if task is Task.TEXT else "writes no text"

@@ -57,8 +57,8 @@ def changes(old: Sequence[Load], new: Sequence[Load]) -> list[Change]:
         if pooled is None:
             continue
         pairs = [each.value for one in old for other in new if (each := ratio(one, other, phase))]
-        # Runs within a load are more alike than two loads are, so the loss must also show between every two loads.
-        repeated = min(len(old), len(new)) > 1 and max(pairs) < 1
+        # Two loads differ more than the runs within one, so a loss must show in every pairing of two loads a side.
+        repeated = len(pairs) >= 4 and max(pairs) < 1
         found.append(Change(phase, pooled, pooled.significant and (repeated or pooled.value < _BEYOND_ANY_NOISE)))
     return found
 

@@ -1,30 +1,37 @@
-"""Another build's measurements beside those of the one in use."""
+"""New measurements beside those from before: of the build in use, or of the setup that they replace."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
-from glmlaunch.core.stats import Ratio, speed_ratio
 from glmlaunch.launch.ladder import Row, ladder, row
 from glmlaunch.launch.launcher import Launcher
+from glmlaunch.probe.slowdown import PHASES, Change, changes
 
 
 @dataclass(frozen=True)
 class Pair:
-    """One rung on two builds."""
+    """One launch, before and after. `changes` has each phase that both timed with the same requests."""
 
     old: Row
     new: Row
+    changes: tuple[Change, ...] = ()
 
     @property
-    def decode_ratio(self) -> Ratio | None:
-        """New over old."""
-        return speed_ratio(self.new.speed.by_prompt, self.old.speed.by_prompt) if self.old.admitted else None
+    def losses(self) -> list[Change]:
+        """With one run a side there is no interval, so such a loss is not held back."""
+        return [one for one in self.changes if one.is_loss and (one.ratio.significant or one.ratio.low is None)]
 
     def to_json(self) -> dict[str, Any]:
-        ratio = self.decode_ratio
-        change = ratio and {"value": ratio.value, "low": ratio.low, "high": ratio.high}
-        return {**self.new.to_json(), "old": self.old.to_json(), "decode_ratio": change}
+        ratios = {change.phase: asdict(change.ratio) for change in self.changes}
+        figures = {f"{phase}_ratio": ratios.get(phase) for phase in PHASES}
+        return {**self.new.to_json(), "old": self.old.to_json(), **figures, "slower": bool(self.losses)}
+
+
+def paired(launcher: Launcher, old: Row, new: Row) -> Pair:
+    records = [each.record for each in (old, new) if each.record and each.record.passed]
+    loads = [launcher.records.read(new.rung, record.id).samples for record in records]
+    return Pair(old, new, tuple(changes(loads[:1], loads[1:])))
 
 
 def side_by_side(new: Launcher, probed: Sequence[Row], *, whole_ladder: bool) -> list[Pair]:
@@ -32,4 +39,18 @@ def side_by_side(new: Launcher, probed: Sequence[Row], *, whole_ladder: bool) ->
     old = Launcher(new.home, new.profile, flags=new.flags)
     rows = {each.target: each for each in ladder(new) if each.admitted} if whole_ladder else {}
     rows |= {each.target: each for each in probed}
-    return [Pair(row(old, target), each) for target, each in rows.items()]
+    pairs = []
+    for target, after in rows.items():
+        before = row(old, target)
+        # A stale row's figures are not those of the build in use.
+        is_current = before.status != "stale"
+        pairs.append(
+            paired(new, before, after) if is_current else Pair(Row(target, "stale", reason=before.reason), after)
+        )
+    return pairs
+
+
+def before_and_after(launcher: Launcher, outdated: Sequence[Row], probed: Sequence[Row]) -> list[Pair]:
+    """`outdated` are the stale rows from before the probes. Any other rung has nothing beside it."""
+    earlier = {each.target: each for each in outdated}
+    return [paired(launcher, earlier.get(each.target, Row(each.target, "unmeasured")), each) for each in probed]

@@ -1,6 +1,8 @@
 """Pin a profile to a copy of its build, move the pin, or end it. Call these inside `home_lock.changing`."""
 
-from dataclasses import replace
+import contextlib
+import functools
+from collections.abc import Sequence
 
 from glmlaunch.core.selection import Selection
 from glmlaunch.core.target import Target
@@ -10,8 +12,9 @@ from glmlaunch.launch.admission import Launch, admit
 from glmlaunch.launch.launcher import Launcher
 from glmlaunch.launch.standing import assess, assess_exactly
 from glmlaunch.launch.targets import selected_target
-from glmlaunch.probe.batch import probe_all
 from glmlaunch.probe.run import Options
+from glmlaunch.probe.slowdown import Change
+from glmlaunch.probe.upgrade import Upgrade
 from glmlaunch.service import control
 from glmlaunch.service.builds import build_id, make_copy
 from glmlaunch.service.choose import admitted_rows
@@ -24,11 +27,18 @@ def pin(switch: Switch) -> Launch:
     if current.pinned and _is_sound(current):
         return switch.to_selection(current.selection, _selected(current))
     source = _source(switch)
-    return _move_to(switch, source, _selected(source))
+    try:
+        target = _admitted(source, _selected(source))
+    except GlmlaunchError:
+        if (copy := _measured_copy(switch)) is None:
+            raise
+        switch.progress.note(f"{source.binary} is not the measured build, but builds/ has a copy of that.")
+        return switch.to_selection(copy.selection, _selected(copy))
+    return _move_to(switch, source, target)
 
 
-def update(switch: Switch, options: Options, *, stop_unit: bool = False) -> Launch:
-    """Move the pin to the profile's binary, once the selected rung has passed on it."""
+def update(switch: Switch, options: Options, *, stop_unit: bool = False, accept_slower: bool = False) -> Launch:
+    """Move the pin to the profile's binary, once the selected rung has passed on it and is no slower."""
     current, source = switch.launcher(), _source(switch)
     if not current.pinned:
         line = switch.home.command_line("pin", switch.profile)
@@ -36,19 +46,44 @@ def update(switch: Switch, options: Options, *, stop_unit: bool = False) -> Laun
             f"{switch.profile} is not pinned.", f"Pin its measured build first: {line}", kind=ErrorKind.NOT_PINNED
         )
     target = _selected(current)
-    if assess_exactly(source, target).admitted:
-        switch.progress.note(f"{target.label} has already passed on {source.binary}.")
+    is_new = build_id(source.build) != current.pinned
+    if not is_new and assess_exactly(source, target).admitted:
         return _move_to(switch, source, target)
-    source.loadable(target)
-    passes = current.history(target).of(target.overlay).passes(trust_reported=False)
-    options = replace(options, quick=options.quick or bool(passes and passes[-1].quick))
-    with measuring_lock(switch.home.environ):
-        if not stop_unit:
-            return _probe_and_move(switch, source, target, options)
-        with control.stopped(switch.service, switch.progress):
-            # The unit comes back on the new build, so that start needs the way back that --restart has.
-            switch.restart |= bool(switch.service and switch.service.state.is_wanted)
-            return _probe_and_move(switch, source, target, options)
+    with contextlib.ExitStack() as stack:
+
+        @functools.cache
+        def make_room() -> None:
+            stack.enter_context(measuring_lock(switch.home.environ))
+            if stop_unit:
+                source.records.require_writable()
+                # The unit comes back on the new build, so that start needs the way back that --restart has.
+                switch.restart |= bool(switch.service and switch.service.state.is_wanted)
+                stack.enter_context(control.stopped(switch.service, switch.progress))
+            stack.enter_context(control.room_to_measure(source, switch.progress, stop_unit=False))
+
+        upgrade = Upgrade(current, source, target, options, switch.progress, make_room)
+        upgrade.require_right_answers()
+        if is_new:
+            _require_speed(switch, target, upgrade.compare_speed(reload=not accept_slower), accept_slower)
+        return _move_to(switch, source, target)
+
+
+def _require_speed(switch: Switch, target: Target, changes: Sequence[Change], accept_slower: bool) -> None:
+    losses = [change for change in changes if change.is_loss]
+    said = " and ".join(map(str, losses))
+    if any(loss.is_certain for loss in losses) and not accept_slower:
+        raise RunFailed(
+            f"On the new build, {target.label}'s {said}. The pin stays where it was.",
+            f"To move all the same: {switch.home.command_line('pin', switch.profile, '--update', '--accept-slower')}",
+            kind=ErrorKind.SLOWER,
+        )
+    if losses:
+        switch.progress.warn(f"On the new build, {said}{'' if accept_slower else ', which could be noise'}.")
+    elif changes:
+        figures = ", ".join(f"{change.phase} {change.ratio.value - 1:+.0%}" for change in changes)
+        switch.progress.note(f"Against the pinned build: {figures}.")
+    else:
+        switch.progress.warn("The two builds' speeds could not be compared.")
 
 
 def unpin(switch: Switch) -> GlmlaunchError | None:
@@ -93,19 +128,24 @@ def _is_sound(pinned: Launcher) -> bool:
         return False
 
 
-def _move_to(switch: Switch, source: Launcher, target: Target) -> Launch:
-    if error := assess(source, target).refusal:
+def _admitted(launcher: Launcher, target: Target) -> Target:
+    if error := assess(launcher, target).refusal:
         raise error
+    return target
+
+
+def _move_to(switch: Switch, source: Launcher, target: Target) -> Launch:
+    _admitted(source, target)
     saved = switch.home.selection(switch.profile)
     return switch.to_selection(saved.then(saved.current.with_build(make_copy(source, switch.progress))), target)
 
 
-def _probe_and_move(switch: Switch, source: Launcher, target: Target, options: Options) -> Launch:
-    with control.room_to_measure(source, switch.progress, stop_unit=False):
-        (row,) = probe_all(source, [(target, options)], switch.progress).rows
-    if row.record and not row.record.passed:
-        raise RunFailed(
-            f"{target.label} failed on {source.binary}: {row.reason}. The pin stays where it was.",
-            f"Its log: {source.records.path(target.rung, row.record.id, '.log')}",
-        )
-    return _move_to(switch, source, target)
+def _measured_copy(switch: Switch) -> Launcher | None:
+    """The profile on a copy that another has pinned, if its selected rung is admitted there."""
+    saved = switch.home.selection(switch.profile)
+    for binary in sorted(switch.home.path.glob("builds/[!.]*/bin/llama-server")):
+        with contextlib.suppress(GlmlaunchError, ValueError):
+            copy = switch.launcher(saved.then(saved.current.with_build(binary.parents[1].name)))
+            if _is_sound(copy) and assess(copy, _selected(copy)).admitted:
+                return copy
+    return None

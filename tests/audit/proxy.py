@@ -33,8 +33,8 @@ class Call:
 class Proxy(ThreadingHTTPServer):
     """`before(call)` may change the request or raise; `after(call, answer)` may change each answer or event."""
 
-    def __init__(self, upstream, before=None, after=None):
-        super().__init__(("127.0.0.1", 0), Handler)
+    def __init__(self, upstream, before=None, after=None, port=0):
+        super().__init__(("127.0.0.1", port), Handler)
         self.upstream, self.before, self.after = upstream, before, after
         self.http = httpx.Client(timeout=120, trust_env=False, verify=False, headers={"Connection": "close"})
         self.calls = []
@@ -56,7 +56,7 @@ class Handler(BaseHTTPRequestHandler):
             if proxy.before:
                 proxy.before(call)
             with (
-                contextlib.suppress(ConnectionError, httpx.ReadError),
+                contextlib.suppress(ConnectionError, httpx.NetworkError),
                 proxy.http.stream(self.command, proxy.upstream + call.path, json=call.body or None) as response,
             ):
                 self._relay(call, response)

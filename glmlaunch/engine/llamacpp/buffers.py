@@ -11,6 +11,7 @@ _EXPERT_CACHE = re.compile(r"(\S+) MoE cache size = +([\d.]+) MiB")
 _PROJECTOR_WEIGHTS = re.compile(r"load_hparams: model size: +([\d.]+) MiB")
 _PROJECTOR_DEVICE = re.compile(r"(?:clip|mtmd)\w*: (?:CLIP )?using (\S+) backend")
 _PROMPT_CACHE = re.compile(r"cache state: \d+ prompts, ([\d.]+) MiB")
+_CHECKPOINT = re.compile(r"created context checkpoint \d+ of (\d+) .*size = ([\d.]+) MiB")
 _SPLIT_TENSORS = "Meta("
 
 
@@ -39,3 +40,14 @@ def pinned_mib(log: str) -> int:
 def prompt_cache_mib(log: str) -> int:
     """The most that the prompt cache held."""
     return math.floor(max(map(float, _PROMPT_CACHE.findall(log)), default=0))
+
+
+def prompt_cache_now_mib(log: str) -> float | None:
+    """None where the log does not say, or has lost its last word on it."""
+    sizes = _PROMPT_CACHE.findall(log.rpartition(" lines left out]")[2])
+    return float(sizes[-1]) if sizes else None
+
+
+def checkpoints_mib(log: str) -> int:
+    """What one slot's checkpoints take once it has all that it may. Recurrent and sliding-window models make them."""
+    return math.ceil(max((int(most) * float(size) for most, size in _CHECKPOINT.findall(log)), default=0))

@@ -1,0 +1,196 @@
+"""Mixed traffic for a long time, to find what one pass over the window can't: a crash, or memory that keeps growing."""
+
+import contextlib
+import math
+import random
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import count
+
+from glmlaunch.core.measurement import Coverage, Failure, Soak, SoakPoint, Speed
+from glmlaunch.core.stats import median
+from glmlaunch.engine.client import GREEDY, Client
+from glmlaunch.engine.llamacpp import buffers
+from glmlaunch.probe import prompts
+from glmlaunch.probe.encoding import Encoding
+from glmlaunch.probe.session import ServerFailed, Session
+from glmlaunch.probe.slowdown import TOLERATED
+from glmlaunch.probe.workload import FULL_WINDOW, Workload, filler_tokens
+from glmlaunch.progress import Progress
+from glmlaunch.text import counted, duration, mib
+
+_ANSWER_TOKENS = 16
+_SHORT_PROMPT = 48
+# The long prompt takes this share of the time at most, so that there are rounds enough to show a trend.
+_LONG_PROMPT_SHARE = 1 / 50
+_LEAST_ROUNDS = 8
+_KEPT_POINTS = 64
+# Allocators take memory in steps, and keep some of what the prompt cache gives back.
+_NOISE_MIB, _CACHE_OVERHEAD = 8, 0.1
+
+
+@dataclass(frozen=True)
+class Reading:
+    """`cached_mib` is the part of RAM that the prompt cache can account for."""
+
+    point: SoakPoint
+    cached_mib: float
+
+
+class _TextTraffic:
+    """One round has a new short prompt, a long one after it, a repeat, a stream that is cancelled, and all slots."""
+
+    def __init__(self, workload: Workload, seconds: float, share: int) -> None:
+        self.slots, self.tokens = workload.schedule.slots, max(min(_ANSWER_TOKENS, share // 16), 2)
+        affordable = int((Speed.of(workload.samples).prefill_tps or 0) * seconds * _LONG_PROMPT_SHARE)
+        self.room = int(share * FULL_WINDOW) - self.tokens
+        self.short = min(_SHORT_PROMPT, self.room)
+        self.longest = min(max(affordable, 2 * self.short), self.room)
+        self.chance = random.Random(1)
+        self.seeds = count(1000)
+        self.earlier: list[tuple[int, int]] = []
+
+    def round(self, client: Client) -> tuple[int, float | None]:
+        """The number of requests, and the decode speed of one that is the same in every round."""
+        self._ask(client, self._new(client, self.short))
+        self._ask(client, self._new(client, self.chance.randint(self.longest // 2, self.longest)))
+        self._ask(client, filler_tokens(client, *self.chance.choice(self.earlier[-32:])))
+        body = GREEDY | {
+            "prompt": self._new(client, self.short),
+            "n_predict": self.room - self.short,
+            "cache_prompt": True,
+        }
+        with contextlib.closing(client.stream("/completion", body)) as events:
+            next(events, None)
+        together = [self._new(client, self.short) for _ in range(self.slots if self.slots > 1 else 0)]
+        pool = ThreadPoolExecutor(self.slots)
+        try:
+            list(pool.map(lambda prompt: self._ask(client, prompt), together))
+        finally:
+            # After Ctrl-C the requests end with the server, which stops once this returns.
+            pool.shutdown(wait=False)
+        return 5 + len(together), self._ask(client, client.chat_tokens(prompts.CODE)[-self.short :])
+
+    def _new(self, client: Client, length: int) -> list[int]:
+        self.earlier.append((length, next(self.seeds)))
+        return filler_tokens(client, *self.earlier[-1])
+
+    def _ask(self, client: Client, prompt: list[int]) -> float | None:
+        """The server picks the slot and uses its caches, as it does in service."""
+        return client.complete(prompt, self.tokens, cache_prompt=True).sample("soak", len(prompt)).decode_tps
+
+
+class Soaking:
+    """The soak that follows one probe's workload."""
+
+    def __init__(self, session: Session, seconds: float, progress: Progress) -> None:
+        self.session, self.seconds, self.progress = session, seconds, progress
+        self.readings: list[Reading] = []
+        self.requests = 0
+        self.elapsed_s = 0.0
+
+    def run(self, client: Client, workload: Workload | Encoding) -> None:
+        """The workload's coverage grows with it, so only a soak as long can lift a failure."""
+        one_round, longest = self._traffic(client, workload)
+        began, before = time.monotonic(), workload.coverage
+        try:
+            while (elapsed := time.monotonic() - began) < self.seconds:
+                self.progress.update("soak", elapsed / self.seconds, self.seconds - elapsed)
+                requests, tps = one_round()
+                self.requests += requests
+                self.readings.append(self._read(time.monotonic() - began, tps))
+        finally:
+            self.elapsed_s = time.monotonic() - began
+            workload.coverage = Coverage(
+                prompt_tokens=max(before.prompt_tokens, longest),
+                slots=before.slots,
+                image=before.image,
+                soak_s=math.ceil(min(self.elapsed_s, self.seconds)),
+            )
+        if grown := growth(self.readings):
+            raise ServerFailed(Failure(cause="growth", message=grown))
+
+    def _traffic(
+        self, client: Client, workload: Workload | Encoding
+    ) -> tuple[Callable[[], tuple[int, float | None]], int]:
+        if isinstance(workload, Encoding):
+            seeds = count(workload.runs)
+            return lambda: (1, workload.batch(client, next(seeds)).prefill_tps), 0
+        command = self.session.command
+        share = min(command.window, self.session.prepared.target.rung.ctx // command.slots)
+        traffic = _TextTraffic(workload, self.seconds, share)
+        return lambda: traffic.round(client), traffic.longest
+
+    def _read(self, elapsed_s: float, tps: float | None) -> Reading:
+        vram_mib, ram_mib = self.session.monitor.held_now()
+        cached = buffers.prompt_cache_now_mib(self.session.server.log)
+        if cached is None:
+            # A build that doesn't log its cache may have filled it with all that it has grown by.
+            first = self.readings[0] if self.readings else None
+            grown = ram_mib - first.point.ram_mib if first else 0
+            cached = min(max(grown, 0), self.session.command.prompt_cache_mib)
+        # Memory that the cache gives back mostly stays with the process.
+        cached = max([cached, *(reading.cached_mib for reading in self.readings[-1:])])
+        point = SoakPoint(
+            elapsed_s=round(elapsed_s, 1),
+            requests=self.requests,
+            vram_mib=vram_mib,
+            ram_mib=max(round(ram_mib - cached), 0),
+            tps=tps,
+        )
+        return Reading(point, cached)
+
+    @property
+    def result(self) -> Soak | None:
+        if not self.elapsed_s:
+            return None
+        points, command = [reading.point for reading in self.readings], self.session.command
+        caches = command.prompt_cache_mib + command.slots * buffers.checkpoints_mib(self.session.server.log)
+        step = max(math.ceil(len(points) / _KEPT_POINTS), 1)
+        return Soak(
+            seconds=round(self.elapsed_s, 1),
+            requests=self.requests,
+            ram_full_mib=max(point.ram_mib for point in points) + caches if points else None,
+            points=(*points[:-1:step], *points[-1:]),
+        )
+
+    @property
+    def warnings(self) -> list[str]:
+        if len(self.readings) < _LEAST_ROUNDS:
+            rounds = counted(len(self.readings), "round")
+            longer = duration(self.elapsed_s / max(len(self.readings), 1) * 4 * _LEAST_ROUNDS)
+            return [f"The soak had {rounds}, too few to show whether memory levels off. Give it {longer}."]
+        first, *_, last = (median([r.point.tps for r in part if r.point.tps]) for part in _quarters(self.readings))
+        if first and last and last < first * TOLERATED:
+            return [f"Its speed fell by {1 - last / first:.0%} during the soak."]
+        return []
+
+
+def growth(readings: Sequence[Reading]) -> str | None:
+    """Says so where memory's floor rose in each of the last two quarters, in the last by over half as much again.
+
+    The first quarter is left out, since buffers and pools fill then.
+    """
+    if len(readings) < _LEAST_ROUNDS:
+        return None
+    parts = _quarters(readings)[1:]
+    cached = [part[0].cached_mib for part in parts]
+    floors = {
+        "VRAM": [min(reading.point.vram_mib or 0 for reading in part) for part in parts],
+        "RAM": [min(reading.point.ram_mib for reading in part) for part in parts],
+    }
+    for name, (second, third, fourth) in floors.items():
+        noise = _NOISE_MIB + (_CACHE_OVERHEAD * (cached[2] - cached[0]) / 2 if name == "RAM" else 0)
+        if third - second > noise and fourth - third > max(noise, (third - second) / 2):
+            requests = parts[2][0].point.requests - parts[0][0].point.requests
+            beside = ", beside the prompt cache," if name == "RAM" else ""
+            return (
+                f"its {name}{beside} grew by {mib(fourth - second)} over {requests:,} requests, and did not level off"
+            )
+    return None
+
+
+def _quarters(readings: Sequence[Reading]) -> list[Sequence[Reading]]:
+    return [readings[len(readings) * n // 4 : len(readings) * (n + 1) // 4] for n in range(4)]

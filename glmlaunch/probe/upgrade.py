@@ -1,0 +1,116 @@
+"""Try a new build against the one in use: does it answer as that does, and is it as fast?"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from glmlaunch.core.measurement import Measurement, Summary
+from glmlaunch.core.target import Target
+from glmlaunch.errors import ErrorKind, GlmlaunchError, NotNow, RunFailed
+from glmlaunch.gate.differences import is_same_machine
+from glmlaunch.home.references import References
+from glmlaunch.launch.launcher import Launcher
+from glmlaunch.launch.standing import assess_exactly
+from glmlaunch.probe.batch import Prefixed
+from glmlaunch.probe.output import checks_output
+from glmlaunch.probe.run import Options, measure
+from glmlaunch.probe.slowdown import Change, Load, changes, is_comparable
+from glmlaunch.progress import Progress
+
+_MOST_RELOADS = 2
+
+
+class Upgrade:
+    """One target on two builds. `make_room` is called before each load, and there may be none.
+
+    Only the new build's probe is recorded. The other loads are quick, and must not stand in for a full probe.
+    """
+
+    def __init__(
+        self,
+        old: Launcher,
+        new: Launcher,
+        target: Target,
+        options: Options,
+        progress: Progress,
+        make_room: Callable[[], None],
+    ) -> None:
+        self.old, self.new, self.target, self.progress, self.make_room = old, new, target, progress, make_room
+        self.setup = new.loadable(target).setup
+        passes = old.history(target).of(target.overlay).passes(trust_reported=False)
+        admitting = self._admitting(old)
+        model = admitting or (passes[-1] if passes else None)
+        self.options = options.like(old.records.read(target.rung, model.id)) if model else options
+        self.old_loads: list[Load] = [self._samples(admitting)] if admitting else []
+        self.new_loads: list[Load] = []
+        self.old_runs = True
+
+    def require_right_answers(self) -> None:
+        """Probes the new build, unless it has passed with its output set against the reference."""
+        references = References(self.new.home, self.setup, self.new.build.table)
+        checks = checks_output(self.new.prepare(self.target))
+        if checks and references.best() is None:
+            # A home from before there were references. Only the build in use can give one.
+            self._load_old()
+        record = self._admitting(self.new)
+        if record and not (checks and record.fidelity is None and references.best()):
+            self.progress.note(f"{self.target.label} has already passed on {self.new.binary}.")
+            self.new_loads.append(self._samples(record))
+        else:
+            self._load_new(self.options, recorded=True)
+
+    def compare_speed(self, *, reload: bool) -> list[Change]:
+        """With `reload`, both builds are loaded again while a loss could be noise, or nothing can be compared."""
+        for _ in range(_MOST_RELOADS if reload else 0):
+            losses = [change for change in changes(self.old_loads, self.new_loads) if change.is_loss]
+            is_open = bool(losses) or not is_comparable(self.old_loads, self.new_loads)
+            if not is_open or any(loss.is_certain for loss in losses) or not self.old_runs:
+                break
+            why = f"{losses[0]}, which could be noise" if losses else "the two have no runs of the same workload"
+            self.progress.note(f"Loading both builds again: {why}.")
+            if self._load_old():
+                self._load_new(replace(self.options, quick=True), recorded=False)
+        return changes(self.old_loads, self.new_loads)
+
+    def _admitting(self, launcher: Launcher) -> Summary | None:
+        """Another machine's speed says nothing about a build."""
+        standing = assess_exactly(launcher, self.target)
+        is_own = standing.admitted and not standing.record.reported
+        return standing.record if is_own and is_same_machine(standing.record.setup, self.setup) else None
+
+    def _samples(self, record: Summary) -> Load:
+        return self.old.records.read(self.target.rung, record.id).samples
+
+    def _measure(self, launcher: Launcher, which: str, options: Options) -> tuple[Measurement, str]:
+        self.make_room()
+        return measure(launcher, self.target, options, Prefixed(self.progress, f"the {which} build"))
+
+    def _load_old(self) -> bool:
+        """An old build that no longer runs must not keep the operator from a new one."""
+        problem = None
+        try:
+            measurement, _ = self._measure(self.old, "pinned", replace(self.options, quick=True))
+            problem = measurement.failure.message if measurement.failure else None
+        except GlmlaunchError as error:
+            if isinstance(error, NotNow) and error.kind != ErrorKind.ABSENT:
+                raise
+            problem = error.message.rstrip(".")
+        if problem:
+            self.old_runs = False
+            self.progress.warn(f"The pinned build could not be run for comparison: {problem}.")
+        else:
+            self.old_loads.append(measurement.samples)
+        return self.old_runs
+
+    def _load_new(self, options: Options, *, recorded: bool) -> None:
+        measurement, log = self._measure(self.new, "new", options)
+        self.new_loads.append(measurement.samples)
+        if not (recorded or measurement.failure):
+            return
+        record = self.new.records.add(measurement, log)
+        if record.failure:
+            raise RunFailed(
+                f"{self.target.label} failed on {self.new.binary}: {record.failure.message}. "
+                "The pin stays where it was.",
+                f"Its log: {self.new.records.path(self.target.rung, record.id, '.log')}",
+                kind=ErrorKind.OUTPUT if record.failure.cause == "output" else None,
+            )
