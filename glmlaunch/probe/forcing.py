@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable, Sequence
 from math import exp
+from typing import Any
 
 from glmlaunch.core.passage import Passage, Top
 from glmlaunch.engine.answers import require_logits
@@ -16,11 +17,11 @@ RUN = 6
 Ask = Callable[[Sequence[int], int, bool], Completion]
 
 
-def asking(client: Client) -> Ask:
+def asking(client: Client, **options: Any) -> Ask:
     """Its answers have tokens, and no NaN or flat logits."""
 
     def ask(prompt: Sequence[int], tokens: int, cached: bool) -> Completion:
-        answer = client.complete(prompt, tokens, n_probs=TOP_TOKENS, id_slot=0, cache_prompt=cached)
+        answer = client.complete(prompt, tokens, n_probs=TOP_TOKENS, id_slot=0, cache_prompt=cached, **options)
         require_logits(answer)
         return answer
 

@@ -18,6 +18,7 @@ QUESTION = "Why do the tides come later each day?"
 # Bare and with different endings, so that no chat template makes them alike.
 _OTHER_PROMPTS = ("def fibonacci(n):", "The capital of Norway is")
 _LOOP_TOKENS = 4
+LEFT_BEHIND = "after the long prompts, a short one no longer gets the answer that it got before"
 
 
 def checks_output(prepared: Prepared) -> bool:
@@ -36,7 +37,7 @@ def reference_of(launcher: Launcher, prepared: Prepared, passage: Passage, noise
     )
 
 
-def short_passage(client: Client, ask: Ask, window: int, question: Sequence[int]) -> Passage:
+def short_passage(ask: Ask, window: int, question: Sequence[int]) -> Passage:
     """A small window gets a shorter one."""
     count = min(POSITIONS, window // 2)
     return compose(ask, question[-(window - count - 2) :], count)
@@ -75,7 +76,7 @@ class OutputCheck:
             self.notes.append("The window is too small for the reference, so the output was not compared with it.")
             reference = None
         if reference is None:
-            self._first = short_passage(client, ask, self.window, client.chat_tokens(QUESTION))
+            self._first = short_passage(ask, self.window, client.chat_tokens(QUESTION))
         else:
             # One token a request has probabilities on every build, which a new reference needs.
             self._first = follow(ask, reference.passage, **({"run": 1} if self._outranks(reference) else {}))
@@ -87,12 +88,11 @@ class OutputCheck:
         """A short prompt after the deepest one shows what that has left behind."""
         assert self._first
         again = follow(self._asking(client), self._first)
-        fault = "after the long prompts, a short one no longer gets the answer that it got before"
         if (found := fidelity(self._first, again, self.prepared.target.label)).failed:
             self.fidelity = found.model_copy(update={"against": None})
-            raise BadOutput(f"{fault} ({found.describe()}); it wrote {self._last_answer.excerpt}")
+            raise BadOutput(f"{LEFT_BEHIND} ({found.describe()}); it wrote {self._last_answer.excerpt}")
         if self.fidelity and self.reference:
-            self._judge(self.reference.passage, again, self.reference.label, fault)
+            self._judge(self.reference.passage, again, self.reference.label, LEFT_BEHIND)
         if not any(again.tops):
             self.notes.append("The server gives no log-probabilities, so only its tokens were checked.")
         elif self.prepared.target.rung.speculation.types and not all(again.tops):

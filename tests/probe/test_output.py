@@ -158,8 +158,8 @@ def test_garbage_after_a_long_prompt_fails_probe_and_audit(box, new_server, tiny
     box.profile(new_server, tiny_glm, top=faulty.wrapper(box))
     box.probe(rung)
     faulty.set_fault(box, "garbage_after_a_long_prompt")
-    report = box.run("audit", rung, "--only", "long_prompt,fidelity", "--json", code=4).json
-    assert report["checks"]["fidelity"]["status"] == "fail"
+    report = box.run("audit", rung, "--only", "long_prompt", "--json", code=4).json
+    assert "after the long prompts" in report["checks"]["long_prompt"]["detail"]
     assert "after the long prompts" in failure(box, rung)["message"]
 
 

@@ -1,11 +1,20 @@
 """A probe that is stopped, crowded or out of disk."""
 
+import contextlib
+import json
+import os
 import resource
+import shutil
 import signal
+import socket
+import subprocess
+import threading
+import time
 
 import pytest
 
-from tests.support.box import until
+from glmlaunch.engine.client import Client, RequestFailed
+from tests.support.box import QUICK, until
 
 RUNG = "32768/0/f16+none"
 
@@ -81,3 +90,57 @@ def test_a_process_group_that_a_killed_probe_never_saw_ends_too(box, new_server,
     until(lambda: any(server.net_connections() for server in box.servers()))
     process.kill()
     until(lambda: not box.processes(), 10)
+
+
+def test_a_model_replaced_during_its_probe_records_nothing(box, new_server, tiny_glm, tiny_qwen):
+    model = shutil.copy(tiny_glm, box.path / "model.gguf")
+    box.profile(new_server, model)
+    process = box.start("probe", "512/0/f16+none", "--quick")
+    assert any("warm-up" in line for line in process.stderr)
+    os.replace(shutil.copy(tiny_qwen, box.path / "next.gguf"), model)
+    assert "changed during the run" in process.communicate()[1]
+    assert process.returncode == 75
+    assert not box.records()
+    assert not (box.home / "references").exists()
+
+
+def test_too_short_a_timeout_revokes_nothing(measured):
+    assert "stays admitted" in measured.run("probe", "512/2/q8_0+none", "--timeout", "0.001", code=4).out
+
+
+def test_a_wrapper_that_rejects_its_arguments_is_no_failed_rung(box, new_server, tiny_glm):
+    box.profile(new_server, tiny_glm, top='wrapper = ["nice", "--no-such-option"]')
+    assert "--no-such-option" in box.run("probe", RUNG, code=2).err
+    assert not box.records()
+
+
+def test_a_log_line_without_an_end_takes_no_memory(box, new_server, tiny_glm):
+    flood = 'case "$*" in *"--fit off"*) head -c 600000000 /dev/zero; echo;; esac; exec "$@"'
+    box.profile(new_server, tiny_glm, top=f"wrapper = {json.dumps(['sh', '-c', flood, 'sh'])}")
+    process = box.start("probe", "512/0/f16+none", *QUICK, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    assert status == 0
+    assert usage.ru_maxrss < 400 * 1024
+
+
+@pytest.mark.parametrize("streams", [False, True], ids=["whole", "streamed"])
+def test_a_dripping_answer_runs_out_of_time(streams):
+    def drip(listener):
+        with contextlib.suppress(OSError), listener.accept()[0] as connection:
+            connection.sendall(b"HTTP/1.0 200 OK\r\n\r\n")
+            while True:
+                connection.sendall(b" ")
+                time.sleep(0.02)
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=drip, args=(listener,), daemon=True).start()
+        client = Client(f"http://127.0.0.1:{listener.getsockname()[1]}", timeout_s=0.3)
+        with client, pytest.raises(RequestFailed) as failed:
+            list(client.stream("/drip", {})) if streams else client.post("/drip", {})
+    assert failed.value.timed_out
+
+
+def test_a_hang_in_the_planners_run_ends_with_the_timeout(box, new_server, tiny_glm):
+    box.profile(new_server, tiny_glm, top="""wrapper = ["sh", "-c", 'sleep 600', "sh"]""")
+    process = box.start("probe", RUNG, "--timeout", "1")
+    assert process.wait(30) == 4

@@ -70,3 +70,32 @@ def write_projector(path, seed=1):
         "mm.input_projection.weight": (width, TINY.embd),
     }
     _write(writer, shapes, seed)
+
+
+def write_encoder(path, *, ranks=False, scale=1.0):
+    """A BERT of one block, for embeddings or, with `ranks`, as a reranker. `scale` multiplies its last norm."""
+    writer, width = gguf.GGUFWriter(path, "bert"), 64
+    writer.add_block_count(1)
+    writer.add_context_length(512)
+    writer.add_embedding_length(width)
+    writer.add_feed_forward_length(width)
+    writer.add_head_count(2)
+    writer.add_layer_norm_eps(1e-12)
+    writer.add_causal_attention(False)
+    writer.add_token_type_count(2)
+    writer.add_pooling_type(gguf.PoolingType.RANK if ranks else gguf.PoolingType.MEAN)
+    add_vocabulary(writer, TINY.vocab)
+    writer.add_sep_token_id(2)
+    matrices = "attn_q attn_k attn_v attn_output ffn_up ffn_down".split()
+    shapes = {f"blk.0.{name}.weight": (width, width) for name in matrices}
+    shapes |= {f"blk.0.{name}.bias": (width,) for name in (*matrices, "attn_output_norm")}
+    shapes |= dict.fromkeys(
+        ("token_embd_norm.weight", "token_embd_norm.bias", "blk.0.attn_output_norm.weight"), (width,)
+    )
+    shapes |= {"token_embd.weight": (TINY.vocab, width), "token_types.weight": (2, width)}
+    shapes |= {"position_embd.weight": (512, width)}
+    if ranks:
+        shapes |= {"cls.weight": (width, width), "cls.bias": (width,), "cls.output.weight": (1, width)}
+    writer.add_tensor("blk.0.layer_output_norm.weight", np.full(width, scale, np.float32))
+    writer.add_tensor("blk.0.layer_output_norm.bias", np.zeros(width, np.float32))
+    _write(writer, shapes, seed=1)

@@ -1,4 +1,4 @@
-"""`long_prompt`: does it still draft, and take a large `max_tokens`, deep in the window?"""
+"""`long_prompt`: does it still draft, and take a large `max_tokens`, deep in the window, and stay sound after?"""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,7 +10,11 @@ from glmlaunch.audit.meter import Work
 from glmlaunch.audit.prompts import PASSAGES, Question
 from glmlaunch.audit.reply import Reply
 from glmlaunch.audit.result import Check, no_draft, plain_does_too
+from glmlaunch.core.measurement import Fidelity
+from glmlaunch.core.passage import fidelity
 from glmlaunch.engine.client import RequestFailed
+from glmlaunch.probe.forcing import asking, follow
+from glmlaunch.probe.output import LEFT_BEHIND, QUESTION, short_passage
 from glmlaunch.probe.prompts import PROSE
 
 _DEPTHS = (2304, 12544, 32768)
@@ -63,16 +67,24 @@ class Depths(Trial):
         self.shallow = Level(_SHALLOW)
         self.levels: list[Level] = []
         self.references: dict[int, Level] = {}
+        self.afterwards: Fidelity | None = None
 
     @property
     def work(self) -> Work:
         return Work(max(self.depths, default=0), len(self.depths) * _RUNS * _RUN_TOKENS)
 
     def speculative(self, server: Endpoint) -> None:
-        if self.depths and self.agenda.speculates:
+        if not self.depths:
+            return
+        if self.agenda.speculates:
             prompt = server.lengthened(None, _SHALLOW, Question.of("", PROSE))
             self.shallow.drill = server.ask(drill(server, prompt))
+        ask, before = asking(server.client, **server.named), None
+        if isinstance(server, Native):
+            before = short_passage(ask, self.agenda.window, server.chat(Question.of("", QUESTION)))
         self.levels = self._descend(server, self.depths, drills=self.agenda.speculates)
+        if before:
+            self.afterwards = fidelity(before, follow(ask, before), "itself")
 
     def plain(self, server: Endpoint) -> None:
         if "payoff" not in self.agenda.options.checks and not any(level.error for level in self.levels):
@@ -122,6 +134,8 @@ class Depths(Trial):
         if not self.levels:
             return Check("skipped", f"a window of {self.window:,} tokens has no room for a long prompt")
         figures: dict[str, Any] = {"window": self.window, "depths": [_figures(level) for level in self.levels]}
+        if self.afterwards and self.afterwards.failed:
+            return Check("fail", f"{LEFT_BEHIND} ({self.afterwards.describe()})", figures)
         # Where the window is unknown, a refusal may only mean that it is smaller.
         errors = [level for level in self.levels if level.error and (self.window or self._plain_took(level))]
         for level in errors:
