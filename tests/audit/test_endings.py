@@ -57,12 +57,12 @@ def text_cut_before_the_stop_string(call, answer):
 
 
 def token_after_the_end(call, answer):
-    if call.completes and "logit_bias" not in call.body and answer["tokens"][-1:] == [END]:
+    if call.completes and not call.body["logit_bias"] and answer["tokens"][-1:] == [END]:
         answer["tokens"].append(500)
 
 
 def swallowed_end(call):
-    if call.completes and "logit_bias" not in call.body:
+    if call.completes and not call.body["logit_bias"]:
         call.body["ignore_eos"] = True
 
 
