@@ -13,8 +13,8 @@ PHASES: tuple[Phase, ...] = ("decode", "prefill")
 Load = Sequence[Sample]
 
 TOLERATED = 0.85
-# Two loads of one launch have been seen to differ by a quarter, and more on a busy machine. None differ by this.
-_BEYOND_ANY_NOISE = 1 / 3
+# Two loads of one launch have been seen to differ by a quarter, and over threefold on a machine that became busy.
+_BEYOND_ANY_NOISE = 1 / 5
 
 
 def runs_by_request(samples: Iterable[Sample], phase: Phase) -> dict[str, list[float]]:

@@ -58,7 +58,7 @@ def test_update_moves_after_a_pass_and_unused_copies_go(measured, build_copy):
     box.run("use", SMALL)
     first = box.run("pin", "--json").json["build"]
     rebuild(build_copy)
-    second = box.run("pin", "--update", *QUICK, "--json").json["build"]
+    second = box.run("pin", "--update", "--accept-slower", *QUICK, "--json").json["build"]
     assert copies(box) == {first, second} and first != second and len(box.records()) == 3
     assert box.run("use", "--previous", "--json").json["build"] == first
     box.run("use", LARGE)

@@ -47,6 +47,7 @@ def test_runs_of_another_length_are_not_compared():
 def pinned(box, build_copy, tiny_glm):
     """Pinned, and then rebuilt in place. `box.build` is the pinned copy."""
     box.profile(build_copy, tiny_glm, top=faulty.wrapper(box))
+    faulty.set_fault(box, "slow", "prompt", 1)
     box.probe(RUNG)
     box.run("use", RUNG)
     box.build = box.run("pin", "--json").json["build"]
@@ -59,10 +60,13 @@ def pinned_build(box):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("phase", ["predicted", "prompt"], ids=["decode", "prefill"])
-def test_a_slower_build_needs_accept_slower(pinned, phase):
-    faulty.set_fault(pinned, "slow", phase, 1000)
+@pytest.mark.parametrize(
+    ("phase", "factor", "reloads"), [("predicted", 10, False), ("prompt", 1.3, True)], ids=["tenfold", "a-quarter"]
+)
+def test_a_slower_build_needs_accept_slower(pinned, phase, factor, reloads):
+    faulty.set_fault(pinned, "slow", phase, factor)
     refusal = pinned.run("pin", "--update", "--json", code=4)
+    assert ("Loading both builds again" in refusal.err) == reloads
     assert refusal.json["error"]["kind"] == "slower"
     assert "--accept-slower" in refusal.json["error"]["hint"]
     assert pinned_build(pinned) == pinned.build
@@ -75,9 +79,9 @@ def test_a_slower_build_needs_accept_slower(pinned, phase):
 
 @pytest.mark.slow
 def test_a_loss_that_a_second_load_does_not_show_is_noise(pinned, build_copy):
-    faulty.set_fault(pinned, "slow", "prompt", 1000)
+    faulty.set_fault(pinned, "slow", "predicted", 1.3)
     pinned.probe(RUNG, "--binary", build_copy)
-    faulty.set_fault(pinned, "slow", "prompt", 0.001)
+    faulty.set_fault(pinned, "slow", "predicted", 1)
     assert "Loading both builds again: " in pinned.run("pin", "--update").err
     assert pinned_build(pinned) != pinned.build
 
@@ -107,16 +111,17 @@ def test_a_clone_is_told_to_pin_again(pinned):
 @pytest.mark.slow
 def test_stale_shows_old_and_new_and_warns(box, build_copy, tiny_glm):
     box.profile(build_copy, tiny_glm, top=faulty.wrapper(box))
+    faulty.set_fault(box, "slow", "predicted", 1)
     box.probe(RUNG, OTHER)
     box.run("use", OTHER)
     rebuild(build_copy)
-    faulty.set_fault(box, "slow", "predicted", 1000)
+    faulty.set_fault(box, "slow", "predicted", 10)
     result = box.run("probe", "--stale")
     assert result.out.count(" old ") == result.out.count(" new ") == 2
-    assert f"{RUNG}: decode is 100% slower" in result.err
+    assert f"{RUNG}: decode is 90% slower" in result.err
     assert f"Start it: glmlaunch serve p {OTHER}" in result.out
     rebuild(build_copy)
-    faulty.set_fault(box, "flags")
+    faulty.set_fault(box, "slow", "predicted", 5)
     row = box.run("probe", "--stale", *QUICK, "--json").json[0]
     assert row["old"]["status"] == "stale"
-    assert row["decode_ratio"]["value"] > 10
+    assert row["decode_ratio"]["value"] == pytest.approx(2, 0.05)

@@ -5,6 +5,7 @@ The fault is named in a file, so that it can come and go while the setup stays t
 
 import json
 import os
+import random
 import subprocess
 import sys
 from pathlib import Path
@@ -23,11 +24,15 @@ def set_fault(box, *words):
     (box.path / "fault").write_text(json.dumps(list(map(str, words))))
 
 
+def is_pinned(argv):
+    return "/builds/" in argv[0]
+
+
 class Faults:
     """Each method sees one answer of /completion."""
 
     def __init__(self, server, *arguments):
-        self.server, self.arguments = server, arguments
+        self.server, self.arguments, self.is_pinned = server, arguments, is_pinned(server.args)
         self.prompts, self.longest, self.leaked = set(), 0, []
 
     def empty(self, body, answer):
@@ -53,9 +58,10 @@ class Faults:
         self.longest = max(self.longest, len(body["prompt"]))
 
     def slow(self, body, answer):
-        phase, factor = self.arguments
-        if "timings" in answer:
-            answer["timings"][f"{phase}_ms"] *= float(factor)
+        """A token takes about a millisecond, however busy the machine is, times the factor in the named phase."""
+        for phase in ("prompt", "predicted") if "timings" in answer else ():
+            factor = float(self.arguments[1]) if self.arguments[0] == phase and not self.is_pinned else 1
+            answer["timings"][f"{phase}_ms"] = answer["timings"][f"{phase}_n"] * factor * random.uniform(0.99, 1.01)
 
     def dies_after_40_prompts(self, body, answer):
         self.prompts.add(tuple(body["prompt"][:8]))
@@ -71,7 +77,7 @@ class Faults:
 def main(fault_file, *argv):
     argv, fault = list(argv), Path(fault_file)
     name, *arguments = json.loads(fault.read_text()) if fault.exists() else [None]
-    if name is None or "/builds/" in argv[0] or "--port" not in argv:
+    if name is None or (is_pinned(argv) and name != "slow") or "--port" not in argv:
         os.execv(argv[0], argv)
     if name == "swap":
         argv[argv.index("--model") + 1] = arguments[0]
