@@ -105,6 +105,15 @@ def box(tmp_path):
 
 
 @pytest.fixture
+def one_cpu():
+    """For a server that picks its own threads. OpenMP's spin on a busy machine, unless they must share a CPU."""
+    every = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {sorted(every)[os.getpid() % len(every)]})
+    yield
+    os.sched_setaffinity(0, every)
+
+
+@pytest.fixture
 def build_copy(new_server, tmp_path):
     """The newer build in a folder that the test may change."""
     shutil.copytree(new_server.parent, tmp_path / "build" / "bin", symlinks=True)

@@ -28,7 +28,8 @@ class Difference:
     current: str
 
     def __str__(self) -> str:
-        return f"{self.subject}: measured with {self.recorded}, now {self.current}"
+        then = "without it" if self.recorded == UNSET else f"with {self.recorded}"
+        return f"{self.subject}: measured {then}, now {self.current}"
 
 
 def differences(recorded: Setup, current: Setup, table: FlagTable, *, reported: bool = False) -> list[Difference]:

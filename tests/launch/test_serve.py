@@ -59,7 +59,7 @@ def test_variables_replace_axes_and_a_name_settles_speculation(measured, new_ser
 
 def test_a_flag_that_moves_memory_binds_and_a_harmless_one_does_not(measured):
     refusal = measured.run("serve", PLAIN, "--", "-ub", "64", code=2).err
-    assert "--ubatch-size: measured with not set, now 64" in refusal and refusal.rstrip().endswith("-- -ub 64")
+    assert "--ubatch-size: measured without it, now 64" in refusal and refusal.rstrip().endswith("-- -ub 64")
     measured.run("serve", PLAIN, "--dry-run", "--", "--alias", "mine", "--temp", "0.3")
 
 
