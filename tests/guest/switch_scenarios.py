@@ -99,7 +99,7 @@ def test_a_pinned_service_survives_a_changed_build_tree(running):
 def test_pin_update_moves_the_service_to_a_new_build(running):
     before = main.proc("exe").readlink()
     with changed(LIBRARY, LIBRARY.read_bytes() + b"rebuilt"):
-        sudo_glmlaunch("pin", "main", "--update", "--stop-unit", *QUICK)
+        sudo_glmlaunch("pin", "main", "--update", "--accept-slower", "--stop-unit", *QUICK)
     assert main.answers() and main.proc("exe").readlink() != before
     assert {path.owner() for path in HOME.rglob("*")} == {"op"}
 
