@@ -63,7 +63,8 @@ def await_token(
     Without `gate_counts` the time runs only once it is a server: `serve --wait` has a limit of its own.
     """
     began = time.monotonic()
-    deadline, server, step = began + timeout_s, None, AT_THE_GATE
+    deadline, server = began + timeout_s, Server.under(pid)
+    step = _ASKING_HEALTH if server else AT_THE_GATE
 
     def keep_waiting() -> None:
         if not is_alive(pid):

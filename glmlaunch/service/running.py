@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -86,9 +85,8 @@ def _flags(argv: list[str]) -> list[str]:
     return [word for index, word in enumerate(words) if index not in key]
 
 
-def changed_files(launcher: Launcher | None, server: Server) -> list[Change]:
+def changed_files(launcher: Launcher | None, server: Server, started: float) -> list[Change]:
     """Its build, its weights and its profile. Without a launcher, what the process itself names."""
-    started = time.time() - server.uptime_s
     mapped = mapped_files(server.pid)
     names = {path.removesuffix(_DELETED) for path in mapped}
     watched = {server.executable, *(path for path in names if is_own_library(path) or path.endswith(".gguf"))}

@@ -1,6 +1,7 @@
 """Everything that `status` shows. Nothing here waits long, and one part failing hides no other."""
 
 import contextlib
+import time
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -182,11 +183,13 @@ def _running(
 ) -> Running:
     target = running_target(launcher, server) if launcher else Target(server.rung) if server.rung else None
     record = _measured(launcher, target) if launcher and target else None
+    # The process can be much older than the server: it may have waited at the gate, or tuned.
+    uptime_s = min(server.uptime_s, max(time.time() - run.started, 0)) if run else server.uptime_s
     if server not in meters:
         meters[server] = Meter(Observer(server, home.environ.get("LLAMA_API_KEY")))
     return Running(
         pid=server.pid,
-        uptime_s=server.uptime_s,
+        uptime_s=uptime_s,
         address=server.address,
         health=meters[server].sample().health,
         target=target,
@@ -194,7 +197,7 @@ def _running(
         vram_mib=None if server.value(Setting.DEVICE) == "none" else host_gpu.held_mib(server.pid),
         ram_mib=machine.proc_mib(f"/proc/{server.pid}/status", "VmRSS"),
         record=record,
-        changes=tuple(changed_files(launcher, server)),
+        changes=tuple(changed_files(launcher, server, time.time() - uptime_s)),
         run=run,
         live=meters[server].live(launcher.records if launcher else None, record),
     )

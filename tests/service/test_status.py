@@ -1,4 +1,5 @@
 import signal
+import socket
 
 import pytest
 
@@ -47,6 +48,15 @@ def test_the_old_tree_is_watched_until_the_pin_runs(measured, build_copy):
         library.rename(f"{library}.kept")
         library.write_bytes(b"half a library")
         assert measured.run("status", "--json").json["changed_files"] == [{"path": str(library), "how": "modified"}]
+
+
+def test_a_profile_that_was_edited_while_serve_waited_has_not_changed_under_the_server(small):
+    with socket.create_server(("127.0.0.1", small.port)):
+        server = small.start("serve", SMALL, "--wait", 60)
+        assert "Waiting" in server.stderr.readline()
+        (small.home / "profiles/p.toml").touch()
+    small.run("wait", "--pid", server.pid)
+    assert small.run("status", "--json").json["changed_files"] == []
 
 
 def test_a_frozen_server_does_not_hang_it(measured):

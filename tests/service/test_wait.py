@@ -5,8 +5,12 @@ import subprocess
 
 import pytest
 
+from glmlaunch.core.measurement import Task
+from glmlaunch.engine.answers import encode
 from glmlaunch.engine.client import Client
+from tests.probe.test_output import all_nan, all_zero, one_token, spoiled
 from tests.support.box import until
+from tests.support.models import write_encoder
 
 SMALL = "256/0/f16+none"
 
@@ -95,3 +99,39 @@ def test_a_window_that_the_server_rounds_up_is_no_difference(box, every_server, 
     box.probe("1000/0/f16+none")
     with box.serving():
         assert box.run("wait", "--json").json["ready"]
+
+
+def serve_by_hand(box, child, binary, model, *flags, top=""):
+    """The gate admits none of these."""
+    box.profile(binary, model, top=top)
+    return child(binary, "-m", model, "--port", box.port, "-c", 256, "-t", 1, *flags)
+
+
+@pytest.mark.parametrize(
+    ("change", "top", "code"),
+    [
+        pytest.param(all_nan, "", 4, id="NaN logits"),
+        pytest.param(all_zero, "", 4, id="flat logits"),
+        pytest.param(all_zero, "check_output = false", 0, id="flat logits, unchecked"),
+        pytest.param(one_token, "", 0, id="a loop"),
+    ],
+)
+def test_only_dead_logits_fail_it(box, old_server, tiny_glm, child, change, top, code):
+    server = serve_by_hand(box, child, old_server, spoiled(box.path / "bad.gguf", tiny_glm, change), top=top)
+    answer = box.run("wait", "--pid", server.pid, "--json", code=code).json
+    assert answer["error"]["kind"] == "output" if code else answer["ready"]
+
+
+@pytest.mark.parametrize("flag", ["--embeddings", "--reranking"])
+def test_an_encoder_is_awaited_and_watched_on_its_own_route(box, new_server, child, flag):
+    write_encoder(model := box.path / "encoder.gguf", ranks=flag == "--reranking")
+    server = serve_by_hand(box, child, new_server, model, flag)
+    assert " answers on " in box.run("wait", "--pid", server.pid).out
+    watcher = box.start("watch", "--stall", 0.5)
+    assert "Watching" in watcher.stderr.readline()
+    with Client(f"http://127.0.0.1:{box.port}") as client:
+        for _ in range(50):
+            encode(client, Task.RERANK if flag == "--reranking" else Task.EMBEDDING, ["Hello"] * 8)
+    assert server.poll() is None
+    server.send_signal(signal.SIGSTOP)
+    assert watcher.wait() == 4
