@@ -70,6 +70,26 @@ def cold(box, argv, code, peaks):
     return seconds
 
 
+def distinct_setups(targets):
+    """With an empty cache every record is read and compared, which must take no more than its share."""
+    seconds = []
+    for count in (RECORDS // 2, RECORDS * 2):
+        with scratch_box() as box:
+            write_tiny(box.path / "tiny.gguf", "glm4moe")
+            box.profile(NEW_SERVER, box.path / "tiny.gguf")
+            box.probe(RUNG)
+            records = box.launcher().records
+            real = records.read(rung := Rung.parse(RUNG), records.ids(rung)[0])
+            for number in range(1, count):
+                setup = real.setup.model_copy(update={"env": {"GGML_KNOB": str(number)}})
+                text = real.model_copy(update={"setup": setup}).to_toml()
+                records.path(rung, f"20200101T000000Z-probe-{number:06}").write_text(text)
+            serve = [*GLMLAUNCH, "serve", RUNG, "--dry-run"]
+            seconds.append(min(cold(box, serve, 0, []) for _ in range(3)))
+    what = f"serve with {RECORDS * 2:,} distinct setups, over {seconds[0]:.1f} s with a quarter of them, empty cache"
+    targets.at_most(what, seconds[1] / seconds[0], 4.4)
+
+
 def cold_verify(targets):
     """The twin can't be probed on a CPU, so this exits 2. `verify` makes every other check all the same."""
     with scratch_box() as box:
@@ -105,6 +125,6 @@ def absurd_header(targets):
 
 if __name__ == "__main__":
     targets = Targets()
-    for stage in (launches, cold_verify, absurd_header):
+    for stage in (launches, distinct_setups, cold_verify, absurd_header):
         stage(targets)
     targets.finish()

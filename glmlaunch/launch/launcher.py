@@ -29,7 +29,7 @@ from glmlaunch.host import machine
 from glmlaunch.host.hashes import known_hash
 from glmlaunch.launch import gpus as choice
 from glmlaunch.launch import inputs
-from glmlaunch.launch.workers import first_obstacle, in_use, worker_gpus
+from glmlaunch.launch.workers import PATIENCE_BEFORE_A_LOAD_S, first_obstacle, in_use, worker_gpus
 from glmlaunch.models.weights import EXTRA_SHARD, Weights, open_weights
 
 CREDENTIAL = "api-key"
@@ -214,6 +214,10 @@ class Launcher:
         """`loadable`, on the devices that a new measurement gets, whose workers must be free."""
         self._measuring.add(target)
         self._prepared.pop(target, None)
+        if not all(worker.is_free for worker in self.workers):
+            # The server that had one may have been stopped for this measurement.
+            self.workers, self._prepared = rpc.ask_all(self.profile.workers, PATIENCE_BEFORE_A_LOAD_S), {}
+            self.__dict__.pop("_worker_gpus", None)
         prepared = self.loadable(target)
         if blocked := first_obstacle(in_use(prepared.command, self.workers)):
             raise blocked.refusal

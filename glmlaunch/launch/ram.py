@@ -42,7 +42,7 @@ def require_ram(need: RamNeed, gpus: Sequence[Gpu], rung: object, leaving: Colle
             remedy = "Stop what holds the memory" if limit == memory.MACHINE else "Raise that limit"
             message = f"{rung} needs {mib(size)} of {what}, and {limit} leaves {mib(free)}."
             raise NotNow(message, f"{remedy}, or choose a smaller rung.", kind=ErrorKind.RAM)
-    return f"it holds {mib(need.held + need.shared or need.peak)} of {mib(room.resident_mib)} free"
+    return f"it needs {mib(need.held + need.shared or need.peak)} of {mib(room.resident_mib)} free"
 
 
 def _freed_by_gpus(gpus: Sequence[Gpu], leaving: Collection[int]) -> int | None:

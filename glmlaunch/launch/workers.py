@@ -17,7 +17,7 @@ from glmlaunch.home.records import Records
 # A round trip is much worse at this many times the measured one, and this much more, which a busy machine can add.
 _WORSE_TIMES, _WORSE_BY_MS = 3, 1.0
 # A worker frees its last server's memory before it answers the next.
-_PATIENCE_BEFORE_A_LOAD_S = 10
+PATIENCE_BEFORE_A_LOAD_S = 10
 
 
 def worker_gpus(build: Build, workers: Sequence[Worker], records: Records) -> tuple[Gpu, ...]:
@@ -48,7 +48,7 @@ def _as_measured(worker: Worker, workers: Sequence[Worker], records: Records) ->
 
 def require_free(gpus: Sequence[Gpu]) -> list[Worker]:
     """The workers of these devices, asked afresh, just before a load that is to be recorded with them."""
-    workers = rpc.ask_all(rpc.addresses(gpus), _PATIENCE_BEFORE_A_LOAD_S)
+    workers = rpc.ask_all(rpc.addresses(gpus), PATIENCE_BEFORE_A_LOAD_S)
     if blocked := first_obstacle(workers):
         raise blocked.refusal
     now = {(gpu.worker, gpu.worker_device): gpu for gpu in rpc.as_gpus(workers)}

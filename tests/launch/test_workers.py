@@ -5,6 +5,8 @@ import socket
 
 import pytest
 
+from glmlaunch.launch.admission import admit
+from glmlaunch.probe.run import Options, probe
 from tests.support.relay import Relay
 from tests.support.workers import Worker, workers_line
 
@@ -52,6 +54,7 @@ def test_a_probe_records_each_device_and_the_round_trip(box, pair):
     assert pair[0].address not in report
 
 
+@pytest.mark.slow
 def test_order_and_memory_bind_and_addresses_do_not(box, pair, worker, new_server, tiny_glm):
     def serve_on(*workers, code):
         box.profile(new_server, tiny_glm, top=workers_line(*workers), args=ALL_LAYERS)
@@ -75,6 +78,7 @@ def test_a_worker_that_is_gone_or_full_exits_75_by_name(box, pair):
     assert f"on RPC0 ({pair[0].address}), and 0 MiB are free" in box.run("serve", code=75).err
 
 
+@pytest.mark.slow
 def test_no_command_hangs_on_the_workers_of_our_own_server(box, pair):
     with box.serving() as (process, client):
         status = box.run("status", "--json").json
@@ -86,6 +90,10 @@ def test_no_command_hangs_on_the_workers_of_our_own_server(box, pair):
         for words in (["probe", RUNG], ["audit", RUNG], ["serve", "--port", box.port + 1]):
             assert f"is busy: PID {process.pid}" in box.run(*words, code=75).err
         assert len(client.complete("a", 2).tokens) == 2
+        launcher = box.launcher()
+        target = admit(launcher, leaving=[process.pid]).target
+    # As in an upgrade, which stops the service once the gate has looked.
+    assert probe(launcher, target, Options(quick=True, tokens=8)).passed
 
 
 @pytest.mark.slow
@@ -111,6 +119,7 @@ def test_a_build_without_rpc_says_so(box, worker, old_server, tiny_qwen):
     assert "-DGGML_RPC=ON" in box.run("probe", RUNG, code=2).err
 
 
+@pytest.mark.slow
 def test_a_launch_warns_of_a_much_longer_round_trip(box, worker, new_server, tiny_glm):
     with contextlib.closing(Relay(worker("G:Card:64"))) as link:
         box.profile(new_server, tiny_glm, top=workers_line(link), args=ALL_LAYERS)
