@@ -22,13 +22,15 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
-from glmlaunch.demo.model import write_tiny  # noqa: E402
+from glmlaunch.demo.model import Geometry, write_tiny  # noqa: E402
 from tests.support.builds import DEV_CACHE, NEW_SERVER, emulated_gpu  # noqa: E402
 
 CACHE = DEV_CACHE / "guest"
 GUEST_PYTHON = "3.11"
 GUEST_PLATFORMS = ("manylinux_2_34_x86_64", "manylinux_2_28_x86_64", "manylinux2014_x86_64")
 NOTHING_SELECTED = 5
+# Emulated arithmetic is slow. The many experts cost none, and make rungs differ by whole MiB.
+GEOMETRY = Geometry(layers=2, embd=64, heads=1, ff=64, ff_exp=32, experts=128)
 FIRST_RELEASE = "291b317"
 TOOLS = {"qemu-system-x86_64": "qemu-system-x86", "mmdebstrap": "mmdebstrap", "debugfs": "e2fsprogs"}
 RUN = """#!/bin/sh -e
@@ -66,7 +68,7 @@ def fill(payload: Path, words: list[str]) -> None:
     shutil.copytree(ROOT / "systemd", payload / "systemd")
     shutil.copytree(NEW_SERVER.parent, payload / "llama", symlinks=True)
     shutil.copytree(emulated_gpu().parent, payload / "emulated")
-    write_tiny(payload / "tiny.gguf", "glm4moe")
+    write_tiny(payload / "tiny.gguf", "glm4moe", geometry=GEOMETRY)
     (payload / "run").write_text(RUN.format(python=GUEST_PYTHON, words=shlex.join(words)))
     (payload / "run").chmod(0o755)
 

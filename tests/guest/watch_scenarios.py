@@ -7,9 +7,9 @@ from pathlib import Path
 
 import psutil
 import pytest
-from machine import LARGE, PAYLOAD, glmlaunch, main, set_up, sh, status, sudo_glmlaunch, until
+from machine import PAYLOAD, glmlaunch, main, set_up, sh, status, sudo_glmlaunch, until
 
-FALLBACK = "256/all/f16+none"
+LARGE, FALLBACK = "2048/0/f16+none", "256/all/f16+none"
 CARD_MIB, STALL_S = 64, 2
 TAKEN = Path("/opt/taken")
 ON_A_CARD = f"""--n-gpu-layers = 99
@@ -45,7 +45,7 @@ def test_the_server_gets_its_priority(running):
 
 def test_a_long_prefill_under_a_short_stall_is_left_alone(running):
     pid, began = main["MainPID"], time.monotonic()
-    main.post("/completion", {"prompt": [300 + index % 200 for index in range(500)], "n_predict": 1})
+    main.post("/completion", {"prompt": [300 + index % 200 for index in range(1200)], "n_predict": 1})
     print(took_s := time.monotonic() - began)
     assert took_s > 2 * STALL_S
     assert (main["MainPID"], main.watcher["ActiveState"]) == (pid, "active")
@@ -62,7 +62,7 @@ def test_a_stopped_process_comes_back_by_itself(running):
 
 def test_a_rung_that_keeps_crashing_gives_way_and_the_start_limit_stays_clear(running):
     main.returns_after(signal.SIGKILL)
-    assert main.ctx == 512
+    assert main.ctx == 2048
     main.returns_after(signal.SIGKILL)
     assert main.ctx == 256
     assert main.answers()
@@ -73,7 +73,7 @@ def test_a_rung_that_keeps_crashing_gives_way_and_the_start_limit_stays_clear(ru
 
 def test_use_clears_the_count(running):
     sudo_glmlaunch("use", "main", LARGE, "--restart")
-    assert main.ctx == 512
+    assert main.ctx == 2048
 
 
 def test_a_taken_card_starts_the_fallback(running):
