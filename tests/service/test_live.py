@@ -2,9 +2,11 @@
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import threading
+from pathlib import Path
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -12,7 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from glmlaunch.core.setup import Gpu
 from glmlaunch.engine.client import RequestFailed
 from glmlaunch.host.processes import Usage
-from glmlaunch.service import live
+from glmlaunch.service import live, prometheus
 from glmlaunch.service.expected import Curve
 from glmlaunch.service.observer import Look
 from tests.service.conftest import SMALL, long_prompt
@@ -116,6 +118,14 @@ def test_prometheus_gets_the_same_and_promtool_accepts_it(small, program):
     assert values["glmlaunch_restarts_total", "hung", "p"] == 0
     assert values["glmlaunch_memory_peak_bytes", "p", "ram"] > 2**20
     assert 'glmlaunch_running{profile="p"} 0.0' in small.run("status", "--prometheus").out
+
+
+def test_the_manuals_alert_rules_are_valid_and_name_real_metrics(program, tmp_path):
+    manual = (Path(__file__).parents[2] / "docs/how-to/monitor.md").read_text()
+    rules = manual.partition("```yaml\n")[2].partition("```")[0]
+    (tmp_path / "rules.yaml").write_text(rules)
+    assert "3 rules found" in subprocess.check_output([program("promtool"), "check", "rules", tmp_path / "rules.yaml"], text=True)
+    assert set(re.findall(r"glmlaunch_(\w+)", rules)) <= set(prometheus._HELP)
 
 
 def test_watching_goes_on_through_a_start_and_ends_quietly(small):
