@@ -124,7 +124,9 @@ def test_the_manuals_alert_rules_are_valid_and_name_real_metrics(program, tmp_pa
     manual = (Path(__file__).parents[2] / "docs/how-to/monitor.md").read_text()
     rules = manual.partition("```yaml\n")[2].partition("```")[0]
     (tmp_path / "rules.yaml").write_text(rules)
-    assert "3 rules found" in subprocess.check_output([program("promtool"), "check", "rules", tmp_path / "rules.yaml"], text=True)
+    assert "3 rules found" in subprocess.check_output(
+        [program("promtool"), "check", "rules", tmp_path / "rules.yaml"], text=True
+    )
     assert set(re.findall(r"glmlaunch_(\w+)", rules)) <= set(prometheus._HELP)
 
 
