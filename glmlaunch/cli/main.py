@@ -1,6 +1,7 @@
 """The entry point: load the one command that was asked for, and turn every error into words and an exit code."""
 
 import errno
+import gc
 import os
 import signal
 import sys
@@ -31,6 +32,7 @@ COMMANDS = {name: (module, group) for group, modules in GROUPS.items() for name,
 # People type these, and are told the line for systemctl. The help does not list them.
 SYSTEMCTL_VERBS = {"start": ("logs", None), "stop": ("logs", None), "restart": ("logs", None)}
 TAKES_SERVER_FLAGS = ("init", "probe", "serve", "verify", "show", "plan", "audit", "use")
+_COLLECT_AFTER_OBJECTS = 200_000
 _OUTPUT_ERRORS = (errno.EPIPE, errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -132,6 +134,8 @@ def _run(words: list[str], server_words: list[str]) -> int:
 
 
 def main() -> None:
+    # Starting makes many objects and little garbage, and at the default the collector takes a tenth of `serve`.
+    gc.set_threshold(_COLLECT_AFTER_OBJECTS)
     words = sys.argv[1:]
     at = words.index("--") if "--" in words else len(words)
     output.prepare_streams()
@@ -148,6 +152,7 @@ def main() -> None:
         sys.stdout.flush()
     except OSError as error:
         status = _lost_output(error)
+    gc.freeze()
     sys.exit(status)
 
 

@@ -90,7 +90,9 @@ def decide(history: History, setup: Setup, table: FlagTable, *, trust_reported: 
         # The weights changed between the samples, which is all that the other records have of them.
         matching = [record for record in matching if all(file.sha256 for file in record.setup.weights)]
     measured = [record for record in matching if not record.reported]
-    own = [record for record in measured if is_same_machine(record.setup, setup)]
+    setups = {id(record.setup): record.setup for record in measured}
+    here = {key for key, recorded in setups.items() if is_same_machine(recorded, setup)}
+    own = [record for record in measured if id(record.setup) in here]
     audit = _last_audit(own) or _last_audit(matching)
     for group in (own, measured, [record for record in matching if record.reported and trust_reported]):
         probes = [record for record in group if record.kind == "probe"]

@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 from datetime import UTC, datetime, timedelta
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -42,14 +42,9 @@ class Records:
 
     def rungs(self, within: Rung | None = None) -> list[Rung]:
         """The rungs with a folder here, their own or a variant's; with `within`, only those that it includes."""
-        found = []
-        for name in self._folders:
-            if within is None or name.startswith(f"{within.triple.folder}+"):
-                with contextlib.suppress(BadInput):
-                    rung = Rung.from_folder(name)
-                    if rung.spec is not None and rung.folder == name and (within is None or within.includes(rung)):
-                        found.append(rung)
-        return found
+        prefix = f"{within.triple.folder}+" if within else ""
+        found = filter(None, (_rung_of(name) for name in self._folders if name.startswith(prefix)))
+        return [rung for rung in found if within is None or within.includes(rung)]
 
     def path(self, rung: Rung, record_id: str, suffix: str = ".toml") -> Path:
         return self.folder / self._places(rung).get(record_id, rung.folder) / f"{record_id}{suffix}"
@@ -161,6 +156,15 @@ class Records:
         if keep != cached["rows"]:
             self.cache.store(f"records {folder}", {"setups": [s.model_dump() for s in setups.all], "rows": keep})
         return History(tuple(records), tuple(damaged))
+
+
+@cache
+def _rung_of(folder: str) -> Rung | None:
+    with contextlib.suppress(BadInput):
+        rung = Rung.from_folder(folder)
+        if rung.spec is not None and rung.folder == folder:
+            return rung
+    return None
 
 
 class _Setups:

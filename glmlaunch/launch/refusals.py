@@ -7,7 +7,6 @@ import contextlib
 import os
 import textwrap
 from collections.abc import Sequence
-from itertools import islice
 
 from glmlaunch.core.measurement import ALLOCATION_CAUSES, Summary
 from glmlaunch.core.rung import PLAIN, Rung
@@ -18,8 +17,8 @@ from glmlaunch.gate.differences import Difference, build_differences
 from glmlaunch.launch.launcher import Launcher
 from glmlaunch.text import mib
 
-_NEIGHBOURS = 6
-_OUTLOOK_NEIGHBOURS = 24
+_NEIGHBOURS = 4
+_MOST_LOOKED_AT = 24
 _MOST_LINES = 10
 # Of 80 columns, what a label such as `error:` leaves.
 _COLUMNS = 73
@@ -161,10 +160,10 @@ def _last_word(launcher: Launcher, rung: Rung) -> Summary | None:
 
 def _with_available(launcher: Launcher, lines: Sequence[str], neighbours: Sequence[Rung], hint: str) -> str:
     """`lines`, and then the nearest rungs that have passed: those that would start now come first."""
-    words = ((rung, _last_word(launcher, rung)) for rung in neighbours)
-    passed = list(islice(((rung, record) for rung, record in words if record), _OUTLOOK_NEIGHBOURS))
     usable, stale = [], []
-    for rung, newest in passed:
+    for rung in neighbours[:_MOST_LOOKED_AT]:
+        if (newest := _last_word(launcher, rung)) is None:
+            continue
         if record := _admitting(launcher, rung, newest):
             usable.append((record.label, figures(record)))
         elif newest.passed:
@@ -172,7 +171,7 @@ def _with_available(launcher: Launcher, lines: Sequence[str], neighbours: Sequen
         if len(usable) == _NEIGHBOURS:
             break
     if not (nearest := (usable + stale)[:_NEIGHBOURS]):
-        return "\n".join([*lines, "No other rung has passed yet."])
+        return "\n".join([*lines, "No rung near it has passed yet."])
     width, title = max(len(label) for label, _ in nearest), "Nearest measured rungs:"
     rows = [f"  {label:<{width}}  {text}".rstrip() for label, text in nearest]
     return "\n".join([*lines, title, *_fitting([*lines, title, hint], rows)])
@@ -192,7 +191,7 @@ def _admitting(launcher: Launcher, rung: Rung, newest: Summary) -> Summary | Non
 
 def _outlook(launcher: Launcher, asked: Rung, neighbours: Sequence[Rung]) -> list[str]:
     """Whether it is likely to fit, where a neighbour's record settles that. Asking the planner would take seconds."""
-    for rung in neighbours[:_OUTLOOK_NEIGHBOURS]:
+    for rung in neighbours[:_MOST_LOOKED_AT]:
         lighter, heavier = asked.needs_no_more_than(rung), rung.needs_no_more_than(asked)
         record = _last_word(launcher, rung) if lighter or heavier else None
         if record and record.overlay:
