@@ -8,10 +8,11 @@ recorded.json, the source of tests/data/gpu-runs.json. It needs cupy, and more t
     check     probe, serve and refuse the twin; plan beside the running server
     plan      time one prediction and the frontier (after check)
     accuracy  probe more rungs of the twin, and judge the predictions of check's two probes by them
-    agent     tune a random model for an agent, then predict and probe new micro-batch and cache sizes
+    agent     tune a random model for an agent
+    sizes     predict and probe new micro-batch and cache sizes (after agent)
     chat      tune it for chat
     mmap      tune it for chat, with --load-mode mmap in the profile
-    speed     time those three against the reference launch and `llama-server --fit on`
+    speed     time those of the three that were run against the reference launch and `llama-server --fit on`
     sampling  what reading the GPU's memory costs a probe (after chat)
 """
 
@@ -36,7 +37,7 @@ from tests.support.box import Box
 FREE_MIB = 32100
 REFERENCE_RUNG, REFERENCE_PEAK_MIB = "32768/92/q5_1+mtp", 17308
 OTHER_RUNGS = ("32768/auto/q5_1", "32768/auto/f16", "65536/auto/q5_1", "98304/auto/q5_1")
-RANDOM_MODEL_STAGES = ("agent", "chat", "mmap", "speed", "sampling")
+RANDOM_MODEL_STAGES = ("agent", "chat", "mmap", "sizes", "sampling")
 TOO_LARGE = "131072/92/q8_0"
 # The holder tops up until NVML, which also counts the holder's own context, shows the wanted figure.
 BALLAST = """
@@ -168,6 +169,8 @@ class Bench:
 
     def agent(self):
         gpu_speed.tune(self.random_box("agent"), "agent", self.targets)
+
+    def sizes(self):
         gpu_speed.predictions(self.random_box("agent"), self.targets)
 
     def chat(self):
@@ -177,7 +180,8 @@ class Bench:
         gpu_speed.tune(self.random_box("mmap", ("--load-mode", "mmap")), "chat", self.targets)
 
     def speed(self):
-        gpu_speed.compare({name: self.random_box(name) for name in ("agent", "chat", "mmap")}, self.targets)
+        boxes = {name: self.random_box(name) for name in ("agent", "chat", "mmap") if (self.folder / name).exists()}
+        gpu_speed.compare(boxes, leaving_free(gpu_speed.FREE_MIB), self.targets)
 
     def sampling(self):
         launcher = self.random_box("chat").launcher()
@@ -191,6 +195,7 @@ if __name__ == "__main__":
     bench = Bench(str(Path(sys.argv[1]).absolute()), Path(sys.argv[2]).absolute())
     print(nvml.cards()[0].name, "driver", nvml.driver_version())
     for stage in sys.argv[3:]:
-        with leaving_free(gpu_speed.FREE_MIB if stage in RANDOM_MODEL_STAGES else FREE_MIB):
+        free_mib = gpu_speed.FREE_MIB if stage in RANDOM_MODEL_STAGES else FREE_MIB
+        with contextlib.nullcontext() if stage == "speed" else leaving_free(free_mib):
             getattr(bench, stage)()
     bench.targets.finish()

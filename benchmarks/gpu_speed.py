@@ -1,7 +1,7 @@
 """The stages of benchmarks.gpu that time `tune`: a model of 17 GB with random weights, and 8,000 MiB of VRAM."""
 
+import contextlib
 import functools
-import json
 import math
 import random
 import statistics
@@ -14,6 +14,7 @@ from gguf import GGMLQuantizationType as Type
 from benchmarks.harness import GLMLAUNCH
 from glmlaunch.core.flags import Flag, Setting
 from glmlaunch.core.rung import Rung
+from glmlaunch.core.stats import t95
 from glmlaunch.core.target import Target
 from glmlaunch.demo.model import Geometry, tensor_values, write_model
 from glmlaunch.gate.speed import Contender, Goal, common_depth, turn_s
@@ -28,7 +29,7 @@ GEOMETRY = Geometry(
 REFERENCE = {"-ngl": "99", "--moe-cache-mib": "1700", "-lm": "none", "-ub": "2048"}
 # Sizes that no tune tries: micro-batch, and cache.
 NEW_SIZES = ((1280, 1200), (3072, 600))
-PROMPT_TOKENS, RUNS, TOKENS, LOADS = 4096, 3, 96, 2
+PROMPT_TOKENS, ROUNDS, TOKENS = 4096, 12, 64
 SAMPLING = {"temperature": 1.5, "top_k": 40}
 NOISE = 0.1
 
@@ -90,42 +91,64 @@ def predictions(box, targets):
         targets.at_most(what, abs(forecast["vram_mib"] - row["vram_mib"]), 64, "MiB")
 
 
-def timed_load(launcher, prepared, seed):
-    """Prefill and decode in tok/s, by a method of its own: random tokens in, and a hot sampler."""
-    prompt = random.Random(seed).choices(range(300, GEOMETRY.vocab), k=PROMPT_TOKENS)
-    session = Session(launcher, prepared)
-    with session.running() as client:
-        client.complete(prompt[-16:], TOKENS, **SAMPLING)
-        prefill, decodes = client.complete(prompt, 1, cache_prompt=True).sample("prefill", 0).prefill_tps, []
-        for run in range(RUNS):
-            answer = client.complete(prompt, TOKENS, cache_prompt=True, seed=seed * RUNS + run, **SAMPLING)
-            prompt = prompt + answer.tokens
-            decodes.append(answer.sample("depth", 0).decode_tps)
-    return prefill, statistics.median(decodes), session.memory().vram_mib, session.load_s
+class Arm:
+    """A loaded launch, timed by a method of its own: random tokens in, and a hot sampler."""
+
+    def __init__(self, client):
+        self.client, self.decodes = client, []
+        self.prompt = random.Random(0).choices(range(300, GEOMETRY.vocab), k=PROMPT_TOKENS)
+        client.complete(self.prompt[-16:], 2 * TOKENS, **SAMPLING)
+        self.prefill = client.complete(self.prompt, 1, cache_prompt=True).sample("prefill", 0).prefill_tps
+
+    def decode(self):
+        answer = self.client.complete(self.prompt, TOKENS, cache_prompt=True, seed=len(self.decodes), **SAMPLING)
+        self.prompt += answer.tokens
+        self.decodes.append(answer.sample("depth", 0).decode_tps)
+
+    @property
+    def turns(self):
+        return [turn_s(self.prefill, decode) for decode in self.decodes]
 
 
-def compare(boxes, targets):
-    """The tuned launches of `boxes`, the reference launch and `llama-server --fit on` take turns."""
+def paired(over, under):
+    """The geometric mean of the rounds' ratios, and its 95% interval in words."""
+    logs = [math.log(a / b) for a, b in zip(over, under, strict=True)]
+    mean, margin = statistics.fmean(logs), t95(len(logs) - 1) * statistics.stdev(logs) / len(logs) ** 0.5
+    return math.exp(mean), f"from {math.exp(mean - margin):.2f} to {math.exp(mean + margin):.2f}"
+
+
+def compare(boxes, small_card, targets):
+    """The tuned launches of `boxes`, the reference launch and `llama-server --fit on`.
+
+    A shared CPU's speed drifts by a quarter within minutes, so all are loaded at once and take short turns. Only
+    `--fit on` looks at the free memory, so only it starts inside `small_card`.
+    """
     launchers = {name: box.launcher() for name, box in boxes.items()}
-    arms = {name: (each, each.prepare(resolve(each, None))) for name, each in launchers.items()}
-    launcher = launchers["agent"]
-    reference = launcher.variant(
-        Target(Rung.parse(f"{CTX}/all/{KV}+none")), [Flag(name, (value,)) for name, value in REFERENCE.items()]
-    )
+    launches = {name: (each, each.prepare(resolve(each, None))) for name, each in launchers.items()}
+    launcher = next(iter(launchers.values()))
+    flags = [Flag(name, (value,)) for name, value in REFERENCE.items()]
+    reference = launcher.variant(Target(Rung.parse(f"{CTX}/all/{KV}+none")), flags)
+    launches["reference"] = launcher, launcher.prepare(reference)
     plain = launcher.prepare(Target(Rung.parse(f"{CTX}/0/{KV}+none")))
     fit = plain.command.without(["--n-cpu-moe"]).with_values({Setting.FIT: "on"})
-    arms |= {"reference": (launcher, launcher.prepare(reference)), "default": (launcher, replace(plain, command=fit))}
-    loads = {name: [] for name in arms}
-    for seed in range(LOADS):
-        for name, arm in arms.items() if seed % 2 else reversed(arms.items()):
-            loads[name].append(timed_load(*arm, seed))
-            print(name, json.dumps([round(figure or 0, 1) for figure in loads[name][-1]]), flush=True)
-    prefill, decode = ({name: statistics.fmean(each[at] for each in loads[name]) for name in arms} for at in (0, 1))
-    turn = {name: turn_s(prefill[name], decode[name]) for name in arms}
-    for name, (_, prepared) in arms.items():
-        words = " ".join(prepared.target.overlay.words)[:100]
-        print(f"{name}: prefill {prefill[name]:.0f}, decode {decode[name]:.1f}, turn {turn[name]:.1f} s; {words}")
-    targets.at_most("an agent's turn, tuned over the reference launch", turn["agent"] / turn["reference"], 1.05)
-    print(f"        the default's turn over the tuned one: {turn['default'] / turn['agent']:.2f} x")
-    targets.at_least("decode, tuned for chat over the default", decode["chat"] / decode["default"], 1.5)
-    targets.at_least("the same with mmap in the profile", decode["mmap"] / decode["default"], 0.98)
+    with contextlib.ExitStack() as stack:
+        with small_card:
+            arms = {"default": Arm(stack.enter_context(Session(launcher, replace(plain, command=fit)).running()))}
+        arms |= {name: Arm(stack.enter_context(Session(*launch).running())) for name, launch in launches.items()}
+        for number in range(ROUNDS):
+            for arm in arms.values() if number % 2 else reversed(arms.values()):
+                arm.decode()
+            print(*(f"{name} {arm.decodes[-1]:.1f}" for name, arm in arms.items()), flush=True)
+    for name, arm in arms.items():
+        words = " ".join(launches[name][1].target.overlay.words)[:100] if name in launches else "--fit on"
+        decode, turn = statistics.geometric_mean(arm.decodes), statistics.geometric_mean(arm.turns)
+        print(f"{name}: prefill {arm.prefill:.0f}, decode {decode:.1f}, turn {turn:.1f} s; {words}")
+    if "agent" in arms:
+        ratio, interval = paired(arms["agent"].turns, arms["reference"].turns)
+        targets.at_most(f"an agent's turn, tuned over the reference launch, {interval}", ratio, 1.05)
+        ratio, interval = paired(arms["default"].turns, arms["agent"].turns)
+        print(f"        the default's turn over the tuned one, {interval}: {ratio:.2f} x")
+    for name, target in (("chat", 1.5), ("mmap", 0.98)):
+        if name in arms:
+            ratio, interval = paired(arms[name].decodes, arms["default"].decodes)
+            targets.at_least(f"decode of {name} over the default, {interval}", ratio, target)

@@ -16,7 +16,8 @@ from glmlaunch.tune.point import Move
 # A hope that is just worth a load, once the larger ones are spent.
 _SLIGHT = 1.04
 _CACHE_GAIN = 0.6
-_CPU_SHARES = (0.5, 0.75, 0.9, 0.95)
+_CPU_SHARES = (0.25, 0.5, 0.75, 0.9, 0.95)
+_FIRST_SHARE_GAIN = 1.08
 # Twice the micro-batch takes VRAM from the experts.
 _DECODE_AT_TWICE_THE_UBATCH = 0.97
 _MTP_GAIN = 1.3
@@ -66,22 +67,24 @@ def _cache(costs: Costs) -> Iterator[Move]:
         yield Move({"cache": 1.0, "pinned": True}, costs.prefill_gain(PINNED_UPLOAD_GAIN), gain)
     elif costs.is_pinned or "cpu-share" not in costs.rig.open_axes:
         yield Move({"cache": 1.0}, decode=gain)
-    elif (shared := costs.shared_cache(None)) and shared[0] < _CPU_SHARES[0]:
-        # Uploads are quick here even from mapped memory.
-        yield Move({"cache": 1.0}, decode=gain)
+    elif gains := costs.cache_gains(None, [0]):
+        # Uploads can be quick even from mapped memory.
+        yield Move({"cache": 1.0}, decode=gains[0])
 
 
 def _cpu_share(costs: Costs) -> Iterator[Move]:
-    """Where uploads are slow, the CPU takes some of the cache's misses."""
+    """The CPU takes some of the cache's misses, while the others are uploaded."""
     if not _offloads(costs) or not (costs.has_cache or "cache" in costs.rig.open_axes):
         return
+    if costs.has_cache and costs.point.cpu_share is None:
+        # The CPU is idle, so a small share can gain whatever the guesses say.
+        yield Move({"cpu_share": _CPU_SHARES[0]}, decode=_FIRST_SHARE_GAIN)
     tried = [point for point, _ in costs.passed if point.cache]
     pinned = tried[-1].pinned if tried else costs.point.pinned
-    if (tried or not (costs.is_pinned or _may_pin(costs))) and (shared := costs.shared_cache(pinned)):
-        balance, gain = shared
-        share = min(_CPU_SHARES, key=lambda share: abs(share - balance))
+    if (tried or not (costs.is_pinned or _may_pin(costs))) and (gains := costs.cache_gains(pinned, _CPU_SHARES)):
+        share = max(gains, key=gains.__getitem__)
         cache = costs.point.cache if costs.has_cache else 1.0
-        yield Move({"cache": cache, "cpu_share": share, "pinned": pinned}, decode=gain)
+        yield Move({"cache": cache, "cpu_share": share, "pinned": pinned}, decode=gains[share])
 
 
 def _load_mode(costs: Costs) -> Iterator[Move]:

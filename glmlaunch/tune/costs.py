@@ -88,32 +88,33 @@ class Costs:
         upload = _UPLOAD_SHARE * self.rig.host_share * DEFAULT_UBATCH / ubatch
         return upload / (upload + 1 - _UPLOAD_SHARE)
 
-    def shared_cache(self, pinned: bool | None) -> tuple[float, float] | None:
-        """The CPU's share of a cache's misses at which it ends with the uploads, and the gain in decode.
+    def cache_gains(self, pinned: bool | None, shares: Sequence[float]) -> dict[float, float]:
+        """The gain in decode of a cache with each of the CPU's `shares` of its misses.
 
-        None before there is a load without a cache to work it out from.
+        The CPU and the uploads work side by side, so the slower decides. Empty before a load without a cache.
         """
         plain = [(point, one) for point, one in self.passed if not point.cache and not point.draft]
         if not (plain and self.best.contender):
-            return None
+            return {}
         point, uncached = max(plain, key=lambda pair: (pair[0].pinned == pinned, self.decode_tps(pair[1])))
         whole_s = 1 / self.decode_tps(uncached)
-        cpu_s = whole_s * _CPU_SHARE * self.rig.host_share
-        cached = [one for each, one in self.passed if _is_unshared_cache(each) and each.pinned == pinned]
-        misses = 1 - ((cached[-1].record.cache_hit_rate if cached else None) or _HIT_RATE)
+        gpu_s = whole_s * (1 - _CPU_SHARE * self.rig.host_share)
+        cached = [(each, one) for each, one in self.passed if each.cache and not each.draft and each.pinned == pinned]
         if cached:
-            upload_s = max(1 / self.decode_tps(cached[-1]) - (whole_s - cpu_s), 0)
+            least_shared, one = min(cached, key=lambda pair: pair[0].cpu_share or 0)
+            misses = 1 - (one.record.cache_hit_rate or _HIT_RATE)
+            upload_s = max(1 / self.decode_tps(one) - gpu_s, 0) / (1 - (least_shared.cpu_share or 0))
         else:
+            misses = 1 - _HIT_RATE
             all_experts_s = self._upload_share(point) * (point.ubatch or self.rig.ubatch) / uncached.prefill_tps()
             upload_s = all_experts_s * self.rig.active_share * misses
-        share = upload_s / (upload_s + cpu_s * misses)
-        shared_s = whole_s - cpu_s + share * cpu_s * misses + whole_s * _HANDOVER_SHARE
-        return share, 1 / shared_s / self._undrafted_tps(self.best.contender)
+
+        def token_s(share: float) -> float:
+            cpu_s = whole_s * _HANDOVER_SHARE + share * misses * (whole_s - gpu_s) if share else 0
+            return gpu_s + max(cpu_s, (1 - share) * upload_s)
+
+        return {share: 1 / token_s(share) / self._undrafted_tps(self.best.contender) for share in shares}
 
     def _undrafted_tps(self, best: Contender) -> float:
         twins = [one for point, one in self.passed if point == replace(self.point, draft=None, p_min=None)]
         return self.decode_tps(twins[0] if twins else best)
-
-
-def _is_unshared_cache(point: Point) -> bool:
-    return bool(point.cache) and not point.cpu_share and not point.draft

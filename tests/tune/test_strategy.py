@@ -30,7 +30,7 @@ def best_possible(machine, goal):
     can_pin = machine.can_pin and "load-mode" not in machine.closed
     grid = itertools.product(
         (None, 1.0),
-        (None, 0.5, 0.75, 0.9, 0.95),
+        (None, 0.25, 0.5, 0.75, 0.9, 0.95),
         (None, True) if can_pin else (None,),
         (size for size in (512, 1024, 2048, 4096) if size <= machine.largest_ubatch),
         (None, *range(1, 7)) if machine.draft_survival else (None,),
@@ -67,10 +67,14 @@ def test_noisy_loads_leave_no_winner_much_slower_than_the_baseline(name, goal):
 
 
 def test_a_fast_link_gets_a_pinned_cache_and_an_agent_a_large_micro_batch_too():
-    assert search(Machine(), Goal.CHAT)[1] == Point(cache=1.0, pinned=True)
-    for_agent = search(Machine(), Goal.AGENT)[1]
+    for_chat, for_agent = (search(Machine(), goal)[1] for goal in Goal)
+    assert (for_chat.cache, for_chat.pinned, for_chat.ubatch) == (1.0, True, None)
     assert (for_agent.cache, for_agent.pinned) == (1.0, True)
     assert for_agent.ubatch >= 2048
+
+
+def test_a_fast_cpu_takes_a_share_of_the_misses_even_beside_a_fast_link():
+    assert search(Machine(cpu=70), Goal.CHAT)[1].cpu_share
 
 
 def test_a_slow_link_gets_no_cache_that_uploads_every_miss():
