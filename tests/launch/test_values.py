@@ -102,7 +102,7 @@ def test_paths_expand_and_do_not_bind(box, new_server, tiny_glm):
 
 
 def test_extra_shards_are_a_list(measured, tiny_glm, tiny_qwen):
-    refusal = measured.run("serve", PLAIN, "--", "--shard", f"{tiny_glm},{tiny_qwen}", code=3).err
+    refusal = measured.run("verify", PLAIN, "--", "--shard", f"{tiny_glm},{tiny_qwen}", code=3).out
     assert f"extra shard {tiny_glm}:" in refusal and f"extra shard {tiny_qwen}:" in refusal
 
 
