@@ -1,5 +1,6 @@
 """`watch`."""
 
+import signal
 from typing import Annotated
 
 import typer
@@ -35,6 +36,8 @@ def watch(
     """
     from glmlaunch.service.watch import watch as watch_server
 
+    # That is how its unit is stopped, and it has nothing to clean up or to complain of.
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     place = Home(home)
     name = place.profile_name(profile)
     ended = watch_server(place, name, pid=pid, stall_s=stall, progress=Notes())

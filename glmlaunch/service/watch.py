@@ -50,6 +50,8 @@ def watch(
             if not has_unit and (status := process.exit_status()) is not None:
                 ledger.record(run, *explain_exit(status))
             return server.pid
+        # Both come first, since systemd stops the watcher as soon as the server is gone.
+        progress.note(f"Ending PID {server.pid}: {hang}.")
         ledger.record(run, "hung", f"hung: {hang}, so `watch` ended it")
         outcome = (
             "and was ended" if _end(process) else "and has outlived SIGKILL: it is stuck in the kernel or a driver"

@@ -34,9 +34,8 @@ def test_the_watcher_starts_with_the_server_and_both_are_hardened(running):
     main.await_watcher()
     assert main.proc("comm").read_text() == "llama-server\n"
     assert sh("systemd-analyze", "verify", main.watcher.name).stderr == ""
-    exposures = main.exposure, main.watcher.exposure
-    print(exposures)
-    assert max(exposures) <= 3
+    assert main.exposure <= 3
+    assert main.watcher.exposure <= 3
 
 
 def test_the_server_gets_its_priority(running):
@@ -46,8 +45,7 @@ def test_the_server_gets_its_priority(running):
 def test_a_long_prefill_under_a_short_stall_is_left_alone(running):
     pid, began = main["MainPID"], time.monotonic()
     main.post("/completion", {"prompt": [300 + index % 200 for index in range(1200)], "n_predict": 1})
-    print(took_s := time.monotonic() - began)
-    assert took_s > 2 * STALL_S
+    assert time.monotonic() - began > 2 * STALL_S
     assert (main["MainPID"], main.watcher["ActiveState"]) == (pid, "active")
 
 
@@ -57,7 +55,7 @@ def test_a_stopped_process_comes_back_by_itself(running):
     main.await_watcher()
     found = status("main")
     assert (found["last_stop"]["cause"], found["unit"]["watched"], found["stops"]) == ("hung", True, {"hung": 1})
-    assert "hung, and was ended: its process was stopped" in sudo_glmlaunch("logs", "main").stdout
+    assert ": its process was stopped" in sudo_glmlaunch("logs", "main").stdout
 
 
 def test_a_rung_that_keeps_crashing_gives_way_and_the_start_limit_stays_clear(running):

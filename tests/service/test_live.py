@@ -19,19 +19,16 @@ from glmlaunch.service.expected import Curve
 from glmlaunch.service.observer import Look
 from tests.service.conftest import SMALL, long_prompt
 
-LONG = "8192/0/f16+none"
 
+def keep_busy(client, prompt, tokens):
+    """Until the server ends."""
 
-@contextlib.contextmanager
-def busy(client, prompt, tokens):
     def ask():
         with contextlib.suppress(RequestFailed):
             while True:
                 client.complete(prompt, tokens)
 
-    # It ends with the server.
     threading.Thread(target=ask, daemon=True).start()
-    yield
 
 
 def live_of(box):
@@ -54,7 +51,8 @@ def test_an_idle_server_shows_its_slots_window_and_drafts(box, new_server, tiny_
 def test_a_server_that_shares_its_core_is_slower_and_says_why(box, every_server, tiny_glm, child):
     box.profile(every_server, tiny_glm, args="-b = 64")
     box.probe("2048/0/f16+none")
-    with box.serving() as (server, client), busy(client, "Hello", 2000):
+    with box.serving() as (server, client):
+        keep_busy(client, "Hello", 2000)
         alone = live_of(box)
         for process in (server, *(child("sh", "-c", "while :; do :; done") for _ in range(3))):
             os.sched_setaffinity(process.pid, {min(os.sched_getaffinity(0))})
@@ -69,7 +67,8 @@ def test_a_server_that_shares_its_core_is_slower_and_says_why(box, every_server,
 def test_a_prefill_is_timed_at_its_depth(box, new_server, tiny_glm):
     box.profile(new_server, tiny_glm, args="-b = 64")
     box.probe("32768/0/f16+none")
-    with box.serving() as (_, client), busy(client, long_prompt(32000), 1):
+    with box.serving() as (_, client):
+        keep_busy(client, long_prompt(32000), 1)
         found = live_of(box)
     assert found["busy_slots"] == 1
     assert found["prefill"]["tps"] > 0

@@ -134,6 +134,14 @@ def test_a_watcher_that_was_itself_stopped_blames_no_server(small):
         assert_left_alone(server, watcher)
 
 
+def test_a_watcher_that_is_told_to_stop_goes_quietly_and_leaves_the_server(small):
+    with small.serving(SMALL) as (server, _):
+        watcher = watching(small)
+        watcher.terminate()
+        assert (watcher.wait(), watcher.stderr.read()) == (-signal.SIGTERM, "")
+        assert server.poll() is None
+
+
 def test_a_crash_ends_it_with_0_and_is_counted(small):
     with small.serving(SMALL) as (server, _):
         watcher = watching(small, "--pid", server.pid)
