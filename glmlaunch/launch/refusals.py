@@ -87,7 +87,7 @@ def changed(
     hint = _probe(launcher, target, "Go back to that, or measure")
     lines = [*head, *(f"  {difference}" for difference in found), *damage]
     if not whole and len(found) > 1 and _height([*lines, hint]) > _MOST_LINES:
-        see = f"Every difference: {launcher.command_line('verify', target)}"
+        see = f"All {len(found)} differences: {launcher.command_line('verify', target)}"
         rows = _fitting([*head, *damage, see, hint], [f"  {row}" for row in _in_brief(found)])
         lines = [*head, *rows, *damage, see]
     return Mismatch("\n".join(lines), hint) if files else Refused("\n".join(lines), hint, kind=ErrorKind.SETUP_DIFFERS)
