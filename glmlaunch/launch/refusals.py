@@ -31,9 +31,11 @@ def figures(record: Summary) -> str:
     return ", ".join(filter(None, parts))
 
 
-def describe_failure(record: Summary) -> str:
+def describe_failure(record: Summary, lines: int = 3) -> str:
+    """In about that many lines."""
     how = "is reported to fail" if record.reported else f"failed its {record.kind} {record.id}"
-    return f"{record.label} {how}: {record.failure.message if record.failure else 'no cause recorded'}."
+    text = f"{record.label} {how}: {record.failure.message if record.failure else 'no cause recorded'}."
+    return " ".join(textwrap.wrap(text, _COLUMNS, break_on_hyphens=False, max_lines=lines, placeholder=" ..."))
 
 
 def unmeasured(launcher: Launcher, target: Target) -> Refused:
@@ -42,7 +44,7 @@ def unmeasured(launcher: Launcher, target: Target) -> Refused:
     failures = [history.last_failure for history in histories if history.last_failure]
     asked = f"{target.label} ({target.why})" if target.why else target.label
     lines = [f"{asked} has no passing measurement in {launcher.profile.name}."]
-    lines += map(describe_failure, failures)
+    lines += [describe_failure(record, 4 if len(failures) == 1 else 2) for record in failures[-2:]]
     lines += [damaged.problem for history in histories for damaged in history.damaged[-1:]]
     if not launcher.profile.trust_reported and any(history.passes(True) for history in histories):
         lines.append("It has reported figures, which count only with trust_reported = true in the profile.")

@@ -15,6 +15,7 @@ from glmlaunch.gate.differences import device_choice, differences
 from glmlaunch.host import gpu as host_gpu
 from glmlaunch.host.hashes import file_hash
 from glmlaunch.launch.launcher import Launcher, Prepared
+from glmlaunch.launch.ram import RamNeed, require_ram
 from glmlaunch.launch.resources import require_vram
 from glmlaunch.planner.advice import decline_hopeless, with_projection
 from glmlaunch.planner.arithmetic import Prediction
@@ -118,8 +119,9 @@ def require_known_need(launcher: Launcher, prepared: Prepared) -> None:
     parts = [{difference.part for difference in differences(r.setup, prepared.setup, table)} for r in passes]
     same = [record for record, differing in zip(passes, parts, strict=True) if not differing]
     alike = [record for record, differing in zip(passes, parts, strict=True) if differing == {"build"}]
-    if gpus and (known := same or alike[-1:]):
+    if known := same or alike[-1:]:
         require_vram(launcher.build, gpus, highest_peaks(known), prepared.target.rung)
+        require_ram(RamNeed(known), gpus, prepared.target.rung)
 
 
 def _output_check(launcher: Launcher, prepared: Prepared, task: Task, options: Options) -> OutputCheck | None:

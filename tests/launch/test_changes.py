@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from glmlaunch.cli.output import folded
+from glmlaunch.core.measurement import Failure
 from glmlaunch.core.rung import Rung
 from glmlaunch.demo.model import write_tiny
 
@@ -36,6 +37,20 @@ def test_a_refusal_with_many_neighbours_fits_in_ten_lines(box):
     root = Path(__file__).parents[2]
     for rung in ("128k/92/q8_0", "64k/90/f16+mtp"):
         assert terminal_lines(box.run("serve", "glm-4.7", rung, "--home", ".", cwd=root, code=2).err) <= 10
+
+
+@pytest.mark.parametrize("rung", [PLAIN, "512/2/q8_0"])
+def test_a_refusal_for_long_failures_fits_in_ten_lines(measured, rung):
+    records = measured.launcher().records
+    failed = {"outcome": "fail", "failure": Failure(cause="crash", message="the server said " + "much " * 60)}
+    for each in records.rungs(Rung.parse(rung)):
+        passed = records.path(each, records.ids(each)[0])
+        records.add(records.read(each, passed.stem).model_copy(update=failed), "a log")
+        if rung != PLAIN:
+            passed.unlink()
+    refusal = measured.run("serve", rung, code=2).err
+    assert "the server said" in refusal
+    assert terminal_lines(refusal) <= 10
 
 
 def test_the_nearest_rungs_have_the_figures_of_todays_build(measured, old_server):

@@ -29,7 +29,11 @@ def test_a_cap_below_what_the_rung_holds_exits_75_and_takes_no_rung_away(box, ne
     assert refusal["kind"] == "ram"
     assert "ulimit -d" in refusal["message"]
 
-    box.run("probe", LARGE, *QUICK, "--anyway", code=4, **capped(held - 10))
+    box.run("probe", LARGE, *QUICK, code=75, **capped(held - 10))
+    assert len(box.records()) == 1
+
+    # The cap also counts memory that is reserved and never touched, so this load starts, and fails.
+    box.run("probe", LARGE, *QUICK, "--anyway", code=4, **capped(held + 1))
     assert len(box.records()) == 2
     box.run("serve", "--dry-run")
 

@@ -4,12 +4,13 @@ import pytest
 
 from glmlaunch.core.rung import Rung
 from glmlaunch.core.target import Target
-from glmlaunch.engine.llamacpp.devices import Listed, match_by_maker
+from glmlaunch.engine.llamacpp.devices import Listed, local_gpus, match_by_maker
 from glmlaunch.errors import NotNow
 from glmlaunch.host import gpu as host_gpu
 from glmlaunch.host import memory
 from glmlaunch.host.gpu import Card, drm
 from glmlaunch.launch.admission import admit
+from glmlaunch.probe.monitor import MemoryMonitor
 from glmlaunch.probe.run import Options, probe
 
 MIB = 2**20
@@ -146,3 +147,17 @@ def test_a_rung_that_spills_into_ram_has_failed(probed):
     failure = probed("drm-resident-vram:\t100 MiB\ndrm-resident-gtt:\t30 MiB\namd-evicted-vram:\t30720 KiB").failure
     assert failure.cause == "out-of-memory"
     assert "30 MiB did not fit on Emu0" in failure.message
+
+
+@pytest.mark.parametrize(("on_card", "in_ram", "spilled"), [(1000, 30, False), (700, 330, True)])
+def test_a_spill_shows_also_where_the_driver_counts_none(
+    box, kernel, new_server, tiny_glm, emulated, on_card, in_ram, spilled
+):
+    kernel.gpu("xe")
+    kernel.client(7, f"drm-resident-vram0:\t{on_card} MiB\ndrm-resident-system:\t{in_ram} MiB")
+    box.profile(new_server, tiny_glm, tables=emulated("G:Intel Arc:2048"))
+    build = box.launcher().build
+    monitor = MemoryMonitor(build, local_gpus(build))
+    monitor.start(7, wrapped=False)
+    monitor.stop()
+    assert bool(monitor.spill("load_tensors: Emu0 model buffer size = 1000.00 MiB")) == spilled
