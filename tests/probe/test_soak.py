@@ -1,6 +1,8 @@
 import pytest
 
 from glmlaunch.core.measurement import SoakPoint
+from glmlaunch.demo.model import Geometry, write_tiny
+from glmlaunch.engine.llamacpp.buffers import prompt_cache_mib
 from glmlaunch.probe.soak import Reading, growth
 from tests.support import faulty
 from tests.support.box import QUICK
@@ -35,14 +37,15 @@ def test_steady_growth_is_named_with_its_size():
 
 
 @pytest.mark.slow
-def test_a_filling_prompt_cache_is_no_leak(box, any_server, tiny_qwen):
-    box.profile(any_server, tiny_qwen, args="--parallel = 2\n--cache-ram = 4000")
-    (row,) = box.probe("1024/0/f16+mtp", "--soak", "15s")
-    soak = row["soak"]
+def test_a_filling_prompt_cache_is_no_leak(box, any_server):
+    write_tiny(box.path / "wide.gguf", "qwen35moe", geometry=Geometry(heads=8, kv_heads=8, head=128))
+    box.profile(any_server, box.path / "wide.gguf", args="--parallel = 2\n--cache-ram = 4000")
+    (row,) = box.probe("1024/0/f32+none", "--soak", "15s")
+    points, cached_mib = row["soak"]["points"], prompt_cache_mib(box.records("*/*/*.log")[0].read_text())
     assert row["coverage"]["soak_s"] == 15
-    assert len(soak["points"]) >= 8
-    assert row["ram_mib"] > soak["points"][-1]["ram_mib"] + 50
-    assert soak["ram_full_mib"] > soak["points"][-1]["ram_mib"] + 4000
+    assert abs(points[-1]["ram_mib"] - points[0]["ram_mib"]) < cached_mib / 3
+    # A hybrid model has checkpoints too.
+    assert row["soak"]["ram_full_mib"] > max(point["ram_mib"] for point in points) + 4000
 
 
 @pytest.mark.slow
