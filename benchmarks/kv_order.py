@@ -1,6 +1,8 @@
 """`audit`'s fidelity beside llama-perplexity's KL divergence: both must put the KV types in one order.
 
     python -m benchmarks.kv_order SMOLLM2.gguf
+
+The model is SmolLM2-135M-Instruct in q8_0.
 """
 
 import re
