@@ -36,16 +36,19 @@ def test_steady_growth_is_named_with_its_size():
     assert "RAM" in growth(readings(ram=lambda n: 500 + 60 * n, cached=lambda n: 200 * n))
 
 
+# b9222 aborts when a hybrid model gets the prompt of a cancelled stream again.
 @pytest.mark.slow
-def test_a_filling_prompt_cache_is_no_leak(box, any_server):
-    write_tiny(box.path / "wide.gguf", "qwen35moe", geometry=Geometry(heads=8, kv_heads=8, head=128))
-    box.profile(any_server, box.path / "wide.gguf", args="--parallel = 2\n--cache-ram = 4000")
-    (row,) = box.probe("1024/0/f32+none", "--soak", "15s")
-    points, cached_mib = row["soak"]["points"], prompt_cache_mib(box.records("*/*/*.log")[0].read_text())
+@pytest.mark.parametrize(("server", "architecture"), [("old_server", "glm4moe"), ("new_server", "qwen35moe")])
+def test_a_filling_prompt_cache_is_no_leak(box, request, server, architecture):
+    write_tiny(box.path / "wide.gguf", architecture, geometry=Geometry(heads=8, kv_heads=8, head=128))
+    box.profile(request.getfixturevalue(server), box.path / "wide.gguf", args="--parallel = 2\n--cache-ram = 4000")
+    (row,) = box.probe("512/0/f32+none", "--soak", "15s")
+    ram = [point["ram_mib"] for point in row["soak"]["points"]]
     assert row["coverage"]["soak_s"] == 15
-    assert abs(points[-1]["ram_mib"] - points[0]["ram_mib"]) < cached_mib / 3
+    assert abs(ram[-1] - ram[0]) < prompt_cache_mib(box.records("*/*/*.log")[0].read_text()) / 3
     # A hybrid model has checkpoints too.
-    assert row["soak"]["ram_full_mib"] > max(point["ram_mib"] for point in points) + 4000
+    checkpoints_mib = row["soak"]["ram_full_mib"] - max(ram) - 4000
+    assert checkpoints_mib > 0 if architecture == "qwen35moe" else checkpoints_mib == 0
 
 
 @pytest.mark.slow
