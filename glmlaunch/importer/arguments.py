@@ -64,18 +64,6 @@ class Translator:
                 "If they don't fit, `glmlaunch plan` finds a rung that does."
             )
 
-    def projector(self, model: str, given: Sequence[Flag]) -> list[Flag]:
-        """With -hf the server also loads the repository's projector."""
-        if any(flag.name in (*self.table.names("--mmproj"), *self.table.names("--no-mmproj")) for flag in given):
-            return []
-        found = self.places.projectors(model)
-        if len(found) == 1:
-            self.notes.fill(f"-hf also loads the repository's projector, {found[0]}.")
-            return [Flag("--mmproj", (found[0],))]
-        if found:
-            self.notes.leave_out(f"the projector that -hf loads; add --mmproj with one of {', '.join(found)}")
-        return []
-
     def secrets(self) -> tuple[dict[str, ArgValue], dict[str, str], list[Flag]]:
         """References for [args] and for [env], and the flags that name a key's file."""
         keys: dict[str, dict[bool | int | str, None]] = {}

@@ -76,7 +76,7 @@ class Drafter:
         if located.build and located.build.reads_config:
             places.name_config_files()
         if self.launch.hub and not typed_model:
-            self.added += self.translator.projector(located.model, self.launch.flags)
+            self.added += places.sidecars(self.launch.hub, located.model)
 
     def draft(self, name: str) -> Draft:
         launch, located = self.launch, self.located

@@ -2,14 +2,16 @@
 
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from glmlaunch.core.flags import Flag, FlagSpec, Role
+from glmlaunch.core.rung import Spec
 from glmlaunch.engine.build import Build
 from glmlaunch.engine.command import server_environment
 from glmlaunch.engine.llamacpp import config
+from glmlaunch.engine.llamacpp.known import known_flags
 from glmlaunch.errors import BadInput, ErrorKind, NotNow
 from glmlaunch.home import Home
 from glmlaunch.host.cache import xdg_folder
@@ -17,7 +19,7 @@ from glmlaunch.importer.notes import Notes
 from glmlaunch.importer.read import FoundLaunch
 from glmlaunch.launch.new_profile import find_binary
 from glmlaunch.models.download import download
-from glmlaunch.models.hub import HubReference, find_in_cache
+from glmlaunch.models.hub import HEADS, PROJECTOR, HubReference, cached_sidecar, find_in_cache
 from glmlaunch.models.weights import Weights, open_weights
 from glmlaunch.progress import Progress
 
@@ -59,7 +61,7 @@ class Places:
         if typed:
             return _existing(os.path.abspath(os.path.expanduser(typed)), "model", NEEDS_MODEL)
         if launch.hub:
-            return self.downloaded(launch.hub, "Or name its GGUF file with --model.", projector=wants_projector(launch))
+            return self.downloaded(launch.hub, "Or name its GGUF file with --model.", _sidecar_marks(launch).values())
         if launch.host_model is None:
             why = f"{launch.model} is inside a container" if launch.model else "It names no local model"
             raise BadInput(
@@ -67,10 +69,10 @@ class Places:
             )
         return self._anchored(launch.host_model, "model", NEEDS_MODEL)
 
-    def downloaded(self, reference: HubReference, hint: str, *, projector: bool = False) -> str:
+    def downloaded(self, reference: HubReference, hint: str, sidecars: Iterable[str] = ()) -> str:
         found = find_in_cache(reference, self.home.environ)
         if found is None and self.downloads:
-            found = download(reference, self.home.environ, self.downloads, projector=projector)
+            found = download(reference, self.home.environ, self.downloads, sidecars)
         if found is None:
             raise BadInput(
                 f"{reference} is not downloaded yet.",
@@ -80,14 +82,14 @@ class Places:
         self.notes.fill(f"{reference} is {found}.")
         return str(found)
 
-    def projectors(self, model: str) -> list[str]:
-        """Those that `-hf` downloaded along with the model."""
-        path = Path(model)
-        snapshot = next((folder for folder in path.parents if folder.parent.name == "snapshots"), None)
-        if snapshot:
-            return sorted(map(str, snapshot.rglob("*mmproj*.gguf")))
-        prefix = self.launch.hub.repo.replace("/", "_") if self.launch.hub else ""
-        return sorted(str(other) for other in path.parent.glob("*mmproj*.gguf") if other.name.startswith(f"{prefix}_"))
+    def sidecars(self, reference: HubReference, model: str) -> list[Flag]:
+        """The flags for the files that `-hf` loads along with the model."""
+        flags = []
+        for name, mark in _sidecar_marks(self.launch).items():
+            if found := cached_sidecar(reference, Path(model), mark):
+                self.notes.fill(f"-hf also loads {found}, as {name}.")
+                flags.append(Flag(name, (str(found),)))
+        return flags
 
     def path(self, path: str) -> str:
         """A relative path starts where the launch would have: its own folder, else its file's, else this one."""
@@ -142,9 +144,16 @@ class Places:
         return found
 
 
-def wants_projector(launch: FoundLaunch) -> bool:
-    """`-hf` brings the repository's projector along, unless the launch has one or wants none."""
-    return not any(flag.name in ("--mmproj", "--no-mmproj") for flag in launch.flags)
+def _sidecar_marks(launch: FoundLaunch) -> dict[str, str]:
+    """By flag. `-hf` brings a projector and the draft type's head along, unless the launch says otherwise."""
+    given = {name for flag in launch.flags for name in known_flags().names(flag.name)}
+    marks = {}
+    if given.isdisjoint(("--mmproj", "--mmproj-url", "--no-mmproj")):
+        marks["--mmproj"] = PROJECTOR
+    heads = [HEADS[name] for name in Spec.parse(launch.spec_type or "none").types if name in HEADS]
+    if heads and given.isdisjoint(("--model-draft", "--hf-repo-draft")):
+        marks["--model-draft"] = heads[0]
+    return marks
 
 
 def _existing(path: str, what: str, hint: str) -> str:

@@ -10,15 +10,15 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from glmlaunch.core.secrets import scrubbed
 from glmlaunch.errors import BadInput, ErrorKind, GlmlaunchError, NotNow, did_you_mean
 from glmlaunch.host.files import file_error
-from glmlaunch.models.hub import HubReference, find_in_cache, model_files
-from glmlaunch.models.weights import model_name, shard_names
+from glmlaunch.models.hub import HubReference, find_in_cache, model_files, quant_of
+from glmlaunch.models.weights import shard_names
 from glmlaunch.progress import SILENT, Progress
 from glmlaunch.text import counted, mib
 
@@ -60,15 +60,15 @@ class _File(NamedTuple):
 
 
 def download(
-    reference: HubReference, environ: Mapping[str, str], progress: Progress = SILENT, *, projector: bool = False
+    reference: HubReference, environ: Mapping[str, str], progress: Progress = SILENT, sidecars: Iterable[str] = ()
 ) -> Path:
-    """Fetch every shard into the cache, and with `projector` the repository's first one. Returns the first shard."""
+    """Fetch every shard into the cache, and a file for each mark in `sidecars`. Returns the first shard."""
     from huggingface_hub import HfApi
 
     api = HfApi(endpoint=environ.get("HF_ENDPOINT"), token=environ.get("HF_TOKEN") or None)
     cache = reference.cache(environ)
     with _hub_errors(reference, cache):
-        files = _wanted(api, reference, environ, projector)
+        files = _wanted(api, reference, environ, sidecars)
         left = sum(file.bytes_left for file in files)
         _require_space(reference, left, files[0].blob.parent)
         progress.note(f"Downloading {files[0].name} to {cache}: {mib(left / 2**20)} in {counted(len(files), 'file')}.")
@@ -82,7 +82,7 @@ def download(
     return Path(paths[0])
 
 
-def _wanted(api: HfApi, reference: HubReference, environ: Mapping[str, str], projector: bool) -> list[_File]:
+def _wanted(api: HfApi, reference: HubReference, environ: Mapping[str, str], sidecars: Iterable[str]) -> list[_File]:
     info = api.model_info(reference.repo, files_metadata=True, timeout=_LIST_TIMEOUT_S)
     files = {}
     for entry in info.siblings or ():
@@ -96,8 +96,7 @@ def _wanted(api: HfApi, reference: HubReference, environ: Mapping[str, str], pro
     names = shard_names(first)
     if missing := [name for name in names if name not in files]:
         raise BadInput(f"{reference.repo} lacks the shard {missing[0]}.", "Choose another quant or repository.")
-    if projector:
-        names += sorted(name for name in files if re.search(r"mmproj[^/]*\.gguf$", name))[:1]
+    names += filter(None, (reference.sidecar(files, first, mark) for mark in sidecars))
     return [files[name] for name in names]
 
 
@@ -105,7 +104,7 @@ def _no_such_model(reference: HubReference, models: list[str]) -> BadInput:
     if not models:
         hint = "Name a repository of GGUF files; such names often end in -GGUF."
         return BadInput(f"{reference.repo} has no GGUF model.", hint, kind=ErrorKind.NEEDS_MODEL)
-    tags = sorted({re.split(r"[-.]", model_name(name))[-1].upper() for name in models})
+    tags = sorted(set(map(quant_of, models)))
     return BadInput(
         f"{reference.repo} has no {reference.file or reference.tag}.",
         f"{did_you_mean(reference.tag or '', tags)}It has {', '.join(tags)}.",

@@ -7,13 +7,19 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from glmlaunch.models.weights import shard_names
+from glmlaunch.models.weights import model_name, shard_names
 
 CACHE_VARIABLES = ("LLAMA_CACHE", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_HOME", "XDG_CACHE_HOME", "HOME")
 _HUB_FOLDERS = ("", "", "", "hub", "huggingface/hub", ".cache/huggingface/hub")
 _FLAT_FOLDERS = {"LLAMA_CACHE": "", "XDG_CACHE_HOME": "llama.cpp", "HOME": ".cache/llama.cpp"}
 _DEFAULT_TAGS = ("Q4_K_M", "Q8_0")
-_NOT_THE_MODEL = re.compile(r"mmproj|imatrix|mtp-|eagle3-|dflash-|dspark-|-(?!00001)\d{5}-of-\d{5}\.gguf")
+# What a file has in its name if it goes with a model: a projector, and the head of each draft type.
+PROJECTOR = "mmproj"
+HEADS = {
+    "mtp": "mtp-", "draft-eagle3": "eagle3-", "draft-dspark": "dspark-",
+    **dict.fromkeys(("draft-dflash", "draft-dflash2", "draft-lilicorr"), "dflash-"),
+}  # fmt: skip
+_NOT_THE_MODEL = re.compile("|".join([PROJECTOR, *HEADS.values(), "imatrix", r"-(?!00001)\d{5}-of-\d{5}\.gguf"]))
 _REPO = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _NAME = re.compile(rf"(?:(?:https://)?(?:huggingface|hf)\.co/)?({_REPO.pattern})/?(?::([\w.-]+))?", re.ASCII)
 
@@ -49,6 +55,16 @@ class HubReference(NamedTuple):
                     return name
         return models[0] if models and not self.tag else None
 
+    def sidecar(self, names: Collection[str], model: str, mark: str) -> str | None:
+        """The file with `mark` in its name that goes with `model`: the nearest by folder, then by tag, then by bits."""
+
+        def distance(name: str) -> tuple[int, bool, int]:
+            has_tag = mark != PROJECTOR and f"-{self.tag}.".upper() in name.upper()
+            return -name.count("/"), not has_tag, abs(_bits(name) - _bits(model))
+
+        marked = (name for name in sorted(names) if mark in name and name.endswith(".gguf"))
+        return min((name for name in marked if Path(name).parent in Path(model).parents), key=distance, default=None)
+
     def cache(self, environ: Mapping[str, str]) -> Path:
         """The folder that llama.cpp and Hugging Face's own tools share."""
         folders = dict(zip(CACHE_VARIABLES, _HUB_FOLDERS, strict=True))
@@ -63,6 +79,27 @@ def model_files(names: Collection[str]) -> list[str]:
     return sorted(name for name in names if name.endswith(".gguf") and not _NOT_THE_MODEL.search(Path(name).name))
 
 
+def quant_of(name: str) -> str:
+    """Q4_K_M for air-q4_k_m.gguf."""
+    return re.split(r"[-.]", model_name(name))[-1].upper()
+
+
+def _bits(name: str) -> int:
+    digits = re.search(r"[0-9]+", quant_of(name))
+    return int(digits[0]) if digits else 0
+
+
+def cached_sidecar(reference: HubReference, model: Path, mark: str) -> Path | None:
+    """`model` is in the cache."""
+    if snapshot := next((folder for folder in model.parents if folder.parent.name == "snapshots"), None):
+        folder, files = snapshot, _files_of(snapshot)
+    else:
+        folder = model.parent
+        files = {path.name: path for path in folder.glob(f"{_flat_prefix(reference)}*.gguf")}
+    name = reference.sidecar(files, str(model.relative_to(folder)), mark)
+    return files[name] if name else None
+
+
 def find_in_cache(reference: HubReference, environ: Mapping[str, str]) -> Path | None:
     """The model's file, or its first shard; None unless all of it has been downloaded."""
     if not _REPO.fullmatch(reference.repo):
@@ -70,8 +107,7 @@ def find_in_cache(reference: HubReference, environ: Mapping[str, str]) -> Path |
     flat = _first_folder({**environ, **dict(reference.cache_env)}, _FLAT_FOLDERS)
     try:
         for snapshot in _snapshots(reference.folder(environ)):
-            files = {str(path.relative_to(snapshot)): path for path in snapshot.rglob("*.gguf") if path.exists()}
-            if found := _whole(files, reference):
+            if found := _whole(_files_of(snapshot), reference):
                 return found
         return _in_flat_cache(flat, reference) if flat else None
     except (OSError, ValueError):
@@ -89,9 +125,17 @@ def _snapshots(folder: Path) -> Iterator[Path]:
     yield from sorted(folder.glob("snapshots/*"), key=os.path.getmtime, reverse=True)
 
 
+def _files_of(snapshot: Path) -> dict[str, Path]:
+    return {str(path.relative_to(snapshot)): path for path in snapshot.rglob("*.gguf") if path.exists()}
+
+
+def _flat_prefix(reference: HubReference) -> str:
+    return reference.repo.replace("/", "_") + "_"
+
+
 def _in_flat_cache(cache: Path, reference: HubReference) -> Path | None:
     """Older builds joined repository and file with `_`, and kept each tag's file name in a manifest."""
-    prefix = reference.repo.replace("/", "_") + "_"
+    prefix = _flat_prefix(reference)
     files = {path.name.removeprefix(prefix): path for path in cache.glob(f"{prefix}*.gguf")}
     name = reference.file
     manifest = cache / f"manifest={reference.repo.replace('/', '=')}={reference.tag or 'latest'}.json"

@@ -135,6 +135,28 @@ def test_import_downloads_what_the_launch_would_have_but_not_in_a_dry_run(box, h
     assert written(box)["args"]["--mmproj"].endswith("/mmproj-F16.gguf")
 
 
+def test_import_takes_the_head_that_llama_cpp_would_unless_the_launch_has_one(box, hub, new_server, tiny_glm):
+    hub.repos["org/tiny-GGUF"] |= {"mtp-tiny-BF16.gguf": b"y", "mtp-tiny-Q4_0.gguf": tiny_glm.read_bytes()}
+    line = f"{new_server} -hf org/tiny-GGUF:Q8_0 -c 512 --spec-type draft-mtp"
+    box.run("import", "-", "--name", "p", input=line)
+    assert written(box)["args"]["--model-draft"] == f"{SNAPSHOT}/mtp-tiny-Q4_0.gguf"
+    assert "mtp-tiny" not in box.run("import", "-", "--dry-run", input=f"{line} -md {tiny_glm}").out
+
+
+@pytest.mark.parametrize(
+    ("model", "others", "mark", "expected"),
+    [
+        ("m-Q4_K_M.gguf", "mmproj-m-BF16.gguf mmproj-m-q8_0.gguf", "mmproj", "mmproj-m-q8_0.gguf"),
+        ("b/m-Q4_K_M.gguf", "a/mmproj-Q4_0.gguf b/mmproj-F32.gguf mmproj-Q8_0.gguf", "mmproj", "b/mmproj-F32.gguf"),
+        ("m-Q4_K_M.gguf", "a/mmproj-F16.gguf", "mmproj", None),
+        ("m-Q4_K_M.gguf", "mtp-m-Q4_0.gguf mtp-m-Q4_K_M.gguf", "mtp-", "mtp-m-Q4_K_M.gguf"),
+    ],
+    ids=["nearest in bits", "nearest folder", "another model's folder", "a head of the same tag"],
+)
+def test_a_sidecar_is_chosen_by_llama_cpps_rule(model, others, mark, expected):
+    assert HubReference("org/m", "Q4_K_M").sidecar([model, *others.split()], model, mark) == expected
+
+
 def test_import_takes_a_name_as_its_model(box, hub, new_server):
     box.run("import", "-", "--name", "p", "--model", "org/tiny-GGUF", input=f"{new_server} -m /m.gguf -c 512")
     assert written(box)["model"] == f"{SNAPSHOT}/tiny-Q8_0.gguf"
