@@ -192,7 +192,9 @@ class _Project:
         env = {}
         for entry in _as_list(service["environment"]):
             name, equals, given = self._text(entry).partition("=")
-            if (value := given if equals else self._variable(name, entry.place)) is not None:
+            value = given if equals else self._variable(name, entry.place)
+            value = self.context.unseen_secret(name, entry.place) if value is None else value
+            if value is not None:
                 env[name] = value
                 self.context.secrets.watch(name, value)
         return env

@@ -117,6 +117,10 @@ class Context:
             self.warn(place, f"{name} is taken from the current environment.")
         return value
 
+    def unseen_secret(self, name: str, place: Place) -> str | None:
+        """For a variable that a container is handed by name. Without its key, the profile would answer everyone."""
+        return self.unknown(name, place, "it is set where the container starts") if looks_secret(name) else None
+
     def unset(self, name: str, place: Place) -> str:
         return self.unknowns.marker(Unknown(name, place, "nothing sets it", unset=not self._lacks_a_file))
 

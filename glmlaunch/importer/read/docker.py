@@ -80,6 +80,7 @@ def read_run(invocation: Invocation, words: Sequence[str], base: str, context: C
             variable, equals, given = value.partition("=")
             context.unknowns.require(variable)
             passed = given if equals else invocation.env.get(variable, context.outside(variable, place))
+            passed = context.unseen_secret(variable, place) if passed is None else passed
             env |= {} if passed is None else {variable: passed}
         elif name == "--volume":
             mounts.append(parse_mount(value, folder))
@@ -127,12 +128,19 @@ def _split(words: Sequence[str], context: Context) -> tuple[list[tuple[str, str]
             name, value = name[:2], name[2:] + equals + value
         elif not equals and rest and not _SWITCHES.fullmatch(context.unknowns.require(name)):
             value = rest.pop()
+        if name == "--secret" and (fields := _fields(value)).get("type") == "env":
+            # Podman fills the variable, so its value comes from outside the file.
+            name, value = "--env", fields.get("target") or fields.get("source") or value.partition(",")[0]
         options.append((_LONG_NAMES.get(name, name), value))
     return options, rest[::-1]
 
 
+def _fields(text: str) -> dict[str, str]:
+    return dict(part.partition("=")[::2] for part in text.split(","))
+
+
 def _long_mount(text: str, folder: str) -> Mount:
-    fields = dict(part.partition("=")[::2] for part in text.split(","))
+    fields = _fields(text)
     source = fields.get("source") or fields.get("src", "")
     target = fields.get("target") or fields.get("destination") or fields.get("dst", "")
     return Mount(located(source, folder) if fields.get("type") == "bind" else None, target)

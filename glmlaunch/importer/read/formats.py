@@ -36,7 +36,7 @@ def detect(text: str, source: str, path: Path | None, context: Context) -> Forma
         if keys or suffix in (".yaml", ".yml"):
             return "compose" if "services" in keys or keys == ["include"] else "llama-swap"
     if starts_as_ini or suffix in (".ini", ".toml"):
-        _require_preset(text, source, context)
+        _require_preset(text, source, suffix, context)
         return "router"
     for number, line in enumerate(text.split("\n"), 1):
         if _WINDOWS.search(line.partition("#")[0]):
@@ -55,14 +55,14 @@ def _has_section(text: str, name: str) -> bool:
     return bool(re.search(rf"(?m)^[ \t]*\[{name}\]", text))
 
 
-def _require_preset(text: str, source: str, context: Context) -> None:
+def _require_preset(text: str, source: str, suffix: str, context: Context) -> None:
     if re.search(r"""(?mi)^[ \t]*binary[ \t]*=[ \t]*["']""", text):
         raise BadInput(
             f"{source} is a glmlaunch profile already.",
             "Put it in the home's profiles folder. For a second profile like it: glmlaunch profile copy OLD NEW",
         )
-    if not router.is_preset(text, context):
+    if suffix == ".toml" or not router.is_preset(text, context):
         raise BadInput(
-            f"{source} is a file of settings, and no router preset: its keys are not llama-server's flags.",
+            f"{source} is a file of settings, and no router preset, which is an INI file of llama-server's flags.",
             f"Give {FORMATS}, or a running server with --pid.",
         )

@@ -8,7 +8,7 @@ from glmlaunch.importer.read.found import Place
 # Keys whose whole value is one option's.
 _OPTIONS = {
     "Volume": "--volume", "Mount": "--mount", "PublishPort": "--publish", "AddDevice": "--device",
-    "Network": "--network", "WorkingDir": "--workdir", "Entrypoint": "--entrypoint",
+    "Network": "--network", "WorkingDir": "--workdir", "Entrypoint": "--entrypoint", "Secret": "--secret",
 }  # fmt: skip
 # Keys whose value is a list of words.
 _LISTS = {"Environment": "--env", "EnvironmentFile": "--env-file"}

@@ -34,6 +34,21 @@ def test_a_quadlet_with_its_side_files(launch, tmp_path):
 
 
 @pytest.mark.parametrize(
+    "text",
+    [
+        f"[Container]\nImage={IMAGE}\nSecret=key,type=env,target=LLAMA_API_KEY\nExec=-m /m.gguf",
+        f"docker run -e LLAMA_API_KEY -e GITHUB_TOKEN {IMAGE} -m /m.gguf",
+        f"services:\n  a:\n    image: {IMAGE}\n    environment: [LLAMA_API_KEY]",
+        f"services:\n  a:\n    image: {IMAGE}\n    environment:\n      LLAMA_API_KEY: ${{LLAMA_API_KEY}}",
+    ],
+    ids=["Podman's secret", "docker run", "compose, by name", "compose, by reference"],
+)
+def test_a_key_that_is_set_where_the_container_starts_still_guards_the_server(text):
+    (found,) = read_text(text, settings={}, environ={}).launches
+    assert [secret.variable for secret in found.secrets] == ["LLAMA_API_KEY"]
+
+
+@pytest.mark.parametrize(
     ("name", "text"),
     [
         pytest.param("a.bat", RUN, id="by its suffix"),
@@ -59,6 +74,7 @@ def test_backslashes_and_carets_of_a_linux_command_are_not_windows(launch):
     ("name", "text", "says"),
     [
         pytest.param("p.toml", 'format = 1\nbinary = "/b"\nmodel = "/m"', "a glmlaunch profile", id="a profile"),
+        pytest.param("a.toml", "threads = 4\nctx-size = 512", "no router preset", id="TOML with like keys"),
         pytest.param("a.timer", "[Unit]\nDescription=x\n[Timer]\nOnBootSec=1", "no router preset", id="a timer"),
         pytest.param("a.ini", "[db]\nhost = a\nport = 5432", "no router preset", id="another server's"),
         pytest.param("a.conf", f"[program:a]\ncommand={RUN}\nuser=a", "no router preset", id="supervisor's"),
