@@ -63,9 +63,11 @@ def leaving_free(mib):
 class Bench:
     def __init__(self, binary, folder):
         self.binary, self.folder, self.targets = binary, folder, Targets()
-        self.twin = folder / "twin.gguf"
-        if not self.twin.exists():
-            write_twin(self.twin)
+
+    def model(self, name, write):
+        if not (path := self.folder / name).exists():
+            write(path)
+        return path
 
     def box(self, name, model=None, flags=("-ngl", "99", "--numa", "distribute")):
         """A home of its own. --numa distribute keeps llama.cpp from prefetching the twin's 145 GB."""
@@ -73,7 +75,8 @@ class Bench:
         box = Box(self.folder / name)
         box.env["PYTHONPATH"] = ":".join(sys.path)
         if not box.home.exists():
-            box.run("init", "p", "--binary", self.binary, "--model", model or self.twin, "--", *flags)
+            model = model or self.model("twin.gguf", write_twin)
+            box.run("init", "p", "--binary", self.binary, "--model", model, "--", *flags)
         return box
 
     def record(self, **entries):
@@ -162,10 +165,7 @@ class Bench:
         return found and int(found[1])
 
     def random_box(self, name, flags=()):
-        model = self.folder / "random-moe.gguf"
-        if not model.exists():
-            gpu_speed.write_random_moe(model)
-        return self.box(name, model, flags)
+        return self.box(name, self.model("random-moe.gguf", gpu_speed.write_random_moe), flags)
 
     def agent(self):
         gpu_speed.tune(self.random_box("agent"), "agent", self.targets)

@@ -126,9 +126,10 @@ def compare(boxes, small_card, targets):
     launchers = {name: box.launcher() for name, box in boxes.items()}
     launches = {name: (each, each.prepare(resolve(each, None))) for name, each in launchers.items()}
     launcher = next(iter(launchers.values()))
-    flags = [Flag(name, (value,)) for name, value in REFERENCE.items()]
-    reference = launcher.variant(Target(Rung.parse(f"{CTX}/all/{KV}+none")), flags)
-    launches["reference"] = launcher, launcher.prepare(reference)
+    if "agent" in boxes:
+        flags = [Flag(name, (value,)) for name, value in REFERENCE.items()]
+        reference = launcher.variant(Target(Rung.parse(f"{CTX}/all/{KV}+none")), flags)
+        launches["reference"] = launcher, launcher.prepare(reference)
     plain = launcher.prepare(Target(Rung.parse(f"{CTX}/0/{KV}+none")))
     fit = plain.command.without(["--n-cpu-moe"]).with_values({Setting.FIT: "on"})
     with contextlib.ExitStack() as stack:

@@ -37,6 +37,27 @@ def test_llama_swap_model_starts_through_the_gate(box, measured, running):
         pass
 
 
+def test_llama_swap_reaches_a_server_with_a_certificate_by_https(box, measured):
+    measured(args='--ssl-key-file = "/etc/tls/key.pem"\n--ssl-cert-file = "/etc/tls/cert.pem"')
+    result = box.run("export", "llama-swap")
+    assert yaml.safe_load(result.out)["models"]["p-long"]["proxy"] == "https://127.0.0.1:${PORT}"
+    assert "must trust a certificate" in result.err
+
+
+@pytest.mark.parametrize(
+    ("key", "named"), [('workers = ["127.0.0.1:1"]', "workers"), ('fallback = ["long"]', "fallbacks")]
+)
+def test_a_shell_script_refuses_what_it_cannot_check(box, measured, key, named):
+    measured(top=key)
+    assert f"can't check {named}" in box.run("export", "shell", code=2).err
+
+
+def test_ik_llama_cpp_has_neither_a_shell_script_nor_a_router(box, ik_server, tiny_glm):
+    box.profile(ik_server, tiny_glm)
+    assert "can't check ik_llama.cpp" in box.run("export", "shell", code=2).err
+    assert "has no router" in box.run("export", "router", code=2).err
+
+
 def test_health_timeout_follows_the_load_time(box, measured):
     assert yaml.safe_load(box.run("export", "llama-swap").out)["healthCheckTimeout"] == 120
     path = box.records()[0]

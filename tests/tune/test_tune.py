@@ -68,7 +68,8 @@ def test_the_whole_search_on_an_emulated_card(box, new_server, medium_glm, emula
     box.profile(new_server, medium_glm, tables=emulated("G:Card:100"))
     result = box.run(*ON_A_CARD, "--use", "--json").json
     assert 3 <= result["loads"] <= 10
-    assert all(row["vram_mib"] <= 100 - 8 + 1 for row in result["rungs"])
+    # The build's projection cuts each of its three columns down to whole MiB.
+    assert all(row["vram_mib"] <= 100 - 8 + 3 for row in result["rungs"])
     assert "--override-tensor" in result["baseline"]["args"]
     assert result["speedup"]["low"] <= result["speedup"]["value"] <= result["speedup"]["high"]
 
@@ -100,7 +101,7 @@ def test_nothing_is_pinned_where_ram_is_short(box, new_server, medium_glm, emula
 
 def test_an_axis_that_the_build_lacks_is_skipped(box, old_server, medium_glm, vulkan):
     box.profile(old_server, medium_glm, tables=vulkan())
-    left = planned(box, "--vram", "100")
+    left = planned(box, "--vram", "1120")
     assert "no-mmap" in left
     assert "cache" not in left
 

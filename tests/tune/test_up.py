@@ -25,6 +25,7 @@ def running_up(box, *words):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("one_cpu")
 def test_up_tunes_resumes_serves_at_once_and_tests_a_rebuild(box, build_copy, tiny_glm):
     words = (tiny_glm, "--binary", build_copy, "--ctx", "512", "--port", box.port)
     process = box.start("up", *words)
