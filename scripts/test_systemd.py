@@ -1,6 +1,6 @@
-"""Run tests/guest/*_scenarios.py under a real systemd, each file in an emulated guest.
+"""Run tests/guest/*_scenarios.py under a real systemd, in two emulated guests side by side.
 
-    test_systemd.py [NAME...] [PYTEST'S OPTIONS]
+    test_systemd.py [hangs | switches] [PYTEST'S OPTIONS]
 
 Needs root, `make llama`, and Debian's qemu-system-x86, mmdebstrap and e2fsprogs.
 """
@@ -30,8 +30,10 @@ GUEST_PYTHON = "3.11"
 GUEST_PLATFORMS = ("manylinux_2_34_x86_64", "manylinux_2_28_x86_64", "manylinux2014_x86_64")
 NOTHING_SELECTED = 5
 # Emulated arithmetic is slow. The many experts cost none, and make rungs differ by whole MiB.
-GEOMETRY = Geometry(layers=2, embd=64, heads=1, ff=64, ff_exp=32, experts=128)
+GEOMETRY = Geometry(layers=2, embd=64, heads=1, ff=64, ff_exp=32, experts=128, ctx=2**18)
 FIRST_RELEASE = "291b317"
+# Each guest's files, in order. The first sets the machine up. A boot is dear, and the two take about equally long.
+GUESTS = {"hangs": ("release", "watch", "other_unit"), "switches": ("unit", "switch")}
 TOOLS = {"qemu-system-x86_64": "qemu-system-x86", "mmdebstrap": "mmdebstrap", "debugfs": "e2fsprogs"}
 RUN = """#!/bin/sh -e
 cd /opt/payload
@@ -82,8 +84,8 @@ def add_first_release(payload: Path) -> None:
 def run_guest(name: str, options: list[str]) -> int:
     with tempfile.TemporaryDirectory(prefix="glmlaunch-guest-") as folder:
         payload, began = Path(folder) / "payload", time.monotonic()
-        fill(payload, [f"{name}_scenarios.py", *options])
-        if name == "release":
+        fill(payload, [*(f"{file}_scenarios.py" for file in GUESTS[name]), *options])
+        if "release" in GUESTS[name]:
             add_first_release(payload)
         argv = ["bash", ROOT / "scripts" / "systemd-guest.sh", CACHE, payload]
         with subprocess.Popen(argv, stdout=subprocess.PIPE, text=True, errors="replace") as guest:
@@ -101,11 +103,10 @@ def main() -> int:
         return 2
     os.umask(0o022)
     dependencies()
-    known = sorted(path.stem.removesuffix("_scenarios") for path in (ROOT / "tests" / "guest").glob("*_scenarios.py"))
-    names = list(itertools.takewhile(known.__contains__, sys.argv[1:]))
+    names = list(itertools.takewhile(GUESTS.__contains__, sys.argv[1:]))
     options = sys.argv[1 + len(names) :]
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        statuses = list(pool.map(lambda name: run_guest(name, options), names or known))
+    with ThreadPoolExecutor() as pool:
+        statuses = list(pool.map(lambda name: run_guest(name, options), names or GUESTS))
     # With -k, one guest may have nothing to run.
     return int(set(statuses) - {NOTHING_SELECTED} != {0})
 

@@ -14,7 +14,8 @@ from glmlaunch.service.stops import last_stop
 from glmlaunch.service.timing import Timing
 from glmlaunch.text import duration
 
-_POLL_S = 0.5
+# Each look at the unit starts a systemctl. The job's end is seen at once.
+_POLL_S = 2
 
 
 def clear_start_limit(service: Service) -> None:
@@ -41,7 +42,7 @@ def start(service: Service, timeout_s: float, progress: Progress = SILENT, load_
     began = time.monotonic()
     with service.manager.begin("start", service.unit) as job:
         try:
-            while not _has_ended(job):
+            while not _has_ended(job, min(_POLL_S, timeout_s)):
                 elapsed = time.monotonic() - began
                 step = service.now().state["StatusText"] or "starting"
                 if elapsed > timeout_s:
@@ -61,9 +62,9 @@ def start(service: Service, timeout_s: float, progress: Progress = SILENT, load_
     return ending.message if ending else error.message
 
 
-def _has_ended(job: subprocess.Popen[str]) -> bool:
+def _has_ended(job: subprocess.Popen[str], within_s: float) -> bool:
     try:
-        job.wait(_POLL_S)
+        job.wait(within_s)
     except subprocess.TimeoutExpired:
         return False
     return True

@@ -20,8 +20,12 @@ SLOTS = ACCOUNT / """slot's "of" 5%n $USER"""
 SELECTED = HOME / "selected/main.toml"
 LIBRARY = TREE / "libmtmd.so.1.0.0"
 QUICK = ("--quick", "--tokens", "4")
+JOURNAL = Path("/run/journal.txt")
 KEY = "guest-key-1234"
 SMALL, LARGE, UNMEASURED = "256/0/f16+none", "512/0/f16+mtp", "1024/0/f16+none"
+# The rungs on an emulated card.
+WIDE, NARROW = "2048/0/f16+none", "256/all/f16+none"
+CARD_MIB, TAKEN = 64, Path("/opt/taken")
 
 
 def sh(*words, code=0, umask=0o022):
@@ -54,12 +58,32 @@ def status(profile):
     return json.loads(glmlaunch("status", profile, "--json").stdout)
 
 
-def until(condition, seconds=600):
+def until(condition, seconds=300):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(2)
+        time.sleep(0.5)
     return value
+
+
+@contextlib.contextmanager
+def awaiting(pattern):
+    """Wait, after the block, for a new line in the journal. Asking systemd again and again would slow the guest."""
+    with JOURNAL.open(errors="replace") as journal:
+        start = journal.seek(0, os.SEEK_END)
+        yield
+
+        def has_come():
+            journal.seek(start)
+            return re.search(pattern, journal.read())
+
+        until(has_come)
+
+
+def drop_in(unit, text):
+    path = Path(f"/etc/systemd/system/{unit}.d/test.conf")
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(text)
 
 
 class Unit:
@@ -77,13 +101,16 @@ class Unit:
 
     def await_watcher(self):
         line = f"Watching PID {self['MainPID']} "
-        until(lambda: line in sh("journalctl", "-t", f"glmlaunch-watch@{self.profile}").stdout)
+        until(lambda: line in JOURNAL.read_text(errors="replace"))
+
+    def starting(self):
+        """Wait, after the block, until the unit has become active anew."""
+        return awaiting(f"Started .*llama-server for the glmlaunch profile {self.profile}")
 
     def returns_after(self, number):
         """Send the server a signal, and wait for the next one."""
-        before = self["MainPID"]
-        os.kill(int(before), number)
-        until(lambda: self["MainPID"] != before and self["ActiveState"] == "active")
+        with self.starting():
+            os.kill(int(self["MainPID"]), number)
 
     def systemctl(self, *words, code=0):
         argv = as_operator("systemctl", "--user") if self.user else ["systemctl"]
@@ -116,9 +143,7 @@ class Unit:
 
     def override(self, text):
         """A drop-in, or none for empty text."""
-        path = Path(f"/etc/systemd/system/{self.name}.d/test.conf")
-        path.parent.mkdir(exist_ok=True)
-        path.write_text(text)
+        drop_in(self.name, text)
         sh("systemctl", "daemon-reload")
 
 
@@ -152,9 +177,10 @@ env_prefix = "TINY"
 """
 
 
-def set_up(*rungs, top="", more=""):
+def set_up(*rungs, more=""):
     """Probe `rungs` from the operator's shell, choose the first, and install the unit. `more` ends the profile."""
     assert Path("/etc/systemd/system/payload.service").exists(), "this changes the machine, so it is for the guest"
+    subprocess.Popen(["journalctl", "--follow", "--output=cat"], stdout=JOURNAL.open("w"), stderr=subprocess.DEVNULL)
     sh("useradd", "--create-home", "--uid", 1000, "op")
     Path("/etc/sudoers.d/op").write_text("op ALL=(ALL) NOPASSWD: ALL\n")
     shutil.copytree(PAYLOAD / "llama", TREE, symlinks=True)
@@ -170,7 +196,7 @@ def set_up(*rungs, top="", more=""):
     wrapper.chmod(0o755)
     args = f'--ubatch-size = "${{UBATCH:-16}}"\n--load-mode = "mmap+mlock"\n--slot-save-path = {json.dumps(str(SLOTS))}'
     paths = {"binary": "~/llama.cpp/bin/llama-server", "model": "~/tiny.gguf"}
-    text = profile_text(8080, **paths, top=f'wrapper = ["~/wrapper"]\n{top}', args=f"{args}\n{more}")
+    text = profile_text(8080, **paths, top='wrapper = ["~/wrapper"]', args=f"{args}\n{more}")
     (HOME / "profiles/main.toml").write_text(text)
     sh("chown", "-R", "op:op", ACCOUNT)
     ACCOUNT.chmod(0o700)

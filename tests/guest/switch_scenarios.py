@@ -1,4 +1,4 @@
-"""`use`, `pin` and `probe` on a running unit. Runs only inside a guest of scripts/test_systemd.py, in this order."""
+"""`use`, `pin` and `probe` on a running unit. Runs only inside a guest, after unit_scenarios.py, in this order."""
 
 import json
 import os
@@ -6,7 +6,6 @@ import signal
 import subprocess
 from pathlib import Path
 
-import pytest
 from machine import (
     ACCOUNT,
     HOME,
@@ -18,23 +17,17 @@ from machine import (
     SMALL,
     TREE,
     Unit,
+    as_operator,
     changed,
     clone_profile,
     follow_hint,
     glmlaunch,
     main,
-    set_up,
     sh,
     status,
     sudo_glmlaunch,
     until,
 )
-
-
-@pytest.fixture(scope="module", autouse=True)
-def installed():
-    set_up(SMALL, LARGE)
-    main.systemctl("enable")
 
 
 def test_use_restart_switches(running):
@@ -58,12 +51,12 @@ def test_a_switch_that_fails_rolls_back(running):
 
 
 def test_a_switch_that_is_killed_halfway_goes_back(running):
-    before, pid = SELECTED.read_text(), main["MainPID"]
-    with subprocess.Popen([PROGRAM, "use", "main", SMALL, "--restart", "--home", HOME], start_new_session=True) as use:
-        until(lambda: main["MainPID"] != pid)
+    before, server = SELECTED.read_text(), main.proc("exe")
+    words = [PROGRAM, "use", "main", SMALL, "--restart", "--home", HOME]
+    with main.starting(), subprocess.Popen(words, start_new_session=True) as use:
+        until(lambda: not server.exists())
         assert SELECTED.read_text() != before
         os.killpg(use.pid, signal.SIGKILL)
-    until(lambda: main["ActiveState"] == "active")
     assert SELECTED.read_text() == before and main.ctx == 512
 
 
@@ -116,3 +109,11 @@ def test_replace_moves_to_another_profile_and_back_when_that_fails(running):
     assert other.answers() and other["UnitFileState"] == "enabled"
     assert (main["ActiveState"], main["UnitFileState"]) == ("inactive", "disabled")
     other.systemctl("disable", "--now")
+
+
+def test_a_cgroup_too_small_for_the_rung_exits_75():
+    rung = "256k/0/f16+none"
+    glmlaunch("probe", "main", rung, *QUICK)
+    serve = as_operator(PROGRAM, "serve", "main", rung, "--home", HOME)
+    refused = sh("systemd-run", "--scope", "--unit=small", "--property=MemoryMax=100M", *serve, code=75)
+    assert "of RAM or swap, and the cgroup /system.slice/small.scope leaves" in " ".join(refused.stderr.split())

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import signal
 import stat
 import urllib.error
@@ -14,22 +13,19 @@ from machine import (
     ACCOUNT,
     HOME,
     KEY,
+    LARGE,
     LIBRARY,
     PAYLOAD,
-    PROGRAM,
-    QUICK,
     SELECTED,
     SLOTS,
     SMALL,
     TREE,
     UNMEASURED,
-    Unit,
-    as_operator,
+    awaiting,
     changed,
-    clone_profile,
+    drop_in,
     glmlaunch,
     main,
-    profile_text,
     set_up,
     sh,
     status,
@@ -40,7 +36,9 @@ from machine import (
 
 @pytest.fixture(scope="module", autouse=True)
 def installed():
-    set_up(SMALL)
+    # The other guest has the watcher, whose every start costs seconds here.
+    drop_in("glmlaunch-watch@.service", "[Unit]\nConditionPathExists=/nowhere\n")
+    set_up(SMALL, LARGE)
 
 
 def assert_fails_once(exit_code, reason):
@@ -114,82 +112,22 @@ def test_a_late_mount_is_waited_for():
     model.unlink()
     model.symlink_to(disk / "tiny.gguf")
     main.systemctl("reset-failed", code=None)
-    main.systemctl("restart", "--no-block")
-    until(lambda: "Waiting: The model" in sh("journalctl", "-u", main.name).stdout)
+    with awaiting("Waiting: The model"):
+        main.systemctl("restart", "--no-block")
     waiting = main["MainPID"]
-    sh("mount", "--bind", PAYLOAD, disk)
-    until(lambda: main["ActiveState"] == "active")
+    with main.starting():
+        sh("mount", "--bind", PAYLOAD, disk)
     assert (main["MainPID"], main["NRestarts"]) == (waiting, "0")
 
 
 def test_a_rollback_that_fails_too_exits_6_and_the_start_limit_ends_the_loop():
-    main.override("[Service]\nRestartSec=0\n")
+    main.override("[Unit]\nStartLimitBurst=2\n[Service]\nRestartSec=0\n")
     (ACCOUNT / "break-llama-server").touch()
     try:
         assert "did not come up either" in sudo_glmlaunch("use", "main", SMALL, "--restart", code=6).stderr
-        until(lambda: "repeated too quickly" in sh("journalctl", "-u", main.name).stdout)
+        until(lambda: main["ActiveState"] == "failed")
     finally:
         (ACCOUNT / "break-llama-server").unlink()
         main.override("")
-    assert (main["ActiveState"], main["NRestarts"]) == ("failed", "5")
+    assert main["NRestarts"] == "2"
     assert "reached its start limit" in glmlaunch("status", "main").stdout
-
-
-def test_the_user_unit_starts():
-    mine = Unit("mine", 8081, user=True)
-    clone_profile("mine", (HOME / "profiles/main.toml").read_text().replace("8080", "8081"))
-    sh("loginctl", "enable-linger", "op")
-    until(lambda: sh(*as_operator("systemctl", "--user", "is-system-running"), code=None).stdout == "running\n")
-    assert "systemctl --user enable --now" in glmlaunch("unit", "mine", "--user", "--install").stdout
-    glmlaunch("use", "mine", SMALL, "--restart")
-    assert mine.answers() and mine.proc("exe").readlink() == TREE / "llama-server"
-    assert status("mine")["unit"]["scope"] == "user"
-    mine.await_watcher()
-    mine.systemctl("stop")
-
-
-def test_the_shipped_template_serves_as_a_made_up_user_and_reports_a_hang_and_the_oom_killer():
-    plain = Unit("plain", 8082)
-    shutil.copytree(PAYLOAD / "systemd/system", "/etc/systemd/system", dirs_exist_ok=True)
-    os.symlink(PROGRAM, "/usr/local/bin/glmlaunch")
-    profile = Path("/etc/glmlaunch/profiles/plain.toml")
-    profile.parent.mkdir(parents=True)
-    paths = {"binary": PAYLOAD / "llama/llama-server", "model": PAYLOAD / "tiny.gguf"}
-    Path("/var/lib/glmlaunch/plain").mkdir(parents=True)
-    slots = '--slot-save-path = "/var/lib/glmlaunch/plain"'
-    profile.write_text(profile_text(8082, **paths, top=f'default = "{SMALL}"', args=slots))
-    Path("/etc/glmlaunch.d/plain.env").write_text("GLMLAUNCH_STALL=20\n")
-    Path("/etc/glmlaunch.d/plain.key").write_text(KEY)
-    Path("/etc/glmlaunch.d/plain.key").chmod(0o600)
-    sh(PROGRAM, "probe", SMALL, *QUICK, "--home", "/etc/glmlaunch")
-    plain.restart()
-    assert plain.answers() and plain.proc("exe").lstat().st_uid != 0
-    plain.await_watcher()
-    # It can only tell that /slots is blocked if it has found the key.
-    os.mkfifo("/var/lib/glmlaunch/plain/pipe")
-    os.chmod("/var/lib/glmlaunch/plain/pipe", 0o666)
-    with pytest.raises(OSError):
-        plain.post("/slots/0?action=save", {"filename": "pipe"})
-    until(lambda: plain["SubState"] == "start-post")
-    until(lambda: plain["ActiveState"] == "active")
-    found = json.loads(sh(PROGRAM, "status", "--json", "--home", "/etc/glmlaunch").stdout)
-    assert "hung: it answered /health and not /slots" in found["last_stop"]["message"]
-    plain.override("[Service]\nRestartSec=1h\n")
-    Path(f"/sys/fs/cgroup{plain['ControlGroup']}/memory.max").write_text("1M")
-    until(lambda: plain["SubState"] == "auto-restart")
-    found = json.loads(sh(PROGRAM, "status", "--json", "--home", "/etc/glmlaunch").stdout)
-    assert found["last_stop"]["cause"] == "oom"
-    plain.systemctl("stop")
-
-
-def test_a_root_owned_home_in_tmp_serves_on_a_unix_socket():
-    home = Path("/tmp/root's: home")
-    (home / "profiles").mkdir(parents=True, mode=0o700)
-    text = Path("/etc/glmlaunch/profiles/plain.toml").read_text().replace("/var/lib/glmlaunch/plain", "/srv")
-    (home / "profiles/sock.toml").write_text(f'host = "/run/glmlaunch/sock/api.sock"\n{text}')
-    shutil.copytree("/etc/glmlaunch/measurements/plain", home / "measurements/sock")
-    sh(PROGRAM, "unit", "--install", "--home", home)
-    sock = Unit("sock", 0)
-    sock.restart()
-    assert sock["User"] == "root" and "CapEff:\t0000000000000000" in sock.proc("status").read_text()
-    assert Path("/run/glmlaunch/sock/api.sock").is_socket()

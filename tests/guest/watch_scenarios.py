@@ -1,4 +1,4 @@
-"""Hangs and fallbacks under a real systemd. Runs only inside a guest of scripts/test_systemd.py, in this order."""
+"""Hangs and fallbacks under a real systemd. Runs only inside a guest, after release_scenarios.py, in this order."""
 
 import json
 import signal
@@ -7,27 +7,20 @@ from pathlib import Path
 
 import psutil
 import pytest
-from machine import PAYLOAD, glmlaunch, main, set_up, sh, status, sudo_glmlaunch, until
+from machine import CARD_MIB, HOME, NARROW, TAKEN, WIDE, drop_in, glmlaunch, main, sh, status, sudo_glmlaunch, until
 
-LARGE, FALLBACK = "2048/0/f16+none", "256/all/f16+none"
-CARD_MIB, STALL_S = 64, 2
-TAKEN = Path("/opt/taken")
-ON_A_CARD = f"""--n-gpu-layers = 99
---prio = 1
-[env]
-GGML_BACKEND_PATH = "{PAYLOAD}/emulated/libggml-emulated.so"
-GGML_EMULATED_GPUS = "G:Card:{CARD_MIB}"
-GGML_EMULATED_TAKEN = "{TAKEN}"
-"""
+STALL_S = 2
 
 
 @pytest.fixture(scope="module", autouse=True)
-def installed():
-    TAKEN.write_text("0")
-    set_up(LARGE, FALLBACK, top=f'fallback = ["{FALLBACK}"]', more=ON_A_CARD)
+def installed_again():
+    profile = HOME / "profiles/main.toml"
+    profile.write_text(f'fallback = ["{NARROW}"]\n{profile.read_text()}')
     Path("/etc/glmlaunch.d/main.env").write_text(f"GLMLAUNCH_STALL={STALL_S}\n")
     # Two starts fill the limit, unless a first token clears it.
-    main.override("[Unit]\nStartLimitIntervalSec=1d\nStartLimitBurst=2\n[Service]\nRestartSec=1\n")
+    drop_in(main.name, "[Unit]\nStartLimitIntervalSec=1d\nStartLimitBurst=2\n[Service]\nRestartSec=1\n")
+    sudo_glmlaunch("unit", "main", "--install")
+    main.restart()
 
 
 def test_the_watcher_starts_with_the_server_and_both_are_hardened(running):
@@ -54,7 +47,7 @@ def test_a_stopped_process_comes_back_by_itself(running):
     assert main.answers()
     main.await_watcher()
     found = status("main")
-    assert (found["last_stop"]["cause"], found["unit"]["watched"], found["stops"]) == ("hung", True, {"hung": 1})
+    assert (found["last_stop"]["cause"], found["unit"]["watched"], found["stops"]["hung"]) == ("hung", True, 1)
     assert ": its process was stopped" in sudo_glmlaunch("logs", "main").stdout
 
 
@@ -64,28 +57,28 @@ def test_a_rung_that_keeps_crashing_gives_way_and_the_start_limit_stays_clear(ru
     main.returns_after(signal.SIGKILL)
     assert main.ctx == 256
     assert main.answers()
-    assert status("main")["fallback"]["why"] == f"{LARGE} crashed or hung 3 times within an hour."
-    assert f"To go back: glmlaunch use main {LARGE} --restart" in sh("journalctl", "-u", main.name).stdout
-    assert json.loads(glmlaunch("show", "main", LARGE, "--json").stdout)["crashes"] == 3
+    assert status("main")["fallback"]["why"] == f"{WIDE} crashed or hung 3 times within an hour."
+    assert f"To go back: glmlaunch use main {WIDE} --restart" in sh("journalctl", "-u", main.name).stdout
+    assert json.loads(glmlaunch("show", "main", WIDE, "--json").stdout)["crashes"] == 3
 
 
 def test_use_clears_the_count(running):
-    sudo_glmlaunch("use", "main", LARGE, "--restart")
+    sudo_glmlaunch("use", "main", WIDE, "--restart")
     assert main.ctx == 2048
 
 
 def test_a_taken_card_starts_the_fallback(running):
     needs = {row["rung"]: row["vram_mib"] for row in json.loads(glmlaunch("rungs", "main", "--json").stdout)}
-    TAKEN.write_text(str(CARD_MIB - needs[LARGE] + 1))
+    TAKEN.write_text(str(CARD_MIB - needs[WIDE] + 1))
     main.restart()
     assert main.ctx == 256
     assert main.answers()
-    assert f"{LARGE} needs {needs[LARGE]} MiB" in status("main")["fallback"]["why"]
+    assert f"{WIDE} needs {needs[WIDE]} MiB" in status("main")["fallback"]["why"]
 
 
 def test_a_switch_that_lands_on_the_fallback_has_failed(running):
     # This card does not say who holds its memory, so `use` can't know beforehand.
-    assert "the unit started the fallback" in sudo_glmlaunch("use", "main", LARGE, "--restart", code=5).stderr
+    assert "the unit started the fallback" in sudo_glmlaunch("use", "main", WIDE, "--restart", code=5).stderr
     assert main.answers()
 
 
