@@ -42,5 +42,6 @@ def test_a_stage_that_the_help_lacks_is_refused():
 
 
 def test_cards_are_read_from_the_log():
-    log = "  Device 1: Big Card, compute capability 12.0, VMM: yes, VRAM: 32000 MiB\nusing device CUDA1 - 31000 MiB free"
+    log = "  Device 1: Big Card, compute capability 12.0, VMM: yes, VRAM: 32000 MiB\n"
+    log += "using device CUDA1 - 31000 MiB free"
     assert [tuple(card)[:4] for card in parse_devices(log)] == [("CUDA1", "Big Card", 32000, 31000)]
