@@ -103,7 +103,7 @@ def cold_verify(targets):
         targets.at_most("its peak memory", max(peaks), 150, "MB")
 
 
-def dearest_header():
+def slowest_header():
     """As many strings, keys and tensors as the reader allows. The last tensor lies past the end of the file."""
     strings = struct.pack("<Q1sIIQ", 1, b"s", 9, 8, MAX_STRINGS) + bytes(8 * MAX_STRINGS)
     keys = (struct.pack("<Q6sII", 6, b"%06d" % number, 4, 0) for number in range(MAX_KEYS - 1))
@@ -113,7 +113,7 @@ def dearest_header():
 
 def absurd_header(targets):
     with scratch_box() as box:
-        (model := box.path / "absurd.gguf").write_bytes(dearest_header())
+        (model := box.path / "absurd.gguf").write_bytes(slowest_header())
         os.truncate(model, 2**37)
         box.profile(NEW_SERVER, model)
         assert "is truncated: it has" in box.run("verify", RUNG, "--json", code=2).out

@@ -33,7 +33,7 @@ from glmlaunch.probe.run import Options
 from glmlaunch.probe.session import DEFAULT_TIMEOUT_S
 from glmlaunch.progress import Progress
 from glmlaunch.service.switch import select
-from glmlaunch.text import duration, parse_duration
+from glmlaunch.text import counted, duration, parse_duration
 from glmlaunch.tune import run
 from glmlaunch.tune.results import Results
 from glmlaunch.tune.search import Search, Step, Wishes
@@ -143,7 +143,7 @@ def _announce(search: Search, steps: Sequence[Step], options: Options, budget_s:
     for line in warning_lines([step.forecast for step in steps]):
         progress.warn(line)
     progress.note(
-        f"{len(steps)} loads, expected to take {duration(total)}; the budget is {duration(budget_s)}. "
+        f"{counted(len(steps), 'load')}, expected to take {duration(total)}; the budget is {duration(budget_s)}. "
         "Each load changes those after it."
     )
 
