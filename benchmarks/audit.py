@@ -24,6 +24,8 @@ def main():
         with scratch_box() as box:
             write_tiny(box.path / "tiny.gguf", architecture)
             box.profile(server, box.path / "tiny.gguf")
+            # The fidelity check needs the reference that a probe stores.
+            box.probe("4096/0/f16+none")
             started = time.perf_counter()
             checks = box.run("audit", RUNG, "--json").json["checks"]
             seconds = time.perf_counter() - started
