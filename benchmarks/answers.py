@@ -58,8 +58,10 @@ def faults(box, model, *, has_experts):
 def score(box, what, rung):
     (row,) = box.probe(rung, "--tokens", "4", code=None)
     found, cause = row["fidelity"] or {}, row["failure"] and row["failure"]["cause"]
-    kld, same = found.get("kld_mean") or 0, found.get("top1_agreement") or 0
-    print(f"  {kld:8.4f}  {same:4.0%}  {cause or 'ok':7} {what}", flush=True)
+    kld = found.get("kld_mean")
+    # A fault such as flat logits fails before any comparison.
+    figures = "not compared" if kld is None else f"{kld:.4f}  {found['top1_agreement']:4.0%}"
+    print(f"{figures:>16}  {cause or 'ok':7} {what}", flush=True)
     return kld, cause
 
 
@@ -117,10 +119,11 @@ def main(dense, moe):
     ]
     honest, wrong = ([each for part in side for each in part] for side in zip(*surveys, strict=True))
     worst, caught = max(kld for kld, _ in honest), [kld for kld, cause in wrong if cause == "output"]
+    mildest = min(kld for kld, _ in wrong if kld is not None)
     targets.at_least("honest probes that passed", sum(cause is None for _, cause in honest), 30, "probes")
     targets.at_most("honest probes that failed", sum(cause is not None for _, cause in honest), 0, "probes")
     targets.at_most("faults that passed", len(wrong) - len(caught), 0, "faults")
-    print(f"worst honest {worst:.4f}, limit {GROSS_KLD}, mildest fault {min(kld for kld, _ in wrong):.4f}")
+    print(f"worst honest {worst:.4f}, limit {GROSS_KLD}, mildest fault {mildest:.4f}")
     targets.at_most("time that the output check adds to a quick probe", added_time(dense), CHECK_SHARE)
     targets.finish()
 

@@ -10,7 +10,7 @@ from glmlaunch.core.schema import Model
 Top = Mapping[int, float]
 
 # In nats. docs/reference/benchmarks.md has the honest launches and the faults on either side of it.
-GROSS_KLD = 1.5
+GROSS_KLD = 0.75
 # Rounding swaps close rivals. It never makes the best token one that the reference did not even list.
 _GROSS_STRAYS = 0.25
 _FLAT_NATS = 1e-3
