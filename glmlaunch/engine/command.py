@@ -54,8 +54,8 @@ def build_command(
     engine.require_host(profile.host)
     # The operator's flags go first, because an earlier -ot wins over --n-cpu-moe.
     command = engine.with_rung(command, rung, on_gpu=bool(devices))
-    if command.value(Setting.DEVICE) is None:
-        command = command.with_values({Setting.DEVICE: ",".join(devices) or "none"})
+    if command.value(Setting.DEVICE) is None and (named := ",".join(devices) or engine.no_device):
+        command = command.with_values({Setting.DEVICE: named})
     return command.with_values({Setting.HOST: profile.host, Setting.PORT: str(profile.port)})
 
 

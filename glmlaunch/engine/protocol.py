@@ -23,6 +23,8 @@ class Engine(Protocol):
     name: str
     # If not, its projection is asked for on the CPU, and the planner estimates each GPU's share of that.
     projects_gpus: bool
+    # The value of --device that keeps a launch off every GPU; None where there is no such value.
+    no_device: str | None
 
     def read_flags(self, build: "Build", help_text: str) -> Iterable[FlagSpec]:
         """The flags that the build takes. Asked once for each build."""

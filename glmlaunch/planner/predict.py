@@ -145,9 +145,9 @@ class Planner:
             except RunFailed:
                 if roomy:
                     raise
-        on_cpu = command.without(_GPU_SETTINGS)
-        if command.table.get(Setting.DEVICE):
-            on_cpu = on_cpu.with_values({Setting.DEVICE: "none"})
+        on_cpu = command.without([*_GPU_SETTINGS, Setting.DEVICE])
+        if command.table.get(Setting.DEVICE) and (no_device := self.launcher.build.engine.no_device):
+            on_cpu = on_cpu.with_values({Setting.DEVICE: no_device})
         projection = self._ask(prepared, replace(on_cpu, env=on_cpu.env | _HIDDEN_GPUS), ())
         sizes = [max(size, 1) for size in self.room(prepared).devices.values()]
         if split_mode == "none":

@@ -147,11 +147,11 @@ def _loaded_files(build: Build) -> set[str]:
         os.mkfifo(pipe)
         values = {
             Setting.MODEL: pipe,
-            Setting.DEVICE: "none",
+            Setting.DEVICE: build.engine.no_device,
             Setting.HOST: "127.0.0.1",
             Setting.PORT: str(ports.free_port()),
         }
-        flags = tuple(Flag(build.table.spelling(name), (value,)) for name, value in values.items())
+        flags = tuple(Flag(build.table.spelling(name), (value,)) for name, value in values.items() if value)
         env = {name: value for name, value in build.env.items() if not name.startswith("LLAMA_")}
         with ChildServer(Command((), build.executable, flags, env, build.table), patience_s=0) as server:
             deadline = time.monotonic() + _START_TIMEOUT_S

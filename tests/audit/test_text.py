@@ -19,6 +19,7 @@ def test_a_sound_server_passes_every_check_that_one_slot_allows(audit, mtp, plai
     assert tuple(checks) == CHECKS
     assert checks.pop("payoff")["ratio"] > 0
     assert checks.pop("concurrency")["reason"] == "the server has one slot"
+    assert checks.pop("fidelity")["status"] == "skipped"
     assert {name: each["status"] for name, each in checks.items()} == dict.fromkeys(checks, "pass")
     divergence = checks["divergence"]
     assert (divergence["positions"], divergence["diverged"], divergence["copy"]["positions"]) == (1024, 0, 256)

@@ -21,7 +21,7 @@ def statuses(report):
 def test_without_a_reference_it_runs_what_it_can_and_stores_nothing(box, mtp):
     report = box.run("audit", "--url", f"{mtp}/v1/", "--window", "1024", "--json").json
     skipped = {name: check["reason"] for name, check in report["checks"].items() if check["status"] == "skipped"}
-    assert set(skipped) == {"identity", "divergence", "payoff", "concurrency"}
+    assert set(skipped) == {"identity", "divergence", "payoff", "concurrency", "fidelity"}
     assert "--reference-url" in skipped["divergence"]
     assert (report["verdict"], report["measurement"]) == ("pass", None)
     assert not box.home.exists()
@@ -39,7 +39,7 @@ def test_openai_routes_alone(audit, proxy, mtp, plain):
     report = audit(proxy(mtp, openai_only), plain)
     found = statuses(report)
     assert found.pop("payoff") in ("pass", "warn")
-    assert [name for name, status in found.items() if status != "pass"] == ["divergence", "concurrency"]
+    assert [name for name, status in found.items() if status != "pass"] == ["divergence", "concurrency", "fidelity"]
     assert "llama-server's own routes" in report["checks"]["divergence"]["reason"]
     assert report["checks"]["long_prompt"]["depths"][0]["depth"] > 2048
 

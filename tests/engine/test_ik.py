@@ -103,7 +103,7 @@ def test_a_kv_type_comes_from_the_build(on_ik, new_server, tiny_glm):
     ("edit", "said"),
     [
         ({"args": "-mtp = true"}, "Set it in the rung"),
-        ({"args": "--fit = true"}, "places tensors by what is free"),
+        ({"args": "--fit = true"}, "--fit is not for args"),
         ({"args": "--dry-run = true"}, "without its weights"),
         ({"args": '--load-mode = "none"'}, "--load-mode"),
         ({"top": 'workers = ["127.0.0.1:9"]'}, "can't use workers"),
@@ -148,7 +148,7 @@ def test_the_chosen_rung_is_pinned_waited_for_and_seen_running(on_ik):
     with on_ik.serving() as (process, _):
         assert psutil.Process(process.pid).exe().startswith(str(on_ik.home / "builds"))
         on_ik.run("wait")
-        assert on_ik.run("status", "--json").json["running"]["rung"] == MTP
+        assert on_ik.run("status", "--json").json["rung"] == MTP
 
 
 def test_a_launch_of_the_fork_is_imported_and_probed(on_ik, ik_server, tiny_glm):
@@ -169,5 +169,6 @@ def test_a_prompt_of_several_pieces_reaches_its_depth(on_ik):
 
 def test_a_projector_gets_an_image(on_ik, ik_server, tiny_glm):
     write_projector(projector := on_ik.path / "mmproj.gguf")
-    on_ik.profile(ik_server, tiny_glm, args=f'--mmproj = "{projector}"')
+    # This build's flash attention aborts on the image.
+    on_ik.profile(ik_server, tiny_glm, args=f'--mmproj = "{projector}"\n--flash-attn = "off"')
     assert on_ik.probe("1024/0/f16+none")[0]["coverage"]["image"]

@@ -38,7 +38,8 @@ def test_llama_swap_model_starts_through_the_gate(box, measured, running):
 
 
 def test_llama_swap_reaches_a_server_with_a_certificate_by_https(box, measured):
-    measured(args='--ssl-key-file = "/etc/tls/key.pem"\n--ssl-cert-file = "/etc/tls/cert.pem"')
+    (pem := box.path / "server.pem").touch()
+    measured(args=f'--ssl-key-file = "{pem}"\n--ssl-cert-file = "{pem}"')
     result = box.run("export", "llama-swap")
     assert yaml.safe_load(result.out)["models"]["p-long"]["proxy"] == "https://127.0.0.1:${PORT}"
     assert "must trust a certificate" in result.err

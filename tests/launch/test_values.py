@@ -1,6 +1,7 @@
 """Values in a profile or a call: bad ones exit 2 before a load, odd ones work, secret ones show nowhere."""
 
 import os
+import shutil
 
 import pytest
 
@@ -101,9 +102,10 @@ def test_paths_expand_and_do_not_bind(box, new_server, tiny_glm):
     assert launch["env"]["LD_LIBRARY_PATH"] == f"{box.path}/lib:$ORIGIN"
 
 
-def test_extra_shards_are_a_list(measured, tiny_glm, tiny_qwen):
-    refusal = measured.run("verify", PLAIN, "--", "--shard", f"{tiny_glm},{tiny_qwen}", code=3).out
-    assert f"extra shard {tiny_glm}:" in refusal and f"extra shard {tiny_qwen}:" in refusal
+def test_extra_shards_are_a_list(measured, tiny_qwen):
+    shards = [shutil.copy(tiny_qwen, measured.path / name) for name in ("a.gguf", "b.gguf")]
+    refusal = measured.run("verify", PLAIN, "--", "--shard", ",".join(map(str, shards)), code=3).out
+    assert all(f"extra shard {shard}:" in refusal for shard in shards)
 
 
 def test_a_flag_wins_over_the_variable_of_its_opposite(box, new_server, tiny_glm):

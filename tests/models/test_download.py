@@ -139,7 +139,7 @@ def test_import_takes_the_head_that_llama_cpp_would_unless_the_launch_has_one(bo
     hub.repos["org/tiny-GGUF"] |= {"mtp-tiny-BF16.gguf": b"y", "mtp-tiny-Q4_0.gguf": tiny_glm.read_bytes()}
     line = f"{new_server} -hf org/tiny-GGUF:Q8_0 -c 512 --spec-type draft-mtp"
     box.run("import", "-", "--name", "p", input=line)
-    assert written(box)["args"]["--model-draft"] == f"{SNAPSHOT}/mtp-tiny-Q4_0.gguf"
+    assert written(box)["args"]["--model-draft"] == f"{SNAPSHOT}/mtp-tiny-Q4_0.gguf".replace("~", str(box.path))
     assert "mtp-tiny" not in box.run("import", "-", "--dry-run", input=f"{line} -md {tiny_glm}").out
 
 

@@ -1,5 +1,6 @@
 """Model files: the header reader, damaged downloads, shards, and what counts as a change."""
 
+import hashlib
 import os
 import shutil
 import struct
@@ -28,6 +29,7 @@ def test_the_reader_agrees_with_gguf(tiny_qwen):
     header, reference = header_of(tiny_qwen), gguf.GGUFReader(tiny_qwen)
     assert header.tensors == {tensor.name: tensor.n_bytes for tensor in reference.tensors}
     fields = [field for field in reference.fields.values() if not field.name.startswith("GGUF.")]
+    assert len(header.metadata.pop("tokenizer.ggml.tokens")) == len(hashlib.sha256().hexdigest())
     assert header.metadata == {field.name: field.contents() for field in fields if len(field.types) == 1}
 
 

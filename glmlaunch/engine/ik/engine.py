@@ -34,6 +34,8 @@ class Ik:
     name = NAME
     # Its dry run allocates all that it reports, which must not come out of a card that is in use.
     projects_gpus = False
+    # It takes `none` for a device's name, and crashes on the empty list that is left.
+    no_device: str | None = None
 
     def read_flags(self, build: "Build", help_text: str) -> Iterable[FlagSpec]:
         from glmlaunch.engine.ik.helptext import read_flags

@@ -26,6 +26,7 @@ class LlamaCpp:
 
     name = "llama.cpp"
     projects_gpus = True
+    no_device: str | None = "none"
 
     def read_flags(self, build: "Build", help_text: str) -> Iterable[FlagSpec]:
         return parse_help(help_text)
