@@ -6,8 +6,8 @@ from glmlaunch.core import secrets, variables
 from glmlaunch.core.flags import Flag, FlagTable, Role
 from glmlaunch.core.overlay import Overlay
 from glmlaunch.core.rung import Rung
+from glmlaunch.engine.engines import engine_of
 from glmlaunch.engine.llamacpp.flags import SHORT_NAMES
-from glmlaunch.engine.llamacpp.known import known_flags
 
 _LONGEST_SHORT_VALUE = 12
 
@@ -22,7 +22,7 @@ def extended(overlay: Overlay, settings: Sequence[Flag], rung: Rung, table: Flag
             added.append(setting)
         elif secrets.is_flag_shown(setting, table) and not spec.has(Role.HARMLESS) and not unused:
             # Builds differ in which spelling they list first, and a tag must not.
-            name = (known_flags().get(spec.name) or spec).name
+            name = (engine_of(table).known_flags().get(spec.name) or spec).name
             added.append(Flag(name, tuple(map(spec.normal, setting.values))))
     replaced = {name for setting in added for name in (setting.name, table.spec(setting.name).opposite)}
     return Overlay.of([*(setting for setting in overlay.settings if setting.name not in replaced), *added])

@@ -11,6 +11,7 @@ from glmlaunch.demo.model import write_tiny
 from glmlaunch.engine.build import Build
 from glmlaunch.engine.client import Client, RequestFailed
 from glmlaunch.host.cache import Cache
+from tests.support import faulty
 from tests.support.box import Box
 from tests.support.models import write_projector
 
@@ -124,9 +125,11 @@ def test_an_architecture_without_mtp_is_refused_before_a_load(on_ik, ik_server):
     assert "glm4_moe" in error["message"]
 
 
-def test_mtp_that_never_drafts_fails_its_probe(on_ik):
-    (row,) = on_ik.probe(MTP, "--", "--draft-min", "5", code=4)
-    assert row["status"] == "failed"
+def test_mtp_that_never_drafts_fails_its_probe(on_ik, ik_server, tiny_glm):
+    on_ik.profile(ik_server, tiny_glm, top=faulty.wrapper(on_ik))
+    faulty.set_fault(on_ik, "flags", "--no-multi-token-prediction")
+    (row,) = on_ik.probe(MTP, code=4)
+    assert "draft" in row["reason"]
 
 
 def test_a_key_guards_it_and_is_on_no_command_line(on_ik):
