@@ -18,6 +18,7 @@ from glmlaunch.service import live, prometheus
 from glmlaunch.service.expected import Curve
 from glmlaunch.service.observer import Look
 from tests.service.conftest import SMALL, long_prompt
+from tests.support.box import until
 
 
 def keep_busy(client, prompt, tokens):
@@ -33,6 +34,11 @@ def keep_busy(client, prompt, tokens):
 
 def live_of(box):
     return box.run("status", "--json").json["live"]
+
+
+def while_decoding(box):
+    """A reading that falls between two requests has no speed."""
+    return until(lambda: found if (found := live_of(box))["decode"] else None)
 
 
 def test_an_idle_server_shows_its_slots_window_and_drafts(box, new_server, tiny_qwen):
@@ -53,11 +59,11 @@ def test_a_server_that_shares_its_core_is_slower_and_says_why(box, every_server,
     box.probe("2048/0/f16+none")
     with box.serving() as (server, client):
         keep_busy(client, "Hello", 2000)
-        alone = live_of(box)
+        alone = while_decoding(box)
         for process in (server, *(child("sh", "-c", "while :; do :; done") for _ in range(3))):
             os.sched_setaffinity(process.pid, {min(os.sched_getaffinity(0))})
         os.setpriority(os.PRIO_PROCESS, server.pid, 5)
-        crowded = live_of(box)
+        crowded = while_decoding(box)
     assert alone["decode"]["tps"] > crowded["decode"]["tps"]
     assert crowded["slower"]
     assert "waits for a core" in crowded["causes"][-1]
