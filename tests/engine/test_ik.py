@@ -104,7 +104,7 @@ def test_a_kv_type_comes_from_the_build(on_ik, new_server, tiny_glm):
     ("edit", "said"),
     [
         ({"args": "-mtp = true"}, "Set it in the rung"),
-        ({"args": "--fit = true"}, "--fit is not for args"),
+        ({"args": "--fit = true"}, "places tensors by what is free"),
         ({"args": "--dry-run = true"}, "without its weights"),
         ({"args": '--load-mode = "none"'}, "--load-mode"),
         ({"top": 'workers = ["127.0.0.1:9"]'}, "can't use workers"),

@@ -48,7 +48,6 @@ _REPLACEMENTS = dict.fromkeys(("-fmoe", "--fused-moe", "-ooae", "--offload-only-
 _OWNED = {
     **dict.fromkeys("--multi-token-prediction --no-multi-token-prediction --draft-max".split(), upstream.IN_THE_RUNG),
     "--spec-autotune": "Remove it: it changes the draft length as it runs. `glmlaunch tune` finds a good one.",
-    "--fit": "Remove it: it places tensors by what is free, so no two launches need be alike.",
     "--dry-run": "Remove it: the server would answer without its weights. `glmlaunch plan` makes a dry run.",
     "--draft-params": "Use the draft's own flags, such as --model-draft, so that its files can be verified.",
     "--rpc": f"Remove it: glmlaunch can't verify {NAME}'s workers.",

@@ -95,7 +95,7 @@ _OWNED = {
     **dict.fromkeys(("-m", "--model"), "Set the profile's `model`."),
     "--host": "Set the profile's `host`, or pass --host to `glmlaunch serve`.",
     "--port": "Set the profile's `port`, or pass --port to `glmlaunch serve`.",
-    **dict.fromkeys(("-fit", "--fit"), "Remove it: every launch has --fit off, so that it is the measured one."),
+    **dict.fromkeys(("-fit", "--fit"), "Remove it: it places tensors by what is free, so launches would differ."),
     **dict.fromkeys("-hf -hfr --hf-repo -hff --hf-file -mu --model-url -dr --docker-repo".split(), _LOCAL),
     **dict.fromkeys("-hfd -hfrd --hf-repo-draft --spec-draft-hf -mmu --mmproj-url -hfv --hf-repo-v".split(), _LOCAL),
     "--rpc": 'List them in the profile, as in workers = ["10.0.0.2:50052"].',
