@@ -59,11 +59,13 @@ class Frontier:
     def kv_types(self) -> list[Kv]:
         """A build can crash on one KV type of a model, and run the others."""
         problems = {kv: self._problem(kv, PLAIN) for kv in self._wanted_kv_types}
-        failures = [problem for problem in problems.values() if problem]
+        failures = {kv: problem for kv, problem in problems.items() if problem}
         if len(failures) == len(problems):
-            raise failures[0]
-        for failure in failures:
-            self.planner.progress.warn(f"{failure.message} That KV type is left out.")
+            raise next(iter(failures.values()))
+        for kv in failures:
+            rung = self._anchor(self.contexts[0], kv, PLAIN).rung
+            why = self.launcher.home.command_line("plan", self.launcher.profile.name, rung)
+            self.planner.progress.warn(f"The KV type {rung.kv} fails here, so it is left out. To see why: {why}")
         return [kv for kv, problem in problems.items() if problem is None]
 
     @cached_property

@@ -1,5 +1,8 @@
 """`plan` on real builds."""
 
+import re
+import shlex
+
 import pytest
 
 from tests.support.box import QUICK
@@ -53,8 +56,8 @@ def test_a_kv_type_that_the_build_cannot_run_is_left_out(box, any_server, tiny_g
     box.profile(any_server, tiny_glm, args='--flash-attn = "off"')
     result = box.run("plan", "--ctx", "512", "--kv", "q8_0,f16", "--json")
     assert {row["rung"].partition("+")[0] for row in result.json} == {"512/0/f16"}
-    assert "512/all/q8_0+none" in result.err and "flash_attn" in result.err
-    assert "flash_attn" in box.run("plan", "512/0/q8_0+none", code=4).err
+    pasted = shlex.split(re.search(r"q8_0 fails here, so it is left out. To see why: glmlaunch (.*)", result.err)[1])
+    assert "flash_attn" in box.run(*pasted, code=4).err
 
 
 def test_plan_works_beside_the_running_server(box, new_server, tiny_glm):
