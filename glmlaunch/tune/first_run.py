@@ -80,11 +80,8 @@ def chosen_before(launcher: Launcher, request: Request) -> Standing | None:
 
 def probe_again(standing: Standing, progress: Progress) -> bool:
     """After a rebuild, or another change. Returns whether it passed."""
-    launcher, target = standing.launcher, standing.target
-    options = Options(tuning=_tuning_of(standing))
-    takes = duration(run.expected_s(launcher, target, options))
-    progress.note(f"The build, model or flags have changed, so the launch is tested again. It takes about {takes}.")
-    return _full_probe(launcher, target, options, progress)
+    progress.note("The build, model or flags have changed, so the launch is tested again.")
+    return _full_probe(standing.launcher, standing.target, Options(tuning=_tuning_of(standing)), progress)
 
 
 def tune_and_probe(launcher: Launcher, request: Request, progress: Progress) -> Target:
@@ -119,6 +116,8 @@ def tune_and_probe(launcher: Launcher, request: Request, progress: Progress) -> 
 
 
 def _full_probe(launcher: Launcher, target: Target, options: Options, progress: Progress) -> bool:
+    takes = duration(run.expected_s(launcher, target, options))
+    progress.note(f"Testing {target.typed} with a full window. That should take about {takes}.")
     record = probe(launcher, target, options, Prefixed(progress, "testing the whole window"))
     said = record.failure.message if record.failure else "passed"
     progress.note(f"The full test of {target.typed}: {said}")

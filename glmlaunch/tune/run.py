@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from glmlaunch.core.measurement import Summary
 from glmlaunch.core.target import Target
 from glmlaunch.gate.speed import Contender, Goal, common_depth
+from glmlaunch.host.cpus import usable_cpus
 from glmlaunch.launch.launcher import Launcher
 from glmlaunch.models.weights import EXPERT_TENSOR, Weights
 from glmlaunch.probe.batch import Prefixed
@@ -19,6 +20,8 @@ from glmlaunch.tune.search import Search, Step
 # For guessing times before the first load: a SATA disk, and desktop RAM feeding the experts.
 _DISK_BYTES_PER_S = 8e8
 _RAM_BYTES_PER_S = 3e10
+# A few cores can't work through all that the RAM delivers.
+_CORE_BYTES_PER_S = 3e9
 _PREFILL_OVER_DECODE_ON_GPU, _PREFILL_OVER_DECODE_ON_CPU = 15, 3
 _START_S = 2
 # The runs at depth decide. Those before them warm a cache, and show what a draft gains.
@@ -40,7 +43,8 @@ def expected_s(launcher: Launcher, target: Target, options: Options) -> float:
     pace = Pace.like(nearest_timing(launcher, target.rung), SILENT, schedule.prefill_tokens, schedule.decode_tokens)
     if pace.work_left_s is None:
         model = launcher.model
-        pace.decode_tps = _RAM_BYTES_PER_S / max(_active_bytes(model), 1)
+        cores, _ = usable_cpus()
+        pace.decode_tps = min(_RAM_BYTES_PER_S, cores * _CORE_BYTES_PER_S) / max(_active_bytes(model), 1)
         faster = _PREFILL_OVER_DECODE_ON_GPU if prepared.setup.gpus else _PREFILL_OVER_DECODE_ON_CPU
         pace.prefill_tps = pace.decode_tps * faster
         pace.load_s = sum(file.size for file in model.files) / _DISK_BYTES_PER_S
