@@ -118,9 +118,11 @@ def main(dense, moe):
         survey(moe, servers, ("f16", "bf16"), (512, 32, 4), has_experts=True),
     ]
     honest, wrong = ([each for part in side for each in part] for side in zip(*surveys, strict=True))
-    worst, caught = max(kld for kld, _ in honest), [kld for kld, cause in wrong if cause == "output"]
+    caught = [kld for kld, cause in wrong if cause == "output"]
+    compared = [kld for kld, cause in honest if kld is not None and cause is None]
+    worst = max(kld for kld, _ in honest if kld is not None)
     mildest = min(kld for kld, _ in wrong if kld is not None)
-    targets.at_least("honest probes that passed", sum(cause is None for _, cause in honest), 30, "probes")
+    targets.at_least("honest probes that were compared and passed", len(compared), 30, "probes")
     targets.at_most("honest probes that failed", sum(cause is not None for _, cause in honest), 0, "probes")
     targets.at_most("faults that passed", len(wrong) - len(caught), 0, "faults")
     print(f"worst honest {worst:.4f}, limit {GROSS_KLD}, mildest fault {mildest:.4f}")
