@@ -22,7 +22,7 @@ from glmlaunch.host.files import file_error, replace_file
 from glmlaunch.host.systemd import Manager
 from glmlaunch.launch.admission import admit
 from glmlaunch.launch.launcher import Launcher
-from glmlaunch.service.managed import config_folder, settings_file
+from glmlaunch.service.managed import Service, config_folder, settings_file
 from glmlaunch.service.timing import Timing
 from glmlaunch.service.unitfile import GPU_GROUPS, ORIGIN, UnitSpec, render
 
@@ -84,7 +84,8 @@ def plan_unit(home: Home, name: str, *, user: bool = False, run_as: str | None =
     launcher, manager = Launcher(home, name), Manager(user, home.environ)
     profile = launcher.profile
     variables = {"HOME": home.environ.get("HOME") or os.path.expanduser("~")}
-    variables |= operator.shell_variables(home, profile)
+    kept = _forgotten_by_sudo(home, profile)
+    variables |= kept | operator.shell_variables(home, profile)
     # Without it, an installation that was found through it would not be found.
     variables |= {name: home.environ[name] for name in ["PYTHONPATH"] if home.environ.get(name)}
     read, written = _read_paths(launcher), _written_folders(home, profile)
@@ -103,7 +104,22 @@ def plan_unit(home: Home, name: str, *, user: bool = False, run_as: str | None =
         realtime=not user and _wants_priority(profile),
         origin=ORIGIN,
     )
-    return Unit(manager, render(spec), account, tuple(_warnings(launcher, manager, variables)))
+    warnings = list(_warnings(launcher, manager, variables))
+    if kept:
+        warnings.append(
+            f"sudo forgets your variables, so {', '.join(kept)} stays as in the installed unit. "
+            f"To change that, begin the command with: sudo env {next(iter(kept))}=VALUE"
+        )
+    return Unit(manager, render(spec), account, tuple(warnings))
+
+
+def _forgotten_by_sudo(home: Home, profile: Profile) -> dict[str, str]:
+    """The installed unit's variables that this call lacks. Without them, the next start could be refused."""
+    service = Service.find(home, profile.name) if "SUDO_USER" in home.environ else None
+    if service is None:
+        return {}
+    installed = operator.shell_variables(home.with_environment(service.state.environment), profile)
+    return {name: value for name, value in installed.items() if name not in home.environ}
 
 
 def _flags(profile: Profile) -> list[Flag]:

@@ -19,7 +19,8 @@ def installed_again():
     Path("/etc/glmlaunch.d/main.env").write_text(f"GLMLAUNCH_STALL={STALL_S}\n")
     # Two starts fill the limit, unless a first token clears it.
     drop_in(main.name, "[Unit]\nStartLimitIntervalSec=1d\nStartLimitBurst=2\n[Service]\nRestartSec=1\n")
-    sudo_glmlaunch("unit", "main", "--install")
+    # The rungs were measured with the UBATCH of the operator's shell, which sudo forgets.
+    assert "UBATCH stays as in the installed unit" in sudo_glmlaunch("unit", "main", "--install").stderr
     main.restart()
 
 
