@@ -99,7 +99,7 @@ def twin(models):
 
 @pytest.fixture
 def box(tmp_path):
-    box = Box(tmp_path)
+    box = Box(tmp_path, forks=True)
     yield box
     box.close()
 

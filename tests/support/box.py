@@ -10,10 +10,12 @@ from dataclasses import dataclass
 
 import psutil
 
+from glmlaunch.core.measurement import Measurement
 from glmlaunch.engine.client import Client
 from glmlaunch.home import Home
 from glmlaunch.host.ports import free_port
 from glmlaunch.launch.launcher import Launcher
+from tests.support import forked
 
 QUICK = ("--quick", "--tokens", "8")
 
@@ -41,9 +43,18 @@ def until(condition, seconds=60):
     return value
 
 
+def retime_prompts(path, milliseconds):
+    """Rewrite a record, as if each sample's prompt had taken `milliseconds(sample)`."""
+    record = Measurement.from_toml(path.read_bytes(), path)
+    samples = tuple(each.model_copy(update={"prompt_ms": milliseconds(each)}) for each in record.samples)
+    path.write_text(record.model_copy(update={"samples": samples}).to_toml())
+
+
 class Box:
-    def __init__(self, path):
-        self.path = path
+    """With `forks`, a plain `run` skips Python's start. Whatever times a command needs a box without."""
+
+    def __init__(self, path, *, forks=False):
+        self.path, self.forks = path, forks
         self.home = path / "home"
         self.port = free_port()
         self.env = {
@@ -86,11 +97,17 @@ class Box:
 
     def run(self, *words, code=0, env=None, input=None, **options):
         """Run glmlaunch and require the exit `code` (None for any) and no traceback."""
-        process = self.start(*words, env=env, **({"stdin": subprocess.PIPE} if input is not None else {}) | options)
-        out, err = process.communicate(input)
-        assert "Traceback" not in err, err
-        assert code in (None, process.returncode), f"exit {process.returncode}\n{out}\n{err}"
-        return Result(process.returncode, out, err)
+        if input is not None:
+            options["stdin"] = subprocess.PIPE
+        if self.forks and not (options or self.enter or any(name.startswith("PYTHON") for name in env or ())):
+            result = Result(*forked.run([*map(str, words)], self.env | (env or {}), self.path))
+        else:
+            process = self.start(*words, env=env, **options)
+            out, err = process.communicate(input)
+            result = Result(process.returncode, out, err)
+        assert "Traceback" not in result.err, result.err
+        assert code in (None, result.code), f"exit {result.code}\n{result.out}\n{result.err}"
+        return result
 
     def probe(self, *words, code=0, env=None):
         """A quick probe; its rows."""
