@@ -156,13 +156,15 @@ def _loaded_files(build: Build) -> set[str]:
         with ChildServer(Command((), build.executable, flags, env, build.table), patience_s=0) as server:
             deadline = time.monotonic() + _START_TIMEOUT_S
             while server.wait(0.02) is None and time.monotonic() < deadline:
+                # The server gives up on the pipe as soon as it is open, and can be gone before the second look.
+                mapped = mapped_files(server.pid)
                 try:
                     writer = os.open(pipe, os.O_WRONLY | os.O_NONBLOCK)
                 except OSError as error:
                     if error.errno != errno.ENXIO:
                         raise
                     continue
-                mapped = mapped_files(server.pid)
+                mapped |= mapped_files(server.pid)
                 os.close(writer)
                 if mapped:
                     return mapped

@@ -1,7 +1,9 @@
 import os
 import shutil
+import time
 
 from glmlaunch.host.processes import mapped_files
+from glmlaunch.service import builds
 from tests.support.box import QUICK
 
 SMALL, LARGE = "256/0/f16+none", "512/0/f16+none"
@@ -110,3 +112,9 @@ def test_another_build_is_measured_and_shown_beside_the_old(measured, build_copy
 
 def test_stop_unit_without_a_unit_just_probes(measured):
     assert "no unit to stop" in measured.run("probe", SMALL, "--stop-unit", *QUICK).err
+
+
+def test_a_copy_is_checked_on_a_machine_so_busy_that_its_server_ends_first(box, new_server, tiny_glm, monkeypatch):
+    monkeypatch.setattr(builds, "mapped_files", lambda pid: time.sleep(0.5) or mapped_files(pid))
+    box.profile(new_server, tiny_glm)
+    assert {builds.make_copy(box.launcher())} == copies(box)
