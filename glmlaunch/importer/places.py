@@ -89,6 +89,8 @@ class Places:
             if found := cached_sidecar(reference, Path(model), mark):
                 self.notes.fill(f"-hf also loads {found}, as {name}.")
                 flags.append(Flag(name, (str(found),)))
+            else:
+                self.notes.fill(f"The cache has no {mark} file for it. If the repository has one, add it as {name}.")
         return flags
 
     def path(self, path: str) -> str:

@@ -13,7 +13,8 @@ FORMATS = "a command line, shell script, systemd unit, Quadlet, llama-swap confi
 _WINDOWS_SUFFIXES = (".bat", ".cmd", ".ps1")
 # A program, a drive, a path to a model, a continued line, a variable, and how a batch file starts.
 _WINDOWS = re.compile(
-    r"\w\.exe\b|(?<![\w\\])[A-Z]:\\\w|\w\\[\w.-]{1,200}\.gguf|\s[\^`][ \t]*$|\s%[A-Z_]\w+%|\$env:|^@echo off",
+    r"""\w\.exe\b|(?:^|[\s=])["']?[A-Z]:\\\w\w|\w\\[\w.-]{1,200}\.gguf"""
+    r"|\s[\^`][ \t]*$|\s%[A-Z_]\w+%|\$env:|^@echo off",
     re.IGNORECASE,
 )
 

@@ -22,6 +22,8 @@ def run_words(section: Mapping[str, Sequence[Sequence[str]]], place: Place) -> l
         raise BadInput(f"{place}: the Quadlet has no Image= under [Container].", "Add the image that it runs.")
     words = ["podman", "run"]
     for key, option in (_OPTIONS | _LISTS).items():
-        words += [f"{option}={value}" for values in section.get(key, ()) for value in values]
+        for value in (value for values in section.get(key, ()) for value in values):
+            # A dash marks a device that may be absent.
+            words.append(f"{option}={value.removeprefix('-') if key == 'AddDevice' else value}")
     words += [word for values in section.get("PodmanArgs", ()) for word in values]
     return [*words, *section["Image"][-1], *section.get("Exec", [()])[-1]]

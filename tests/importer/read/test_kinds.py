@@ -66,6 +66,21 @@ def test_windows_is_refused_by_name(read, name, text):
         read(text, name)
 
 
+@pytest.mark.parametrize("flag", ["""--chat-template-kwargs '{"a":"Q:\\nA"}'""", "-r 'Q:\\n'"])
+def test_a_letter_before_a_line_break_is_no_drive(launch, flag):
+    assert launch(f"{RUN} {flag}", "a.txt").model == "/m.gguf"
+
+
+def test_a_quadlets_optional_gpu_is_kept(launch):
+    text = f"[Container]\nImage={IMAGE}\nAddDevice=-nvidia.com/gpu=1\nExec=-m /m.gguf"
+    assert launch(text, "a.container").env["CUDA_VISIBLE_DEVICES"] == "1"
+
+
+def test_a_variable_with_a_default_of_its_own_is_kept(launch):
+    found = launch(f"export DRI_PRIME=${{DRI_PRIME:-1}} CTX=${{CTX:-512}}\n{RUN} -c $CTX")
+    assert found.env == {"DRI_PRIME": "1"}
+
+
 def test_backslashes_and_carets_of_a_linux_command_are_not_windows(launch):
     assert launch(f"{RUN} -ot '^blk\\.1\\.=CPU' -r 'User:\\n' # was llama-server.exe", "a.txt").model == "/m.gguf"
 

@@ -133,6 +133,8 @@ class Variables:
             value = value.replace(self.unset(name), "")
         value = self.context.sized(self.named(name, value), self.place)
         self.context.secrets.watch(name, value)
+        # X=${X:-1} is no use of the value that it sets.
+        self.context.expanded.discard(name)
         self.store(name, {**self.held(name).items, key: value}, source)
 
     def held(self, name: str) -> Variable:
