@@ -121,13 +121,22 @@ def _require_numbers(ledger: Ledger) -> None:
 
 
 def crashes(home: Home, profile: str, within_s: float | None = None) -> Counter[str]:
-    """The crashes and hangs of each launch since the last `use`, under the system unit and as this user.
-
-    The saved choice's own date is what clears them, so `use` needs no access to the unit's folder.
-    """
-    since = time.time() - within_s if within_s else 0
-    with contextlib.suppress(OSError):
-        since = max(since, home.selection_path(profile).stat().st_mtime)
+    """The crashes and hangs of each launch since the last `use`, under the system unit and as this user."""
+    since = max(time.time() - within_s if within_s else 0, counting_since(home, profile))
     ledgers = {each.path: each for each in (Ledger.of(home, profile), Ledger.read(_SYSTEM_CACHE / profile, home))}
     runs = (run for ledger in ledgers.values() for run in ledger.runs)
     return Counter(run.target for run in runs if run.cause in FAULTS and (run.ended or 0) > since)
+
+
+def counting_since(home: Home, profile: str) -> float:
+    """The saved choice's own date is what clears the count, so `use` needs no access to the unit's folder."""
+    try:
+        return home.selection_path(profile).stat().st_mtime
+    except OSError:
+        return 0
+
+
+def count_since(home: Home, profile: str, since: float) -> None:
+    """After the choice was written again without being made anew."""
+    with contextlib.suppress(OSError):
+        os.utime(home.selection_path(profile), (since, since))

@@ -15,7 +15,7 @@ from glmlaunch.launch.targets import selected_target
 from glmlaunch.probe.run import Options
 from glmlaunch.probe.slowdown import Change
 from glmlaunch.probe.upgrade import Upgrade
-from glmlaunch.service import control
+from glmlaunch.service import control, ledger
 from glmlaunch.service.builds import build_id, make_copy
 from glmlaunch.service.choose import admitted_rows
 from glmlaunch.service.switch import Switch
@@ -25,7 +25,10 @@ def pin(switch: Switch) -> Launch:
     """A pin that is in place stays where it is. One whose copy is gone or damaged is made again."""
     current = switch.launcher()
     if current.pinned and _is_sound(current):
-        return switch.to_selection(current.selection, _selected(current))
+        since = ledger.counting_since(switch.home, switch.profile)
+        launch = switch.to_selection(current.selection, _selected(current))
+        ledger.count_since(switch.home, switch.profile, since)
+        return launch
     source = _source(switch)
     try:
         target = _admitted(source, _selected(source))

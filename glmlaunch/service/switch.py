@@ -15,7 +15,7 @@ from glmlaunch.launch.launcher import Launcher
 from glmlaunch.launch.standing import assess
 from glmlaunch.launch.targets import axis_overrides, resolve
 from glmlaunch.progress import SILENT, Progress
-from glmlaunch.service import control, home_lock
+from glmlaunch.service import control, home_lock, ledger
 from glmlaunch.service.guardian import Guardian, starting, stopping, writing
 from glmlaunch.service.managed import Service, running_server
 from glmlaunch.service.running import run_of, running_target
@@ -132,6 +132,7 @@ class Switch:
 
     def _restart(self, service: Service, selection: Selection, launch: Launch) -> None:
         saved, way_back = self.home.selection(self.profile), self._way_back(service)
+        since = ledger.counting_since(self.home, self.profile)
         units = [each for each in (service, self.other) if each]
         for each in units:
             control.clear_start_limit(each)
@@ -148,7 +149,7 @@ class Switch:
             except GlmlaunchError as error:
                 if error.kind == ErrorKind.DENIED:
                     guardian.dismiss()
-                    self.home.save_selection(self.profile, saved)
+                    self._put_back(saved, since)
                     raise
                 problem = error.message
             except KeyboardInterrupt:
@@ -158,7 +159,7 @@ class Switch:
             if problem:
                 self.progress.warn(f"{launch.target.label} did not come up: {problem}")
                 failure = self._roll_back(
-                    service, way_back, f"{self.profile} {launch.target.label} did not come up: {problem}"
+                    service, way_back, since, f"{self.profile} {launch.target.label} did not come up: {problem}"
                 )
             guardian.dismiss()
         if failure:
@@ -215,11 +216,16 @@ class Switch:
         steps += [starting(each) for each in self._before(service) if each.state.is_wanted]
         return Guardian(steps, self.home.environ)
 
-    def _roll_back(self, service: Service, way_back: Selection, failure: str) -> GlmlaunchError:
+    def _put_back(self, selection: Selection, since: float) -> None:
+        """With the crashes that were counted, so that a fallback that ran comes back."""
+        self.home.save_selection(self.profile, selection)
+        ledger.count_since(self.home, self.profile, since)
+
+    def _roll_back(self, service: Service, way_back: Selection, since: float, failure: str) -> GlmlaunchError:
         failure = failure.rstrip(".")
         back = []
         try:
-            self.home.save_selection(self.profile, way_back)
+            self._put_back(way_back, since)
             control.stop(service, self.progress)
             for each in self._before(service):
                 # The operator's --timeout was meant for the new rung.

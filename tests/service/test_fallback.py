@@ -54,6 +54,15 @@ def test_use_clears_the_count(chosen):
     assert would_serve(chosen)["rung"] == LARGE
 
 
+def test_a_pin_that_stays_keeps_the_count(box, new_server, tiny_glm):
+    box.profile(new_server, tiny_glm)
+    box.probe(SMALL)
+    box.run("pin")
+    crash(box, SMALL)
+    box.run("pin")
+    assert "crashed or hung 3 times" in box.run("rungs").out
+
+
 def test_the_selected_rung_is_tried_when_its_fallback_crashes_too(chosen):
     crash(chosen, LARGE)
     crash(chosen, SMALL)
