@@ -89,7 +89,9 @@ def _running_rows(home: Home, profile: str, running: Running, *, in_unit: bool) 
 
 
 def _live_rows(live: Live) -> Iterator[Row]:
-    if live.busy_slots is not None:
+    if live.blocked:
+        yield "slots", "no answer within a second: it is in a long batch, or it hangs"
+    elif live.busy_slots is not None:
         idle = "" if live.idle_slots is None else f", {live.idle_slots} idle"
         waiting = f"; {counted(live.waiting_requests, 'request')} waiting" if live.waiting_requests else ""
         yield "slots", f"{live.busy_slots} busy{idle}{waiting}"

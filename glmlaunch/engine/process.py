@@ -14,6 +14,7 @@ from glmlaunch.core.flags import Setting
 from glmlaunch.core.profile import DEFAULT_HOST, DEFAULT_PORT, Profile
 from glmlaunch.core.rung import Rung
 from glmlaunch.core.secrets import keys_in
+from glmlaunch.core.variables import API_KEY
 from glmlaunch.engine.client import Client
 from glmlaunch.engine.engines import engine_with_command
 from glmlaunch.engine.protocol import Engine
@@ -178,7 +179,7 @@ class Server:
         return Client(url, key=self._key() or fallback_key, socket=socket, timeout_s=timeout_s, verify=False)
 
     def _key(self) -> str | None:
-        if keys := self.setting(Setting.API_KEY):
+        if keys := self.setting(Setting.API_KEY) or self.environ.get(API_KEY):
             return keys.split(",")[0]
         # A descriptor's path would name one of our own.
         if (file := self.setting(Setting.API_KEY_FILE)) and not file.startswith("/dev/fd/"):

@@ -211,8 +211,7 @@ class Workload:
             context += (filler_tokens(client, gap - len(question), seed=depth) + question)[-gap:]
             self._reach(depth)
             filled = self._fill(client, label, context, 1, slot=0)
-            if not self.schedule.batch_runs:
-                self.samples.append(filled.sample("prefill", depth))
+            self.samples.append(filled.sample("fill" if self.schedule.batch_runs else "prefill", depth))
             context += filled.tokens
             room = (self.schedule.window - len(context) - _SPARE_TOKENS) // _DEPTH_RUNS
             for _ in range(_DEPTH_RUNS if room > 1 else 0):

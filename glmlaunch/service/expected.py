@@ -1,8 +1,9 @@
 """The speed that a rung was measured to have at a depth of its window."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from glmlaunch.core.measurement import Summary
+from glmlaunch.core.measurement import Sample, Summary
 from glmlaunch.core.rung import Rung
 from glmlaunch.core.stats import median
 from glmlaunch.errors import GlmlaunchError
@@ -36,13 +37,23 @@ def decode_curve(record: Summary) -> Curve:
 
 def prefill_curve(records: Records, record: Summary) -> Curve:
     """A prompt's speed is that of its middle. The first release measured only the start of the window."""
-    try:
-        samples = records.read(Rung.parse(record.rung), record.id).samples
-    except GlmlaunchError:
-        samples = ()
+    samples = _samples(records, record)
     batch = max((sample.prompt_tokens for sample in samples if sample.workload == "prefill"), default=0)
     speeds: dict[int, list[float]] = {batch // 2: [record.speed.prefill_tps or 0]}
     for sample in samples:
         if sample.workload == "fill" and sample.prompt_tokens >= batch and sample.prefill_tps:
             speeds.setdefault(sample.depth - sample.prompt_tokens // 2, []).append(sample.prefill_tps)
     return Curve({depth: speed for depth, found in speeds.items() if (speed := median(found))})
+
+
+def image_s(records: Records, record: Summary) -> float:
+    """How long the probe's large image took; 0 without one."""
+    times = [sample.prompt_ms for sample in _samples(records, record) if sample.workload == "image"]
+    return max(times, default=0) / 1000
+
+
+def _samples(records: Records, record: Summary) -> Sequence[Sample]:
+    try:
+        return records.read(Rung.parse(record.rung), record.id).samples
+    except GlmlaunchError:
+        return ()

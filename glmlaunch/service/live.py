@@ -51,11 +51,12 @@ class Live:
     """A server's work. Whatever it does not tell is None. `causes` are the likely ones, if it is `slower`.
 
     `window` is that of one slot, and `window_used` the fullest slot's. The acceptance and the averages are since it
-    started.
+    started. It is `blocked` if it answered /health and left a question about its work unanswered.
     """
 
     asleep: bool
     stopped: bool
+    blocked: bool
     busy_slots: int | None
     idle_slots: int | None
     waiting_requests: int | None
@@ -117,6 +118,7 @@ class Meter:
         return Live(
             asleep=look.asleep,
             stopped=look.usage.is_stopped,
+            blocked=look.blocked is not None,
             busy_slots=busy,
             idle_slots=None if slots is None or busy is None else slots - busy,
             waiting_requests=totals.deferred if totals else None,

@@ -46,10 +46,13 @@ class Look:
 
 
 class Observer:
-    """One server, looked at again and again. `lacks` has the routes that it turned out not to offer us."""
+    """One server, looked at again and again. `lacks` has the routes that it turned out not to offer us.
 
-    def __init__(self, server: Server, fallback_key: str | None = None) -> None:
-        self.server = server
+    Only one observer may `ask_when_overdue`: two would each take the other's question for a missed sleep.
+    """
+
+    def __init__(self, server: Server, fallback_key: str | None = None, *, ask_when_overdue: bool = False) -> None:
+        self.server, self.ask_when_overdue = server, ask_when_overdue
         # It keeps no connection, so it needs no closing.
         self.client = server.client(timeout_s=1, fallback_key=fallback_key)
         self.lacks: set[str] = set()
@@ -112,7 +115,7 @@ class Observer:
         """
         if self.sleeps_after_s is None or look.computing or self._had_work:
             return True
-        return time.monotonic() - self._quiet_since > self.sleeps_after_s + _SLEEP_MARGIN_S
+        return self.ask_when_overdue and time.monotonic() - self._quiet_since > self.sleeps_after_s + _SLEEP_MARGIN_S
 
     def _ask(self, route: str, deadline: float) -> object:
         """None where the server answers with an error. It raises only when no answer comes."""

@@ -25,6 +25,7 @@ _HELP = {
     "worker_memory_peak_bytes": "The peak that its probe measured on a worker.",
     "worker_up": "Whether a worker can be reached.",
     "asleep": "Whether the server has unloaded its model for lack of work.",
+    "blocked": "Whether the server answers /health and not about its work, as in a long batch or a hang.",
     "slots": "Slots by state.",
     "waiting_requests": "Requests that wait for a slot.",
     "window_tokens": "Tokens that one slot can hold.",
@@ -89,6 +90,7 @@ def _running_points(running: Running) -> Iterator[Point]:
 
 def _live_points(live: Live) -> Iterator[Point]:
     yield "asleep", {}, live.asleep
+    yield "blocked", {}, live.blocked
     yield "slots", {"state": "busy"}, live.busy_slots
     yield "slots", {"state": "idle"}, live.idle_slots
     yield "waiting_requests", {}, live.waiting_requests

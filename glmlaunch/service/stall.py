@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from glmlaunch.core.flags import Setting
 from glmlaunch.engine.process import Server
 from glmlaunch.launch.launcher import Launcher
-from glmlaunch.service.expected import Curve, prefill_curve
+from glmlaunch.service.expected import Curve, image_s, prefill_curve
 from glmlaunch.service.observer import Look
 from glmlaunch.service.timing import Timing
 from glmlaunch.text import duration
@@ -49,6 +49,8 @@ class Patience:
         passes = launcher.records.history(rung).passes(trust_reported=True) if rung else []
         newest = {record.label: record for record in passes}.values()
         times = [batch_s(prefill_curve(launcher.records, record), tokens, rung.ctx) for record in newest if rung]
+        # An image is one step too, and on the CPU a longer one than any batch.
+        times += [image_s(launcher.records, record) for record in newest if record.coverage.image]
         batches_s = BATCHES * max(times, default=0)
         stall_s = stall_s or (max(batches_s, SHORTEST_STALL_S) if batches_s else UNMEASURED_STALL_S)
         offloads = any(record.setup.gpus for record in newest)
@@ -66,7 +68,9 @@ class Judge:
         self._was_up = False
 
     def left_s(self, now: float) -> float:
-        return self._moved_at + self.patience.stall_s - now
+        """How long the next look may wait for an answer."""
+        limit_s = self._limit_s(self._last) if self._last and self._still_looks else self.patience.stall_s
+        return self._moved_at + limit_s - now
 
     def verdict(self, look: Look, *, is_listening: bool = True) -> str | None:
         """How it hangs, once it has for long enough."""

@@ -89,7 +89,8 @@ def _require_permission(process: Handle) -> None:
 def _await_hang(server: Server, process: Handle, patience: Patience, key: str | None, progress: Progress) -> str | None:
     """How it hangs, or None once it has ended."""
     pause_s = min(max(patience.stall_s / _LOOKS_PER_STALL, _SHORTEST_PAUSE_S), _LONGEST_PAUSE_S)
-    observer, judge, has_warned = Observer(server, key), Judge(patience, time.monotonic()), False
+    observer = Observer(server, key, ask_when_overdue=True)
+    judge, has_warned = Judge(patience, time.monotonic()), False
     while True:
         # A request that is given up could miss the one moment between two batches in which it is answered.
         look = observer.look(max(judge.left_s(time.monotonic()), pause_s))

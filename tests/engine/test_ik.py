@@ -142,6 +142,7 @@ def test_a_key_guards_it_and_is_on_no_command_line(on_ik):
         with Client(client.url) as stranger, pytest.raises(RequestFailed, match="401"):
             stranger.complete("a", 2)
         on_ik.run("wait")
+        assert on_ik.run("status", "--json").json["live"]["idle_slots"] == 1
 
 
 def test_the_chosen_rung_is_pinned_waited_for_and_seen_running(on_ik):

@@ -15,7 +15,7 @@ from glmlaunch.core.setup import Gpu
 from glmlaunch.engine.client import RequestFailed
 from glmlaunch.host.processes import Usage
 from glmlaunch.service import live, prometheus
-from glmlaunch.service.expected import Curve
+from glmlaunch.service.expected import Curve, prefill_curve
 from glmlaunch.service.observer import Look
 from tests.service.conftest import SMALL, long_prompt
 from tests.support.box import until
@@ -147,3 +147,11 @@ def test_watching_goes_on_through_a_start_and_ends_quietly(small):
 @pytest.mark.parametrize("verb", ["start", "stop", "restart"])
 def test_systemds_verbs_print_the_line_for_systemctl(small, verb):
     assert f"systemctl {verb} glmlaunch@p.service" in small.run(verb, code=2).err
+
+
+def test_a_full_probe_times_prefill_beyond_its_first_batch(box, new_server, tiny_glm):
+    box.profile(new_server, tiny_glm, args="-b = 64\n-ub = 32")
+    box.run("probe", "1024/0/f16+none", "--tokens", "8")
+    records = box.launcher().records
+    (record,) = records.history(records.rungs()[0]).records
+    assert prefill_curve(records, record).deepest > 400

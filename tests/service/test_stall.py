@@ -50,6 +50,14 @@ def test_a_server_that_only_waits_for_its_gpu_gets_the_time_of_its_batches():
     assert ended_after(lambda now: slot(), offloads=True) == COMPUTING_S
 
 
+@pytest.mark.parametrize(("computing", "limit_s"), [(False, STALL_S), (True, COMPUTING_S)])
+def test_a_look_waits_for_as_long_as_the_server_may_stand_still(computing, limit_s):
+    judge = Judge(Patience(STALL_S, COMPUTING_S, WAKING_S), 0)
+    judge.verdict(Look(0, Usage(), computing, "ok"))
+    judge.verdict(Look(5, Usage(), computing, "ok", blocked="/slots"))
+    assert judge.left_s(5) == limit_s - 5
+
+
 def test_a_batch_is_timed_at_the_end_of_the_window():
     assert batch_s(Curve({1024: 256, 131072: 64}), 2048, 131072) == 32
 

@@ -8,8 +8,12 @@ import time
 import psutil
 import pytest
 
+from glmlaunch.engine.process import Server
+from glmlaunch.service.observer import Observer
+from glmlaunch.service.stall import BATCHES, Patience
 from tests.service.conftest import SMALL, in_background, long_prompt
-from tests.support.box import until
+from tests.support.box import retime_prompts, until
+from tests.support.models import write_projector
 
 KEY = {"LLAMA_API_KEY": "hunter2"}
 
@@ -53,11 +57,12 @@ def test_a_hang_behind_a_healthy_answer_is_ended_despite_a_key(box, any_server, 
     # Its main loop waits for ever to write a slot into a pipe that nobody reads.
     os.mkfifo(box.path / "pipe")
     with box.serving(SMALL, env=KEY, key="hunter2") as (server, client):
-        watcher = watching(box, "--stall", 2)
         client.complete("Hello", 2)
+        assert not box.run("status", "--json").json["live"]["blocked"]
         in_background(client.post, "/slots/0?action=save", {"filename": "pipe"})
-        time.sleep(1)
+        until(lambda: "in a long batch, or it hangs" in box.run("status").out)
         assert client.is_healthy()
+        watcher = watching(box, "--stall", 2)
         assert f"answered /health and not {blocked}" in verdict(watcher)
         assert server.poll() is not None
 
@@ -162,3 +167,23 @@ def test_a_process_that_is_no_server_is_never_signalled(small, child):
 def test_bad_calls(box, old_server, tiny_qwen, words):
     box.profile(old_server, tiny_qwen)
     assert box.run("watch", *words, "--json", code=2).json["error"]["hint"]
+
+
+def test_only_the_watcher_asks_a_server_that_is_overdue_for_its_sleep(box, new_server, tiny_glm):
+    box.profile(new_server, tiny_glm, args="--sleep-idle-seconds = 600")
+    box.probe(SMALL)
+    with box.serving(SMALL) as (process, _):
+        for asks in (False, True):
+            observer = Observer(Server.under(process.pid), ask_when_overdue=asks)
+            observer.sleeps_after_s = -10
+            assert (observer.look(5).slots is not None) == asks
+
+
+def test_the_stall_allows_for_the_probes_image(box, new_server, tiny_qwen):
+    write_projector(projector := box.path / "mmproj.gguf")
+    box.profile(new_server, tiny_qwen, args=f'--mmproj = "{projector}"')
+    box.probe("1024/0/f16+none")
+    (path,) = box.records()
+    retime_prompts(path, lambda sample: 200_000.0 if sample.workload == "image" else sample.prompt_ms)
+    with box.serving() as (process, _):
+        assert Patience.of(box.launcher(), Server.under(process.pid)).stall_s == BATCHES * 200
