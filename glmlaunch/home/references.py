@@ -70,6 +70,10 @@ class References:
         found = map(_read, sorted(self.folder.glob(f"*-{kind}.json")))
         return max(found, key=lambda reference: reference.kv_bits, default=None)
 
+    def is_newer_than(self, record: Path) -> bool:
+        """Whether all of the probe's references were taken after that record."""
+        return all(path.stat().st_mtime > record.stat().st_mtime for path in self.folder.glob(f"*-{SHORT}.json"))
+
     def add(self, reference: Reference, kind: str = SHORT, *, alone: bool = False) -> None:
         """With `alone` all others go, once this one is safe."""
         path = self.folder / f"{Rung.parse(reference.rung).kv.replace(':', '.')}-{kind}.json"

@@ -82,7 +82,7 @@ class OutputCheck:
             self._first = follow(ask, reference.passage, **({"run": 1} if self._outranks(reference) else {}))
         _require_variety(client, self._first)
         if reference:
-            self._judge(reference.passage, self._first, reference.label, self._departure(reference))
+            self._judge(reference.passage, self._first, self._name(reference), self._departure(reference))
 
     def _after(self, client: Client) -> None:
         """A short prompt after the deepest one shows what that has left behind."""
@@ -92,7 +92,7 @@ class OutputCheck:
             self.fidelity = found.model_copy(update={"against": None})
             raise BadOutput(f"{LEFT_BEHIND} ({found.describe()}); it wrote {self._last_answer.excerpt}")
         if self.fidelity and self.reference:
-            self._judge(self.reference.passage, again, self.reference.label, LEFT_BEHIND)
+            self._judge(self.reference.passage, again, self._name(self.reference), LEFT_BEHIND)
         if not any(again.tops):
             self.notes.append("The server gives no log-probabilities, so only its tokens were checked.")
         elif self.prepared.target.rung.speculation.types and not all(again.tops):
@@ -135,9 +135,11 @@ class OutputCheck:
             limit = f"rounding stays below {GROSS_KLD}"
             raise BadOutput(f"{fault} ({found.describe()}; {limit}); it wrote {self._last_answer.excerpt}")
 
+    def _name(self, reference: Reference) -> str:
+        return reference.label_for(self.launcher.profile.name, self.prepared.setup.version)
+
     def _departure(self, reference: Reference) -> str:
-        build = f" on build {reference.version}" if reference.version != self.prepared.setup.version else ""
-        return f"its output is far from the reference, {reference.label}{build}"
+        return f"its output is far from the reference, {self._name(reference)}"
 
     def _inspect(self, client: Client, prompt: Sequence[int] | str, answer: Completion) -> None:
         """NaN deep in the window shows as one token over and over. A sound model can write that too."""

@@ -7,8 +7,10 @@ from typing import Literal
 from glmlaunch.core.measurement import PROMPT_KINDS, Sample
 from glmlaunch.core.stats import Ratio, speed_ratio
 
-Phase = Literal["decode", "prefill"]
+Phase = Literal["decode", "prefill", "decode at depth"]
 PHASES: tuple[Phase, ...] = ("decode", "prefill")
+# Only a full probe times it.
+AT_DEPTH: Phase = "decode at depth"
 # The samples of one load.
 Load = Sequence[Sample]
 
@@ -25,6 +27,8 @@ def runs_by_request(samples: Iterable[Sample], phase: Phase) -> dict[str, list[f
             runs.setdefault(str(sample.prompt_tokens), []).append(sample.prefill_tps)
         elif phase == "decode" and sample.workload in PROMPT_KINDS and sample.decode_tps:
             runs.setdefault(f"{sample.workload} {sample.tokens}", []).append(sample.decode_tps)
+        elif phase == AT_DEPTH and sample.workload == "depth" and sample.decode_tps:
+            runs.setdefault(f"{sample.depth} {sample.tokens}", []).append(sample.decode_tps)
     return runs
 
 
@@ -52,7 +56,7 @@ class Change:
 def changes(old: Sequence[Load], new: Sequence[Load]) -> list[Change]:
     """One for each phase in which the loads can be compared."""
     found = []
-    for phase in PHASES:
+    for phase in (*PHASES, AT_DEPTH):
         pooled = ratio([sample for load in old for sample in load], [sample for load in new for sample in load], phase)
         if pooled is None:
             continue

@@ -13,7 +13,7 @@ from glmlaunch.launch.standing import assess_exactly
 from glmlaunch.probe.batch import Prefixed
 from glmlaunch.probe.output import checks_output
 from glmlaunch.probe.run import Options, measure
-from glmlaunch.probe.slowdown import Change, Load, changes, is_comparable
+from glmlaunch.probe.slowdown import AT_DEPTH, Change, Load, changes, is_comparable
 from glmlaunch.progress import Progress
 
 _MOST_RELOADS = 2
@@ -52,7 +52,7 @@ class Upgrade:
             # A home from before there were references. Only the build in use can give one.
             self._load_old()
         record = self._admitting(self.new)
-        if record and not (checks and record.fidelity is None and references.best()):
+        if record and not (checks and references.best() and self._missed_reference(record, references)):
             self.progress.note(f"{self.target.label} has already passed on {self.new.binary}.")
             self.new_loads.append(self._samples(record))
         else:
@@ -61,7 +61,9 @@ class Upgrade:
     def compare_speed(self, *, reload: bool) -> list[Change]:
         """With `reload`, both builds are loaded again while a loss could be noise, or nothing can be compared."""
         for _ in range(_MOST_RELOADS if reload else 0):
-            losses = [change for change in changes(self.old_loads, self.new_loads) if change.is_loss]
+            found = changes(self.old_loads, self.new_loads)
+            # A quick load can't settle a doubt at depth, and a full one can take an hour.
+            losses = [one for one in found if one.is_loss and (one.is_certain or one.phase != AT_DEPTH)]
             is_open = bool(losses) or not is_comparable(self.old_loads, self.new_loads)
             if not is_open or any(loss.is_certain for loss in losses) or not self.old_runs:
                 break
@@ -70,6 +72,10 @@ class Upgrade:
             if self._load_old():
                 self._load_new(replace(self.options, quick=True), recorded=False)
         return changes(self.old_loads, self.new_loads)
+
+    def _missed_reference(self, record: Summary, references: References) -> bool:
+        """A pass against a reference that has been renewed since says nothing."""
+        return record.fidelity is None or references.is_newer_than(self.new.records.path(self.target.rung, record.id))
 
     def _admitting(self, launcher: Launcher) -> Summary | None:
         """Another machine's speed says nothing about a build."""

@@ -39,6 +39,15 @@ def test_a_loss_counts_once_noise_cannot_explain_it(old, new, certain):
     assert [change.phase for change in changes(old, new) if change.is_loss and change.is_certain] == certain
 
 
+def test_a_loss_only_at_depth_counts():
+    def deep(tps):
+        timed = {"depth": 4096, "prompt_tokens": 1, "prompt_ms": 1, "tokens": 64}
+        return [*load(31), *(Sample(workload="depth", decode_ms=63_000 / tps + run, **timed) for run in range(3))]
+
+    (loss,) = (change for change in changes([deep(20)], [deep(2)]) if change.is_loss)
+    assert (loss.phase, loss.is_certain) == ("decode at depth", True)
+
+
 def test_runs_of_another_length_are_not_compared():
     assert not is_comparable([load(31)], [load(3, tokens=8)])
 
@@ -125,3 +134,12 @@ def test_stale_shows_old_and_new_and_warns(box, build_copy, tiny_glm):
     row = box.run("probe", "--stale", *QUICK, "--json").json[0]
     assert row["old"]["status"] == "stale"
     assert row["decode_ratio"]["value"] == pytest.approx(2, 0.05)
+
+
+@pytest.mark.slow
+def test_a_pass_from_before_the_reference_was_renewed_is_checked_again(pinned):
+    pinned.probe(RUNG, "--binary", pinned.launcher().profile.binary)
+    pinned.probe(RUNG, "--renew-reference")
+    write_tiny(pinned.path / "garbage.gguf", "glm4moe", seed=2)
+    faulty.set_fault(pinned, "swap", pinned.path / "garbage.gguf")
+    assert pinned.run("pin", "--update", "--accept-slower", "--json", code=4).json["error"]["kind"] == "output"
