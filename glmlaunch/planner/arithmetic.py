@@ -4,7 +4,7 @@ import contextlib
 import math
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from glmlaunch.core.command import DEFAULT_UBATCH
@@ -48,13 +48,13 @@ class Overhead:
 class Room:
     """MiB that a launch may take, of which `headroom_mib` stays free in each place.
 
-    The devices `in_ram` are integrated: what they hold comes out of `ram_mib` too.
+    The devices `in_ram` are integrated. Each has what the firmware set aside, and takes the rest out of `ram_mib`.
     """
 
     devices: dict[str, int]
     ram_mib: int
     headroom_mib: int
-    in_ram: frozenset[str] = frozenset()
+    in_ram: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -96,8 +96,9 @@ class Prediction:
     def fits(self) -> bool:
         """Beside a card RAM doesn't decide, since mapped experts can be paged in from disk."""
         sizes = zip(self.room.devices, self.device_mib, strict=True)
-        shared = sum(need for name, need in sizes if name in self.room.in_ram)
-        if (shared or not self.room.devices) and self.ram_mib + shared + self.room.headroom_mib > self.room.ram_mib:
+        shared = sum(max(need - self.room.in_ram[name], 0) for name, need in sizes if name in self.room.in_ram)
+        ram_decides = self.room.in_ram or not self.room.devices
+        if ram_decides and self.ram_mib + shared + self.room.headroom_mib > self.room.ram_mib:
             return False
         return all(spare >= 0 for spare in self.spare_mib)
 

@@ -10,14 +10,16 @@ from glmlaunch.core.flags import Role, Setting
 from glmlaunch.core.rung import Rung
 from glmlaunch.core.setup import Gpu
 from glmlaunch.core.target import Target
+from glmlaunch.engine.llamacpp import rpc
 from glmlaunch.engine.llamacpp.devices import free_vram
 from glmlaunch.engine.llamacpp.projection import TIMEOUT_S, Parts, Projection
 from glmlaunch.engine.process import Server
 from glmlaunch.errors import BadInput, RunFailed
 from glmlaunch.gate.differences import differences
-from glmlaunch.host.gpu import Reading
+from glmlaunch.host.gpu import Reading, set_aside_mib
 from glmlaunch.host.memory import ram_capacity
 from glmlaunch.launch.launcher import Launcher, Prepared
+from glmlaunch.launch.workers import first_obstacle
 from glmlaunch.planner import arithmetic
 from glmlaunch.planner.arithmetic import MIB, Lesson, Prediction, Room
 from glmlaunch.progress import SILENT, Progress
@@ -91,7 +93,7 @@ class Planner:
         if self.budget and len(self.budget) not in (1, len(names)):
             raise BadInput(f"--vram has {len(self.budget)} figures for {', '.join(names)}.", "Give one, or one each.")
         sizes = self.budget * (len(names) // len(self.budget)) if self.budget else self._available(gpus)
-        in_ram = frozenset(gpu.device for gpu in gpus if gpu.integrated)
+        in_ram = {gpu.device: set_aside_mib(gpu) for gpu in gpus if gpu.integrated}
         return Room(dict(zip(names, sizes, strict=True)), ram_capacity().resident_mib, self.headroom_mib, in_ram)
 
     def unplanned_mib(self, prepared: Prepared) -> list[int]:
@@ -101,6 +103,10 @@ class Planner:
 
     def _read(self, gpus: tuple[Gpu, ...]) -> list[Reading | None]:
         if gpus not in self._readings:
+            # A worker that does not answer would count as one without room.
+            workers = rpc.ask_all(rpc.addresses(gpus))
+            if workers and (blocked := first_obstacle(workers, self._own_servers)):
+                raise blocked.refusal
             self._readings[gpus] = free_vram(self.launcher.build, gpus)
         return self._readings[gpus]
 

@@ -1,6 +1,7 @@
 """Probe one rung: refuse what can't work, load it, measure it, and store the outcome."""
 
 import contextlib
+import re
 from dataclasses import dataclass, replace
 
 from glmlaunch.core.flags import Setting
@@ -174,6 +175,12 @@ def _missing_drafts(target: Target, workload: Workload | Encoding) -> Failure | 
     return None
 
 
+def _beyond_the_split(prepared: Prepared) -> list[str]:
+    """The shares go by position, so a split from before a card or a worker was added leaves the last devices empty."""
+    split = prepared.command.value(Setting.TENSOR_SPLIT)
+    return [gpu.device for gpu in prepared.setup.gpus[len(re.split("[,/]", split)) :]] if split else []
+
+
 def _warnings(prepared: Prepared, workload: Workload | Encoding, session: Session) -> list[str]:
     found = workload.warnings if isinstance(workload, Encoding) else []
     spec = prepared.target.rung.speculation
@@ -187,6 +194,9 @@ def _warnings(prepared: Prepared, workload: Workload | Encoding, session: Sessio
         found.append(f"+{spec} made no draft on these prompts.")
     if SLOW_ATTENTION in session.server.log:
         found.append(f"This build has no fast attention kernel for {prepared.target.rung.kv}.")
+    if unused := _beyond_the_split(prepared):
+        rung = prepared.target.rung
+        found.append(f"Its split of the layers has no share for {', '.join(unused)}. Probe {rung.ctx}/auto/{rung.kv}.")
     if not prepared.setup.gpus and _wants_gpu(prepared):
         found.append("The profile asks for GPU layers, and the build finds no GPU: this is a CPU measurement.")
     return found

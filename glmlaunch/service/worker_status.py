@@ -28,6 +28,9 @@ class WorkerStatus:
 def worker_statuses(launcher: Launcher, server_pid: int | None, record: Summary | None) -> list[WorkerStatus]:
     """`record` is the measurement of the rung that runs, or that would start."""
     attached = attached_to([server_pid]) if server_pid and launcher.workers else set()
+    if record and len(used := rpc.addresses(record.setup.gpus)) < len(launcher.workers):
+        # The server lets go of a worker that --device leaves out.
+        attached &= set(used)
     measured = _measured_mib(record) if record else []
     if len(measured) != len(launcher.workers):
         measured = [(None, None)] * len(launcher.workers)

@@ -69,7 +69,7 @@ def test_order_and_memory_bind_and_addresses_do_not(box, pair, worker, new_serve
 
 def test_a_worker_that_is_gone_or_full_exits_75_by_name(box, pair):
     pair[0].stop()
-    for words in (["serve"], ["verify"], ["probe", RUNG]):
+    for words in (["serve"], ["verify"], ["probe", RUNG], ["plan"], ["tune"], ["probe", "512/auto/f16+none"]):
         assert f"{pair[0].address} is unreachable" in box.run(*words, code=75).text
     assert len(box.records()) == 1
 
@@ -87,6 +87,7 @@ def test_no_command_hangs_on_the_workers_of_our_own_server(box, pair):
         assert status["restart"]["admitted"]
         assert box.run("verify", "--json").json["checks"]["workers"]["status"] == "warn"
         assert box.run("rungs", "--json").json[0]["status"] == "ok"
+        assert box.run("plan", RUNG, "--json").json[0]["rung"] == RUNG
         for words in (["probe", RUNG], ["audit", RUNG], ["serve", "--port", box.port + 1]):
             assert f"is busy: PID {process.pid}" in box.run(*words, code=75).err
         assert len(client.complete("a", 2).tokens) == 2
@@ -127,3 +128,16 @@ def test_a_launch_warns_of_a_much_longer_round_trip(box, worker, new_server, tin
         link.delay_ms = 100
         (warning,) = box.run("serve", "--dry-run", "--json").json["warnings"]
     assert f"A round trip to {link.address} takes 10" in warning
+
+
+@pytest.mark.slow
+def test_a_worker_that_the_launch_leaves_out_is_not_lost(box, worker, new_server, tiny_glm):
+    workers = worker("G:Card:64"), worker("G:Card:96")
+    box.profile(new_server, tiny_glm, top=workers_line(*workers), args=f'{ALL_LAYERS}\n--device = "RPC1"')
+    box.probe(RUNG)
+    with box.serving():
+        assert [each["state"] for each in box.run("status", "--json").json["workers"]] == ["free", "in-use"]
+
+
+def test_a_split_with_too_few_shares_names_the_empty_device(box, pair):
+    assert "no share for RPC2" in box.run("probe", RUNG, "--quick", "--tokens", "8", "--", "-ts", "1,4").err

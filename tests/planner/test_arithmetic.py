@@ -127,8 +127,12 @@ def test_embeddings_for_each_layer_stay_on_the_cpu():
     assert (found.devices[0].weights, found.host.weights) == (60, 4097)
 
 
-@pytest.mark.parametrize(("in_ram", "fits"), [((), True), (("Vulkan0",), False)])
+@pytest.mark.parametrize(
+    ("in_ram", "fits"),
+    [({}, True), ({"Vulkan0": 512}, False), ({"Vulkan0": 16_000}, True)],
+    ids=["a card", "integrated", "integrated, with much set aside by the firmware"],
+)
 def test_unified_memory_is_one_budget(in_ram, fits):
     halves = Projection((Parts(weights=15_500),), Parts(weights=15_500))
-    room = Room({"Vulkan0": 24_000}, 24_000, 1024, frozenset(in_ram))
+    room = Room({"Vulkan0": 24_000}, 24_000, 1024, in_ram)
     assert Prediction(Target(Rung.parse("4k/9/f16+none")), halves, Overhead((0,), 0, True), room).fits == fits

@@ -15,6 +15,7 @@ __all__ = [
     "held_mib",
     "other_cards",
     "read",
+    "set_aside_mib",
     "throttling",
 ]
 
@@ -34,6 +35,11 @@ def read(gpu: Gpu, pids: Collection[int] | None = None) -> Reading | None:
     if gpu.uuid:
         return nvml.read(gpu.uuid)
     return drm.read(gpu.pci, gpu.total_mib, integrated=gpu.integrated, pids=pids) if gpu.pci else None
+
+
+def set_aside_mib(gpu: Gpu) -> int:
+    """What the firmware gave an integrated GPU. It is no part of the RAM that the kernel counts."""
+    return next((card.total_mib or 0 for card in other_cards() if card.pci == gpu.pci), 0)
 
 
 def held_mib(pid: int) -> int | None:
