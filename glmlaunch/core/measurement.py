@@ -97,7 +97,7 @@ class Memory(Model):
 
 
 class Sample(Model):
-    """One request. `workload` is a prompt kind, or prefill, depth or slots; `depth` the tokens in the window."""
+    """One request. `workload` is a prompt kind, prefill, fill, depth or slots; `depth` the tokens in the window."""
 
     workload: str
     depth: int
@@ -277,6 +277,11 @@ class Summary(_Run):
     def result(self) -> str:
         """For people, to whom `interrupted` means that glmlaunch itself was stopped."""
         return "inconclusive" if self.outcome == "interrupted" else self.verdict or self.outcome
+
+    @property
+    def only_reads(self) -> bool:
+        """As an embedding model or a reranker does. Its speed is that of its prefill."""
+        return not (self.speed.decode_tps or self.reported)
 
     @property
     def passed(self) -> bool:

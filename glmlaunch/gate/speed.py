@@ -69,7 +69,7 @@ class Contender:
     def score(self, goal: Goal = Goal.CHAT, depth: int | None = None) -> float:
         """Higher is better: tok/s, or agent turns a second. A window too short for the turn scores nothing."""
         if goal is Goal.CHAT:
-            return self.decode_tps(depth)
+            return self.prefill_tps() if self.record.only_reads else self.decode_tps(depth)
         seconds = turn_s(self.prefill_tps(), self.decode_tps(depth))
         return 1 / seconds if seconds and self.window >= AGENT_TURN_TOKENS else 0
 
@@ -188,12 +188,15 @@ def _places_more_on_the_gpu(one: Contender, other: Contender) -> bool:
 
 def why_fastest(winner: Contender, contenders: Sequence[Contender], goal: Goal = Goal.CHAT) -> str:
     """The winner's figure against the best of the others."""
-    goal, depth = rankable(contenders, goal), common_depth(contenders)
+    asked, goal, depth = goal, rankable(contenders, goal), common_depth(contenders)
     rival = max((each for each in contenders if each is not winner), key=lambda each: each.score(goal, depth))
     if goal is Goal.AGENT and winner.score(goal) and rival.score(goal):
         figures = f"{1 / winner.score(goal, depth):.1f} s a turn against {1 / rival.score(goal, depth):.1f}"
     else:
         where = f" at depth {depth:,}" if depth else ""
-        figures = f"{winner.decode_tps(depth):.2f} tok/s{where} against {rival.decode_tps(depth):.2f}"
+        if depth and (winner.rung.speculation.types or rival.rung.speculation.types):
+            where += " (estimated for all kinds of text)"
+        figures = f"{winner.score(Goal.CHAT, depth):.2f} tok/s{where} against {rival.score(Goal.CHAT, depth):.2f}"
     noise = "" if _clearly_faster(winner, rival, goal, depth) else ", which is no faster beyond noise"
-    return f"{figures} for {rival.target.typed}{noise}"
+    instead = "" if goal is asked else f"; no window holds an agent's turn of {AGENT_TURN_TOKENS:,} tokens"
+    return f"{figures} for {rival.target.typed}{noise}{instead}"

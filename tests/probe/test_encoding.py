@@ -4,6 +4,7 @@ import math
 
 import pytest
 
+from tests.support.box import retime_prompts
 from tests.support.models import write_encoder
 
 RUNG = "512/0/f16+none"
@@ -41,3 +42,13 @@ def test_it_can_be_soaked_and_not_audited(box, new_server):
     encoder(box, new_server, "--embeddings")
     assert box.probe(RUNG, "--soak", "1s")[0]["soak"]["requests"] > 0
     assert "an audit judges text" in box.run("audit", RUNG, code=2).err
+
+
+def test_the_fastest_is_the_one_that_reads_fastest(box, new_server):
+    encoder(box, new_server, "--embeddings")
+    box.probe("256/0/f16", "512/0/f16")
+    for path, tps in zip(box.records(), (100.0, 300.0), strict=True):
+        retime_prompts(path, lambda sample, tps=tps: 1000 * sample.prompt_tokens / tps)
+    said = box.run("use", "--fastest").out
+    assert "now uses 512/0/f16+none: 300.00 tok/s" in said
+    assert "against 100.00" in said
