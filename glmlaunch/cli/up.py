@@ -62,7 +62,7 @@ def up(
 
 def _select(launcher: Launcher, request: first_run.Request, progress: Progress) -> None:
     before = first_run.chosen_before(launcher, request)
-    if before and before.admitted:
+    if before and before.admitted and not all(record.quick for record in before.decision.passes):
         return
     # A taken port is better known now than after the tune.
     require_address(launcher.profile.host, launcher.profile.port)

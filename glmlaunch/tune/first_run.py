@@ -79,8 +79,9 @@ def chosen_before(launcher: Launcher, request: Request) -> Standing | None:
 
 
 def probe_again(standing: Standing, progress: Progress) -> bool:
-    """After a rebuild, or another change. Returns whether it passed."""
-    progress.note("The build, model or flags have changed, so the launch is tested again.")
+    """After a rebuild or another change, or after only a quick probe. Returns whether it passed."""
+    if not standing.admitted:
+        progress.note("The build, model or flags have changed, so the launch is tested again.")
     return _full_probe(standing.launcher, standing.target, Options(tuning=_tuning_of(standing)), progress)
 
 

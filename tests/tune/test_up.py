@@ -55,6 +55,14 @@ def test_up_tunes_resumes_serves_at_once_and_tests_a_rebuild(box, build_copy, ti
     assert profile.read_text() == written
 
 
+def test_a_choice_with_only_a_quick_probe_gets_a_full_one(box, new_server, tiny_glm):
+    box.profile(new_server, tiny_glm, args='--alias = "tiny-glm"')
+    box.probe("512/0/f16+none")
+    box.run("use", "512/0/f16+none")
+    with running_up(box, tiny_glm, "--name", "p") as said:
+        assert "The full test of 512/0/f16+none: passed" in said
+
+
 def test_without_a_server_it_says_how_to_get_one(box, tiny_glm):
     assert "github.com/ggml-org/llama.cpp" in box.run("up", tiny_glm, code=2, env={"PATH": "/nowhere"}).err
     assert not box.home.exists()
