@@ -181,7 +181,7 @@ def _show(launcher: Launcher, forecasts: Sequence[Prediction], beside: Sequence[
         sizes = zip(forecast.room.devices, forecast.device_mib, strict=True)
         output.say(f"{forecast.rung}: {', '.join(f'{mib(size)} on {name}' for name, size in sizes)}")
     if not all(forecast.calibrated for forecast in forecasts):
-        output.say("? calibrated: false. Until a like rung is probed here, a cautious margin stands in.")
+        output.say("? a cautious guess, until a similar rung is probed here")
     for line in warning_lines(forecasts):
         output.warn(line)
 

@@ -16,7 +16,7 @@ from glmlaunch.cli.options import (
     server_flags,
 )
 from glmlaunch.cli.progress import showing_progress
-from glmlaunch.cli.upgrade import show_builds, show_pairs, warn_of_losses
+from glmlaunch.cli.upgrade import say_how_to_move, show_builds, show_pairs, warn_of_losses
 from glmlaunch.core.measurement import Soak
 from glmlaunch.errors import BadInput, ErrorKind, RunFailed
 from glmlaunch.gate.speed import Contender, fastest
@@ -25,6 +25,7 @@ from glmlaunch.host.lock import measuring_lock
 from glmlaunch.launch.ladder import Row, row, selected_launch
 from glmlaunch.launch.launcher import Launcher
 from glmlaunch.launch.new_profile import find_binary
+from glmlaunch.launch.standing import assess
 from glmlaunch.probe.batch import Outcome, jobs_for, probe_all, stale_rows
 from glmlaunch.probe.run import Options
 from glmlaunch.probe.session import DEFAULT_TIMEOUT_S
@@ -121,6 +122,7 @@ def probe(
     elif binary and pairs:
         show_builds(launcher, pairs)
         _show_details(launcher, outcome)
+        say_how_to_move(launcher, pairs)
     elif outcome.rows:
         if pairs:
             show_pairs(pairs)
@@ -133,6 +135,7 @@ def probe(
     if outcome.failed:
         raise typer.Exit(RunFailed.exit_code)
     if outcome.skipped:
+        output.note(f"{len(outcome.skipped)} of {len(jobs)} rungs could not be measured; the warnings say why.")
         raise typer.Exit(outcome.skipped[0].exit_code)
 
 
@@ -169,6 +172,8 @@ def _show_details(launcher: Launcher, outcome: Outcome) -> None:
             output.say(f"{label}: tok/s by depth: {speeds}")
         if soak := _soak_of(launcher, each):
             _show_soak(label, soak)
+        if record and record.passed and each.status == "failed" and (refusal := assess(launcher, each.target).refusal):
+            output.say(f"{label} stays refused: this run does not outweigh its earlier failure.\n{refusal.hint}")
         if record and not record.passed:
             output.say(f"Its log: {launcher.records.path(each.rung, record.id, '.log')}")
             if record.fidelity and record.fidelity.failed and record.fidelity.against:
@@ -192,4 +197,5 @@ def _show_soak(label: str, soak: Soak) -> None:
     ]
     render.show("", f"{label}: a soak of {duration(soak.seconds)}", render.table(_SOAK, rows, numeric=_SOAK))
     if soak.ram_full_mib:
-        output.say(f"RAM is without mapped weights and the prompt cache. With full caches: {mib(soak.ram_full_mib)}")
+        output.say("RAM is without mapped weights and the prompt cache, which --cache-ram limits.")
+        output.say(f"With full caches: {mib(soak.ram_full_mib)}")

@@ -118,10 +118,11 @@ def rename(name: NameArgument, new: NewArgument, home: HomeOption = None, as_jso
     place = Home(home)
     name = place.profile_name(name)
     service = housekeeping.idle_unit(place, name)
+    running = _goes_on_running(place, name, service)
     with showing_progress() as progress:
         path = housekeeping.rename_profile(place, name, new, progress)
     notes = [_unit_stays(service), f"Install one for the new name: {_install_line(service, new)}"] if service else []
-    _done(f"Renamed {name} to {new}.", notes, {"profile": new, "path": str(path)}, as_json)
+    _done(f"Renamed {name} to {new}.", notes + running, {"profile": new, "path": str(path)}, as_json)
 
 
 def remove(name: NameArgument, yes: YesOption = False, home: HomeOption = None, as_json: JsonOption = False) -> None:
@@ -134,14 +135,19 @@ def remove(name: NameArgument, yes: YesOption = False, home: HomeOption = None, 
     service = housekeeping.idle_unit(place, name)
     going = housekeeping.belongings(place, name)
     notes = [_unit_stays(service)] if service else []
-    with contextlib.suppress(GlmlaunchError):
-        if server := running_server(place, name, service):
-            notes.append(f"Its server, pid {server.pid}, goes on running.")
+    notes += _goes_on_running(place, name, service)
     _confirm([f"In {place.path}, this deletes:", *_listed(place, going)], notes, yes)
     with showing_progress() as progress:
         housekeeping.remove_profile(place, name, progress)
     result = {"profile": name, "removed": list(map(str, going.paths))}
     _done(f"Removed {name}.", notes if as_json else [], result, as_json)
+
+
+def _goes_on_running(home: Home, name: str, service: Service | None) -> list[str]:
+    with contextlib.suppress(GlmlaunchError):
+        if server := running_server(home, name, service):
+            return [f"Its server, pid {server.pid}, goes on running."]
+    return []
 
 
 def prune(

@@ -178,8 +178,14 @@ def ladder_notes(rows: Sequence[Row]) -> list[str]:
     reasons: dict[str, list[Row]] = {}
     for row in rows:
         if row.reason and row.status != "unmeasured":
-            reasons.setdefault(row.reason, []).append(row)
+            reasons.setdefault(_without_own_name(row, row.reason), []).append(row)
     return notes + [f"{_named(some, rows)}: {reason}" for reason, some in reasons.items()]
+
+
+def _without_own_name(row: Row, reason: str) -> str:
+    for name in (row.target.label, str(row.rung)):
+        reason = reason.replace(f"{name} was ", "it was ")
+    return reason
 
 
 def _named(some: Sequence[Row], rows: Sequence[Row]) -> str:

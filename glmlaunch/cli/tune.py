@@ -102,9 +102,8 @@ def tune(
     elif results.all:
         _show(results, chosen)
         if outcome.left and not dry_run:
-            output.say(
-                f"The budget ended with {len(outcome.left)} more loads to go. The same command goes on from here."
-            )
+            left = counted(len(outcome.left), "more load")
+            output.say(f"The budget ended with {left} to go. The same command goes on from here.")
     if not (results.all or dry_run):
         output.note(f"No rung passed. See why: {place.command_line('rungs', name)}")
         raise typer.Exit(RunFailed.exit_code)
@@ -115,8 +114,12 @@ def _check(search: Search, progress: Progress) -> None:
     launcher = search.launcher
     if not (search.pending() or any(map(search.contenders, search.cells))):
         plan = launcher.home.command_line("plan", launcher.profile.name)
+        trained = launcher.model.training_ctx
+        is_too_long = trained and min(search.wishes.contexts, default=0) > trained
         raise Refused(
-            "All that was asked for exceeds the memory or the model's context, or has failed before.",
+            f"The model's context is {trained:,} tokens, which is less than was asked for."
+            if is_too_long
+            else "All that was asked for exceeds the memory, or has failed before.",
             f"Try a smaller --ctx, --kv or --headroom. See: {plan}",
             kind=ErrorKind.TOO_LARGE,
         )

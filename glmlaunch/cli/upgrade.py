@@ -42,6 +42,10 @@ def show_builds(launcher: Launcher, pairs: Sequence[Pair]) -> None:
     old = Launcher(launcher.home, launcher.profile)
     render.show(f"old: {old.binary}", f"new: {launcher.binary}", "")
     show_pairs(pairs)
+
+
+def say_how_to_move(launcher: Launcher, pairs: Sequence[Pair]) -> None:
+    old = Launcher(launcher.home, launcher.profile)
     if any(pair.new.admitted for pair in pairs) and launcher.binary != old.binary:
         steps = [] if launcher.binary == str(old.profile.binary) else [f"set `binary` in {old.profile.path}"]
         steps += [launcher.home.command_line("pin", old.profile.name, "--update")] if old.pinned else []

@@ -68,7 +68,8 @@ class Home:
             asked = f"There is no profile '{typed}': " if typed else ""
             raise BadInput(
                 f"{asked}{self.path} has no profiles.",
-                f"Pass --home DIR, or write one: {self.command_line('init', 'NAME', '--binary', 'B', '--model', 'M')}",
+                f"Start from a model's file: {self.command_line('up', 'MODEL')}\n"
+                f"Or pass --home, or write one: {self.command_line('init', 'NAME', '--binary', 'B', '--model', 'M')}",
                 kind=ErrorKind.NO_PROFILE,
             )
         if typed is None and len(names) > 1:

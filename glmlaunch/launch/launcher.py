@@ -163,7 +163,7 @@ class Launcher:
         """Build the command and the setup of a rung, without judging them."""
         if target not in self._prepared:
             prepared = self._prepare(target)
-            if self._lost_gpus(prepared) and self._look_again():
+            if self._lost_gpus(prepared, self.profile.trust_reported) and self._look_again():
                 prepared = self._prepare(target)
             self._prepared[target] = prepared if target in self._measuring else self._as_first_measured(prepared)
         return replace(self._prepared[target], target=target)
@@ -197,7 +197,7 @@ class Launcher:
     def mtp_problem(self, target: Target) -> Mismatch | None:
         return mtp_problem(self.build, self.prepare(target).head) if target.rung.speculation.has_mtp else None
 
-    def loadable(self, target: Target) -> Prepared:
+    def loadable(self, target: Target, *, to_measure: bool = False) -> Prepared:
         """`prepare`, and every refusal that does not depend on a measurement: what `probe` needs before a load."""
         # An absent build or model is named before any flag that it would have judged.
         self.build.files()
@@ -205,7 +205,7 @@ class Launcher:
             _ = self.model
         prepared = self.prepare(target)
         self.require_no_system_config()
-        self.require_gpus(target)
+        self.require_gpus(target, to_measure=to_measure)
         if problem := self.mtp_problem(target):
             raise problem
         return prepared
@@ -218,7 +218,7 @@ class Launcher:
             # The server that had one may have been stopped for this measurement.
             self.workers, self._prepared = rpc.ask_all(self.profile.workers, PATIENCE_BEFORE_A_LOAD_S), {}
             self.__dict__.pop("_worker_gpus", None)
-        prepared = self.loadable(target)
+        prepared = self.loadable(target, to_measure=True)
         if blocked := first_obstacle(in_use(prepared.command, self.workers)):
             raise blocked.refusal
         return prepared
@@ -231,10 +231,13 @@ class Launcher:
                 kind=ErrorKind.CONFIG,
             )
 
-    def require_gpus(self, target: Target) -> None:
-        """A GPU that the last pass had and that is gone is a fault to wait out, never a reason to run on the CPU."""
+    def require_gpus(self, target: Target, *, to_measure: bool = False) -> None:
+        """A GPU that the last pass had and that is gone is a fault to wait out, never a reason to run on the CPU.
+
+        A reported pass may be of another machine, so it keeps nobody from measuring this one.
+        """
         prepared = self.prepare(target)
-        if then := self._lost_gpus(prepared):
+        if then := self._lost_gpus(prepared, self.profile.trust_reported and not to_measure):
             now = prepared.setup.gpus
             seen = ", ".join(map(describe_gpu, now)) or "no GPU"
             is_listed = [gpu.name for gpu in now] == [gpu.name for gpu in then]
@@ -245,10 +248,10 @@ class Launcher:
                 kind=ErrorKind.ABSENT,
             )
 
-    def _lost_gpus(self, prepared: Prepared) -> Sequence[Gpu]:
+    def _lost_gpus(self, prepared: Prepared, trust_reported: bool) -> Sequence[Gpu]:
         """The GPUs of the last pass that chose its devices alike, if one of them is gone."""
         chosen, now = device_choice(prepared.setup, self.build.table), prepared.setup.gpus
-        for record in reversed(self.history(prepared.target).passes(self.profile.trust_reported)):
+        for record in reversed(self.history(prepared.target).passes(trust_reported)):
             if device_choice(record.setup, self.build.table) == chosen:
                 unused = [gpu for gpu in self._local_gpus if gpu.integrated and gpu not in now] if now else []
                 return record.setup.gpus if choice.is_one_gone(record.setup.gpus, now, unused) else ()
@@ -265,10 +268,14 @@ class Launcher:
     def command_line(self, command: str, target: Target, *options: str) -> str:
         """The glmlaunch command that does `command` for this very launch."""
         binary = ["--binary", self.other_binary] if self.other_binary and command == "probe" else []
-        flags = [word for flag in self.flags for word in secrets.shown_flag(flag, BY_NAME).words]
-        if target.overlay not in self.history(target).overlays:
-            # A tag can be typed only once a record has it.
-            flags, target = flags or target.overlay.words, target.with_overlay(Overlay())
+        typed, plain = list(self.flags), target.with_overlay(Overlay())
+        # A tag can be typed only once a record has it. It then stands for the flags in its overlay.
+        is_recorded = target.overlay in self.history(target).overlays
+        if is_recorded and target != plain and self.variant(target) == target:
+            typed = [flag for flag in typed if self.variant(plain, [flag]) == plain]
+        flags = [word for flag in typed for word in secrets.shown_flag(flag, BY_NAME).words]
+        if not is_recorded:
+            flags, target = flags or target.overlay.words, plain
         extra = ["--", *flags] if flags else []
         return self.home.command_line(command, self.profile.name, target.typed, *options, *binary, *extra)
 

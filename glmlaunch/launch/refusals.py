@@ -26,7 +26,7 @@ _NAMED_FILES = 2
 
 
 def figures(record: Summary) -> str:
-    vram, speed = record.memory.vram_mib, record.speed.decode_tps
+    vram, speed = record.memory.vram_mib, record.speed.prefill_tps if record.only_reads else record.speed.decode_tps
     parts = [mib(vram) if vram else "", f"{speed:.2f} tok/s" if speed else "", "reported" if record.reported else ""]
     return ", ".join(filter(None, parts))
 
@@ -54,13 +54,13 @@ def unmeasured(launcher: Launcher, target: Target) -> Refused:
     kind = ErrorKind.DAMAGED if any(history.damaged for history in histories) else ErrorKind.UNMEASURED
     if failures:
         kind = ErrorKind.KNOWN_FAILURE
-    hint = _probe(launcher, target)
+    hint = _probe(launcher, target, failure=failures[-1] if failures else None)
     return Refused(_with_available(launcher, lines, neighbours, hint), hint, kind=kind)
 
 
 def known_failure(launcher: Launcher, target: Target, record: Summary) -> Refused:
     lines = [describe_failure(record), *_log(launcher, record)]
-    hint = _probe(launcher, target, "Once the cause is gone, measure")
+    hint = _probe(launcher, target, "Once the cause is gone, measure", record)
     message = _with_available(launcher, lines, _by_distance(launcher, target.rung), hint)
     return Refused(message, hint, kind=ErrorKind.KNOWN_FAILURE)
 
@@ -139,8 +139,10 @@ def _fitting(fixed: Sequence[str], rows: Sequence[str]) -> list[str]:
     return list(rows[:count])
 
 
-def _probe(launcher: Launcher, target: Target, verb: str = "Measure") -> str:
-    return f"{verb} it: {launcher.command_line('probe', target)}"
+def _probe(launcher: Launcher, target: Target, verb: str = "Measure", failure: Summary | None = None) -> str:
+    """Only a soak as long lifts a `failure` in a soak."""
+    soak = ("--soak", f"{failure.coverage.soak_s}s") if failure and failure.coverage.soak_s else ()
+    return f"{verb} it: {launcher.command_line('probe', target, *soak)}"
 
 
 def _log(launcher: Launcher, record: Summary) -> list[str]:

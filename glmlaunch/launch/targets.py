@@ -82,7 +82,8 @@ def _only_measured(launcher: Launcher) -> Target:
         overlays = {record.variant for rung in rungs for record in passes[rung]}
         overlay = overlays.pop() if len(overlays) == 1 else Overlay()
         target = target_for(launcher.profile, rungs[0]) if len(rungs) == 1 else Target(rungs[0].triple)
-        return target.with_overlay(overlay).because("the only measured rung")
+        why = "the only measured rung" if len(rungs) == 1 else "no choice is saved"
+        return target.with_overlay(overlay).because(why)
     measured = list(map(str, rungs))
     hint = (
         f"Measured: {', '.join(measured[:8])}.\nName one, or save it: {line('use', name, measured[0])}"

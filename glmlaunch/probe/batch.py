@@ -57,7 +57,7 @@ def jobs_for(
     jobs = {target: options for text in typed for target in _meant(launcher, text, options, progress)}
     # A typing mistake in the last rung should not show up an hour into the first.
     for target in jobs:
-        launcher.loadable(target)
+        launcher.loadable(target, to_measure=True)
     for outdated in stale:
         earlier = outdated.record and launcher.records.read(outdated.rung, outdated.record.id)
         jobs.setdefault(outdated.target, options.like(earlier) if earlier else options)

@@ -127,3 +127,9 @@ def test_a_variant_whose_cache_did_not_happen_has_failed(box, new_server, tiny_g
     assert without["failure"]["cause"] == "not-applied"
     (cached,) = box.probe("256/all/f16+none", "--", "--moe-cache-mib", "4")
     assert 0 < cached["cache_hit_rate"] <= 1
+
+
+def test_the_hint_after_a_probe_repeats_only_what_the_tag_leaves_out(measured):
+    said = measured.run("probe", PLAIN, "--quick", "--tokens", "8", "--", "-ub", "128", "--alias", "mine").out
+    typed = variant(measured, PLAIN, "-ub", "128").typed
+    assert f"Start it: glmlaunch serve p {typed} -- --alias mine\n" in said

@@ -66,7 +66,10 @@ def test_a_crash_after_many_prompts_fails_only_a_soak_and_outweighs_a_probe(box,
     faulty.set_fault(box, "dies_after_40_prompts")
     box.run("probe", RUNG, "--tokens", "8")
     assert box.probe(RUNG, "--soak", "5m", code=4)[0]["failure"]["cause"] == "out-of-memory"
-    assert not box.probe(RUNG)[0]["admitted"]
+    said = box.run("probe", RUNG, "--quick", "--tokens", "8").out
+    assert "stays refused" in said
+    assert "--soak" in said
+    assert "--soak" in box.run("serve", RUNG, code=2).err
 
 
 @pytest.mark.parametrize("typed", ["0", "soon", "9999h"])
