@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from glmlaunch.core.measurement import Measurement
 from glmlaunch.core.rung import Rung
 from glmlaunch.engine.llamacpp.buffers import on_gpus
 from glmlaunch.engine.llamacpp.log import device_buffers
@@ -82,6 +83,16 @@ def test_a_measured_gpu_that_is_gone_exits_75_though_the_list_is_cached(box, old
     box.run("serve", "--dry-run")
     driver.unlink()
     assert "is gone" in box.run("serve", code=75).err
+
+
+def test_a_gpu_of_a_reported_pass_is_waited_for_but_does_not_stop_a_probe(box, on, new_server, tiny_glm):
+    on("G:Card:256")
+    box.probe(RUNG)
+    (path,) = box.records()
+    path.write_text(Measurement.from_toml(path.read_bytes(), path).model_copy(update={"reported": True}).to_toml())
+    box.profile(new_server, tiny_glm, top="trust_reported = true")
+    assert "is gone" in box.run("serve", RUNG, code=75).err
+    assert box.probe(RUNG)[0]["status"] == "ok"
 
 
 def test_tensors_split_across_cards_count_on_each(box, new_server, emulated):
