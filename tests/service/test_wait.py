@@ -95,7 +95,8 @@ def test_wait_and_status_see_a_window_that_the_wrapper_changed(box, old_server, 
 
 
 def test_a_window_that_the_server_rounds_up_is_no_difference(box, every_server, tiny_glm):
-    box.profile(every_server, tiny_glm, args="-b = 64\n-np = 3")
+    # The fork's flash attention aborts with several slots.
+    box.profile(every_server, tiny_glm, args='-b = 64\n-np = 3\n--flash-attn = "off"')
     box.probe("1000/0/f16+none")
     with box.serving():
         assert box.run("wait", "--json").json["ready"]
