@@ -102,7 +102,9 @@ def main() -> int:
         print(f"The systemd test needs {', '.join(lacking)}.", file=sys.stderr)
         return 2
     os.umask(0o022)
+    # Before the guests' threads, which would both make them.
     dependencies()
+    emulated_gpu()
     names = list(itertools.takewhile(GUESTS.__contains__, sys.argv[1:]))
     options = sys.argv[1 + len(names) :]
     with ThreadPoolExecutor() as pool:
