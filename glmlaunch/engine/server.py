@@ -25,16 +25,17 @@ _BUFFER_LEVEL = "4"
 # It leads the server's process group and kills that when its stdin closes, which even our SIGKILL brings about.
 # Unlike PR_SET_PDEATHSIG, that also reaches a server that a wrapper has forked. A wrapper such as `timeout` makes
 # a group of its own, so the last line that it has read names those to kill too. One made since that line is found
-# among their leaders' descendants.
+# among their leaders' descendants. It must not stop one while it looks: the kernel hangs up on an orphaned group
+# with a stopped member, and that member's children would then be lost.
 _WATCH = """
 trap '' INT TERM HUP
 kill_family() {
-  kill -s STOP $1
-  for child in $(command -p grep -lsx "PPid:.$1" /proc/[0-9]*/status); do
+  children=$(command -p grep -lsx "PPid:.$1" /proc/[0-9]*/status)
+  kill -s KILL $1
+  for child in $children; do
     child=${child#/proc/}
     kill_family ${child%/status}
   done
-  kill -s KILL $1
 }
 groups=
 while read line; do groups=$line; done
