@@ -41,6 +41,7 @@ def refuse_large_limits(call):
         raise Refuse(400, "max_tokens is too large")
 
 
+@pytest.mark.slow
 def test_a_refused_large_max_tokens_fails_unless_plain_decode_refuses_too(check, proxy, mtp, plain):
     found = check(proxy(mtp, refuse_large_limits), plain, "long_prompt")
     assert found["status"] == "fail"

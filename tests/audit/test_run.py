@@ -45,6 +45,7 @@ def test_an_audit_is_two_loads_and_one_record(box, any_server, tiny_qwen, logged
     assert "no passing measurement" in box.run("serve", "1792/0/f16+mtp", "--dry-run", code=2).err
 
 
+@pytest.mark.slow
 def test_a_failed_audit_vetoes_the_rung_until_its_check_passes(box, new_server, tiny_glm, logged):
     box.profile(
         new_server,
@@ -93,6 +94,7 @@ def test_a_load_that_fails_vetoes_nothing(box, old_server, tiny_qwen, logged):
     assert box.run("serve", RUNG, "--dry-run", "--json").json["rung"] == RUNG
 
 
+@pytest.mark.slow
 def test_a_crash_that_only_speculation_has_fails(box, old_server, tiny_qwen):
     """The wrapper kills a speculating server at its first request."""
     script = box.path / "crash.py"
@@ -111,6 +113,7 @@ def test_a_crash_that_only_speculation_has_fails(box, old_server, tiny_qwen):
     assert tomllib.loads(box.records()[0].read_text())["failure"]["cause"] == "audit"
 
 
+@pytest.mark.slow
 def test_acceptance_lost_in_an_upgrade_warns(box, new_server, tiny_glm):
     box.profile(new_server, tiny_glm)
     ask = ("audit", RUNG, "--only", "acceptance", "--json")
@@ -139,6 +142,7 @@ def test_draft_lengths_cost_one_load_each_and_the_fastest_is_named(box, new_serv
     assert {"chat", "own", "copy"} <= set(checks["acceptance"]["by_kind"])
 
 
+@pytest.mark.slow
 def test_a_draft_model_is_audited_and_kept_from_the_reference(box, old_server, tiny_glm, logged):
     box.profile(old_server, tiny_glm, top=logged, args=f'--model-draft = "{tiny_glm}"\n--spec-draft-p-min = 0')
     report = box.run("audit", "512/0/f16+draft-simple", "--only", "identity,stop", "--json").json

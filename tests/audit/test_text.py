@@ -34,6 +34,7 @@ def test_nothing_passes_where_no_draft_is_made(audit, plain):
     assert "made no draft" in report["warnings"][0]
 
 
+@pytest.mark.slow
 def test_divergence_figures_match_an_independent_count(audit, proxy, synthetic, plain):
     watched = proxy(synthetic)
     checks = audit(watched, plain, "identity,divergence", fail_gap=50, positions=1024)["checks"]

@@ -27,6 +27,7 @@ def test_without_a_reference_it_runs_what_it_can_and_stores_nothing(box, mtp):
     assert not box.home.exists()
 
 
+@pytest.mark.slow
 def test_the_terminal_shows_the_histogram_and_the_worst_place(box, synthetic, plain):
     limits = ("--only", "divergence", "--fail-rate", "1%", "--fail-gap", "50", *SMALL)
     result = box.run("audit", "--url", synthetic, "--reference-url", plain, *limits, code=4)
@@ -35,6 +36,7 @@ def test_the_terminal_shows_the_histogram_and_the_worst_place(box, synthetic, pl
     assert "teacher forcing" in result.err and "ETA" in result.err
 
 
+@pytest.mark.slow
 def test_openai_routes_alone(audit, proxy, mtp, plain):
     report = audit(proxy(mtp, openai_only), plain)
     found = statuses(report)

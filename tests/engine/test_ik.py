@@ -145,6 +145,7 @@ def test_a_key_guards_it_and_is_on_no_command_line(on_ik):
         assert on_ik.run("status", "--json").json["live"]["idle_slots"] == 1
 
 
+@pytest.mark.slow
 def test_the_chosen_rung_is_pinned_waited_for_and_seen_running(on_ik):
     on_ik.run("use", MTP)
     on_ik.run("pin")

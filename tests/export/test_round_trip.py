@@ -86,6 +86,7 @@ def meaning(launcher, rung=None, without=()):
     return command.wrapper, command.binary, flags, command.env
 
 
+@pytest.mark.slow
 @FEW
 @given(ladders(ANY_TEXT, 2), ENV, st.sampled_from([(), ("nice", "-n", "1")]), st.booleans(), st.integers(0, 2))
 def test_shell_script(admitted, ladder, env, wrapper, has_key, default):

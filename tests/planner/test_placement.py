@@ -31,6 +31,7 @@ def test_no_tensor_crosses_to_or_from_a_worker():
     assert filling.every_card(experts, {0: 0, 1: 1, 2: 1, 3: 1}, [99, 10], remote=[0]) == {"0": 0, "3": 1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gpus", ["G:Small:30,G:Large:80", "G:A:25,G:B:60,G:C:40"])
 def test_unequal_cards_hold_what_fit_would_put_there(box, new_server, medium_glm, emulated, gpus):
     box.profile(new_server, medium_glm, tables=emulated(gpus))
@@ -62,6 +63,7 @@ def model_buffers(launcher, prepared):
     return found
 
 
+@pytest.mark.slow
 def test_probe_lets_the_planner_pick_the_placement(box, new_server, medium_glm, emulated):
     box.profile(new_server, medium_glm, tables=emulated("G:Card:1100"))
     (row,) = box.probe("1k/AUTO/f16+none")

@@ -33,6 +33,7 @@ def test_planning_the_twin_for_a_card_that_is_not_here(box, new_server, twin):
     assert sum(long["parts"].values()) == long["vram_mib"]
 
 
+@pytest.mark.slow
 def test_the_frontier_has_the_smallest_n_cpu_moe_that_fits(box, new_server, twin):
     box.profile(new_server, twin, args="-ngl = 99")
     room = ("--vram", "32100", "--headroom", "500", "--json")

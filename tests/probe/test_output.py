@@ -86,6 +86,7 @@ def test_check_output_off_needs_its_own_probes_and_shows(box, new_server, tiny_g
     assert "check_output" in box.run("serve", F16, "--dry-run", code=2).err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "says"),
     [
@@ -153,6 +154,7 @@ def test_a_setting_that_changes_the_model_has_its_own_reference(box, new_server,
     assert len(list((box.home / "references").iterdir())) == 2
 
 
+@pytest.mark.slow
 def test_garbage_after_a_long_prompt_fails_probe_and_audit(box, new_server, tiny_glm):
     rung = "1024/0/f16+mtp"
     box.profile(new_server, tiny_glm, top=faulty.wrapper(box))
@@ -163,6 +165,7 @@ def test_garbage_after_a_long_prompt_fails_probe_and_audit(box, new_server, tiny
     assert "after the long prompts" in failure(box, rung)["message"]
 
 
+@pytest.mark.slow
 def test_a_server_without_probabilities_passes_and_says_so(box, new_server, tiny_glm):
     box.profile(new_server, tiny_glm, top=faulty.wrapper(box))
     box.probe(F16)

@@ -116,6 +116,7 @@ def test_a_value_that_the_server_rejects_is_no_measurement(box, new_server, tiny
     assert not box.records()
 
 
+@pytest.mark.slow
 def test_other_vendors_gpus_go_by_the_log(box, old_server, tiny_glm, vulkan):
     args = "-ngl = 99\n-b = 8\n-ub = 8\n--no-warmup = true"
     box.profile(old_server, tiny_glm, args=args, tables=vulkan(2))

@@ -26,6 +26,7 @@ def probe_until(box, step):
     return process
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", ["planner", "loading", "depth"])
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
 def test_a_signal_leaves_no_server_and_no_record(box, new_server, tiny_glm, step, number):
@@ -71,6 +72,7 @@ def test_a_full_disk_is_found_before_the_load(measured):
     measured.run("serve", "512/2/q8_0+none", "--dry-run")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
 @pytest.mark.parametrize("wrapper", ['["timeout", "1h"]', """["sh", "-c", 'timeout 1h "$@"; exit', "sh"]"""])
 def test_a_wrapper_with_a_process_group_of_its_own_ends_too(box, new_server, tiny_glm, wrapper, number):
@@ -81,6 +83,7 @@ def test_a_wrapper_with_a_process_group_of_its_own_ends_too(box, new_server, tin
     until(lambda: not box.processes(), 10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("parting", ["timeout 1h", "setsid --fork --wait"])
 def test_a_process_group_that_a_killed_probe_never_saw_ends_too(box, new_server, tiny_glm, parting):
     box.profile(new_server, tiny_glm, top=f"""wrapper = ["sh", "-c", 'sleep 1; {parting} "$@"; exit', "sh"]""")

@@ -2,6 +2,8 @@ import os
 import shutil
 import time
 
+import pytest
+
 from glmlaunch.host.processes import mapped_files
 from glmlaunch.service import builds
 from tests.support.box import QUICK
@@ -33,6 +35,7 @@ def test_a_pinned_build_outlives_its_tree(measured, build_copy):
     assert box.run("use", "--previous", "--json").json["build"] == build
 
 
+@pytest.mark.slow
 def test_condas_build_loads_nothing_from_its_prefix(box, old_server, tiny_qwen):
     box.profile(old_server, tiny_qwen, args="--batch-size = 64")
     box.probe(SMALL)

@@ -8,6 +8,7 @@ from glmlaunch.service.status import status_of
 SMALL, LARGE = "256/0/f16+none", "32768/0/f16+none"
 
 
+@pytest.mark.slow
 def test_headroom_and_status_count_the_gpu(box, old_server, tiny_glm, vulkan, monkeypatch):
     # The emulated card compiles each kernel slowly, so it holds the cache and one layer, and shares one test.
     box.profile(old_server, tiny_glm, args='-b = 8\n-ngl = 3\n-fa = "off"\n--no-op-offload = true', tables=vulkan())

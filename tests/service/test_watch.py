@@ -110,6 +110,7 @@ def test_neither_watch_nor_status_keeps_a_server_awake_or_wakes_it(box, any_serv
         assert_left_alone(server, watcher)
 
 
+@pytest.mark.slow
 def test_a_load_far_longer_than_the_stall_is_left_alone(box, any_server, tiny_qwen, child):
     box.profile(any_server, tiny_qwen)
     # It waits for its model, as on a disk that is slow to answer.

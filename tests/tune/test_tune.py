@@ -12,6 +12,7 @@ def measured_rungs(box):
     return [path.parent.name for path in box.records()]
 
 
+@pytest.mark.slow
 def test_an_interrupted_tune_resumes_and_measures_nothing_twice(box, any_server, tiny_qwen):
     box.profile(any_server, tiny_qwen)
     words = ("tune", "--ctx", "512,1024", *SHORT)
