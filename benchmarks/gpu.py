@@ -31,6 +31,7 @@ from glmlaunch.core.target import parse_target
 from glmlaunch.demo.model import write_twin
 from glmlaunch.engine.llamacpp.projection import projection_log
 from glmlaunch.host.gpu import nvml
+from glmlaunch.host.ports import free_port
 from glmlaunch.launch.targets import resolve
 from tests.support.box import Box
 
@@ -98,7 +99,7 @@ class Bench:
             assert Path(f"/proc/{process.pid}/exe").resolve() == Path(self.binary).resolve()
             print("served, drafts:", client.complete("hello", 8).body["timings"]["draft_n"])
             self.record(serving=asdict(nvml.read(card.uuid)))
-            for words in (("serve", REFERENCE_RUNG, "--port", box.port + 1), ("probe", REFERENCE_RUNG)):
+            for words in (("serve", REFERENCE_RUNG, "--port", free_port()), ("probe", REFERENCE_RUNG)):
                 taken = box.run(*words, code=75).err
                 assert f"PID {process.pid} (llama-server)" in taken, taken
             print(taken, box.run("plan", "65536/92/q5_1+mtp").text)

@@ -3,13 +3,12 @@
 import contextlib
 import os
 import statistics
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 from tests.support.box import Box
+from tests.support.usage import measure
 
 FLOOR = [sys.executable, str(Path(__file__).with_name("floor.py"))]
 GLMLAUNCH = [sys.executable, "-m", "glmlaunch"]
@@ -29,14 +28,10 @@ def scratch_box():
 
 def timed(argv, env, code=0):
     """Seconds and peak MiB of one run, which must exit with `code`."""
-    started = time.perf_counter()
-    process = subprocess.Popen(argv, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    seconds = time.perf_counter() - started
-    process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode != code:
-        sys.exit(f"{argv} exited with {process.returncode}, not {code}")
-    return seconds, usage.ru_maxrss / 1024
+    exited, seconds, peak_mib = measure(argv, env)
+    if exited != code:
+        sys.exit(f"{argv} exited with {exited}, not {code}")
+    return seconds, peak_mib
 
 
 def medians(runs, rounds=21):

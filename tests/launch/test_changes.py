@@ -5,6 +5,7 @@ import mmap
 import os
 import shutil
 import subprocess
+import tempfile
 import time
 from pathlib import Path
 
@@ -111,12 +112,18 @@ def test_tools_on_an_open_address_need_a_key(measured):
     assert "won't listen" not in measured.run(*words, "--allow-unauthenticated-tools").err
 
 
+@pytest.fixture
+def in_memory():
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        yield Path(folder)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("deep", [[], ["--deep"]], ids=["samples", "whole hashes"])
-def test_what_verify_deep_finds_stops_the_next_serve(box, new_server, deep):
-    write_tiny(model := box.path / "model.gguf", "glm4moe")
+def test_what_verify_deep_finds_stops_the_next_serve(box, new_server, in_memory, deep):
+    write_tiny(model := in_memory / "model.gguf", "glm4moe")
     with model.open("r+b") as file, mmap.mmap(file.fileno(), 0) as mapped:
-        # Only the first write to a page moves the file's times.
+        # Only the first write to a page moves the file's times, as long as no disk takes the page in between.
         mapped[-1] = mapped[-1]
         time.sleep(2.1)
         box.profile(new_server, model)

@@ -5,6 +5,7 @@ import socket
 
 import pytest
 
+from glmlaunch.host.ports import free_port
 from glmlaunch.launch.admission import admit
 from glmlaunch.probe.run import Options, probe
 from tests.support.relay import Relay
@@ -88,7 +89,7 @@ def test_no_command_hangs_on_the_workers_of_our_own_server(box, pair):
         assert box.run("verify", "--json").json["checks"]["workers"]["status"] == "warn"
         assert box.run("rungs", "--json").json[0]["status"] == "ok"
         assert box.run("plan", RUNG, "--json").json[0]["rung"] == RUNG
-        for words in (["probe", RUNG], ["audit", RUNG], ["serve", "--port", box.port + 1]):
+        for words in (["probe", RUNG], ["audit", RUNG], ["serve", "--port", free_port()]):
             assert f"is busy: PID {process.pid}" in box.run(*words, code=75).err
         assert len(client.complete("a", 2).tokens) == 2
         launcher = box.launcher()

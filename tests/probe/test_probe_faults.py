@@ -7,7 +7,7 @@ import resource
 import shutil
 import signal
 import socket
-import subprocess
+import sys
 import threading
 import time
 
@@ -15,6 +15,7 @@ import pytest
 
 from glmlaunch.engine.client import Client, RequestFailed
 from tests.support.box import QUICK, until
+from tests.support.usage import measure
 
 RUNG = "32768/0/f16+none"
 
@@ -120,10 +121,9 @@ def test_a_wrapper_that_rejects_its_arguments_is_no_failed_rung(box, new_server,
 def test_a_log_line_without_an_end_takes_no_memory(box, new_server, tiny_glm):
     flood = 'case "$*" in *"--fit off"*) head -c 600000000 /dev/zero; echo;; esac; exec "$@"'
     box.profile(new_server, tiny_glm, top=f"wrapper = {json.dumps(['sh', '-c', flood, 'sh'])}")
-    process = box.start("probe", "512/0/f16+none", *QUICK, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0
-    assert usage.ru_maxrss < 400 * 1024
+    code, _, peak_mib = measure([sys.executable, "-m", "glmlaunch", "probe", "512/0/f16+none", *QUICK], box.env)
+    assert code == 0
+    assert peak_mib < 400
 
 
 @pytest.mark.parametrize("streams", [False, True], ids=["whole", "streamed"])
