@@ -30,9 +30,9 @@ def verdict(watcher):
     return error["message"]
 
 
-def assert_left_alone(server, watcher):
+def assert_left_alone(server, watcher, end=signal.SIGTERM):
     assert server.poll() is None
-    server.terminate()
+    server.send_signal(end)
     assert watcher.wait() == 0, watcher.stderr.read()
 
 
@@ -78,7 +78,8 @@ def test_a_prefill_far_longer_than_the_stall_is_left_alone(box, every_server, ti
             asked = time.monotonic()
             client.complete(long_prompt(8000), 1)
             assert time.monotonic() - asked > 0.6
-        assert_left_alone(server, watcher)
+        # The fork's SIGTERM handler takes its queue's lock, and can hang just after an answer.
+        assert_left_alone(server, watcher, signal.SIGKILL)
 
 
 def test_an_idle_server_is_left_alone_and_keeps_its_prompt_cache(small):
