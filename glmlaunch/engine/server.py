@@ -22,6 +22,7 @@ _KEPT_HEAD_LINES, _KEPT_TAIL_LINES = 5000, 5000
 _KEPT_LINE_BYTES = 4000
 # The verbosity from which buffer sizes are logged.
 _BUFFER_LEVEL = "4"
+_WORKERS_ANSWER_S = 0.25
 # It leads the server's process group and kills that when its stdin closes, which even our SIGKILL brings about.
 # Unlike PR_SET_PDEATHSIG, that also reaches a server that a wrapper has forked. A wrapper such as `timeout` makes
 # a group of its own, so the last line that it has read names those to kill too. One made since that line is found
@@ -100,6 +101,8 @@ class ChildServer:
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         try:
             self._follow_wrapper()
+            if self.process.poll() is None and (error is not None or not self.patience_s):
+                self._let_workers_answer()
             if self.process.poll() is None and error is None:
                 self.process.terminate()
                 self.wait(self.patience_s)
@@ -162,6 +165,14 @@ class ChildServer:
             self._groups = groups
             with contextlib.suppress(OSError):
                 os.write(self._watchdog.stdin.fileno(), " ".join(f"-{group}" for group in groups).encode() + b"\n")
+
+    def _let_workers_answer(self) -> None:
+        """A worker that answers a killed server dies of SIGPIPE. A stopped one takes the answer, and asks no more."""
+        if self.command.value(Setting.WORKERS):
+            for pid in processes.family(self.pid):
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.kill(pid, signal.SIGSTOP)
+            time.sleep(_WORKERS_ANSWER_S)
 
     def _kill_groups(self) -> None:
         for group in (*self._groups, self._watchdog.pid):

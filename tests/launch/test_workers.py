@@ -1,13 +1,21 @@
 """RPC workers on loopback: what binds, and what the commands say of a worker that is absent, busy or full."""
 
 import contextlib
+import signal
 import socket
+import threading
+import time
 
 import pytest
 
+from glmlaunch.engine.llamacpp import rpc
+from glmlaunch.engine.server import ChildServer
+from glmlaunch.host import connections, processes
 from glmlaunch.host.ports import free_port
 from glmlaunch.launch.admission import admit
+from glmlaunch.launch.targets import resolve
 from glmlaunch.probe.run import Options, probe
+from tests.support.box import until
 from tests.support.relay import Relay
 from tests.support.workers import Worker, workers_line
 
@@ -142,3 +150,23 @@ def test_a_worker_that_the_launch_leaves_out_is_not_lost(box, worker, new_server
 
 def test_a_split_with_too_few_shares_names_the_empty_device(box, pair):
     assert "no share for RPC2" in box.run("probe", RUNG, "--quick", "--tokens", "8", "--", "-ts", "1,4").err
+
+
+def test_a_server_that_is_cut_short_in_a_question_leaves_its_worker_alive(box, worker, new_server, tiny_glm):
+    remote = worker("G:Card:64")
+    box.profile(new_server, tiny_glm, top=workers_line(remote), args=ALL_LAYERS)
+    launcher = box.launcher()
+    command = launcher.measurable(resolve(launcher, RUNG)).command
+
+    def let_it_answer():
+        until(lambda: server.process.returncode is not None or processes.usage(server.pid).is_stopped)
+        remote.process.send_signal(signal.SIGCONT)
+
+    remote.process.send_signal(signal.SIGSTOP)
+    with ChildServer(command, patience_s=0) as server:
+        until(lambda: connections.is_connected(remote.host, remote.port))
+        time.sleep(0.1)
+        answering = threading.Thread(target=let_it_answer)
+        answering.start()
+    answering.join()
+    assert rpc.ask(remote.address).is_free
