@@ -66,6 +66,8 @@ def test_a_worker_dies_in_service_and_returns(box, network):
     dying = network.workers[0]
     with serving(box) as (process, client):
         until(client.is_healthy)
+        # A healthy server still asks its workers for their memory. Only then does its main loop answer.
+        client.get("/slots")
         dying.stop()
         assert states(box) == ["lost", "in-use"]
         dying.start()
