@@ -16,7 +16,8 @@ from glmlaunch.tune.point import Move
 # A hope that is just worth a load, once the larger ones are spent.
 _SLIGHT = 1.04
 _CACHE_GAIN = 0.6
-_CPU_SHARES = (0.25, 0.5, 0.75, 0.9, 0.95)
+# With all misses on the CPU, a full cache would never take in another expert.
+_CPU_SHARES = (0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.99)
 _FIRST_SHARE_GAIN = 1.08
 # Twice the micro-batch takes VRAM from the experts.
 _DECODE_AT_TWICE_THE_UBATCH = 0.97
@@ -77,8 +78,9 @@ def _cpu_share(costs: Costs) -> Iterator[Move]:
     if not _offloads(costs) or not (costs.has_cache or "cache" in costs.rig.open_axes):
         return
     if costs.has_cache and costs.point.cpu_share is None:
-        # The CPU is idle, so a small share can gain whatever the guesses say.
-        yield Move({"cpu_share": _CPU_SHARES[0]}, decode=_FIRST_SHARE_GAIN)
+        # The CPU is idle, so some share can gain whatever the guesses say.
+        gains = costs.cache_gains(costs.point.pinned, _CPU_SHARES)
+        yield Move({"cpu_share": max(gains, key=gains.__getitem__, default=_CPU_SHARES[0])}, decode=_FIRST_SHARE_GAIN)
     tried = [point for point, _ in costs.passed if point.cache]
     pinned = tried[-1].pinned if tried else costs.point.pinned
     if (tried or not (costs.is_pinned or _may_pin(costs))) and (gains := costs.cache_gains(pinned, _CPU_SHARES)):

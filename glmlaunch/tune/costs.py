@@ -17,8 +17,8 @@ from glmlaunch.tune.point import Move, Point, Rig, Trial
 _UPLOAD_SHARE = 0.8
 # Of decode without a cache, likewise.
 _CPU_SHARE = 0.65
-# What it costs a cached layer to wait for the CPU at all, as a share of decode without a cache.
-_HANDOVER_SHARE = 0.15
+# Of passing the cached layers' work to the CPU, or back, as a share of decode without a cache.
+_HANDOVER_SHARE = 0.06
 _HIT_RATE = 0.4
 PINNED_UPLOAD_GAIN = 2
 # Before the first load: only their ratio matters.
@@ -91,7 +91,8 @@ class Costs:
     def cache_gains(self, pinned: bool | None, shares: Sequence[float]) -> dict[float, float]:
         """The gain in decode of a cache with each of the CPU's `shares` of its misses.
 
-        The CPU and the uploads work side by side, so the slower decides. Empty before a load without a cache.
+        Pinned experts are uploaded while the CPU works, so the slower of the two decides. An upload from mapped
+        memory keeps the CPU waiting. Empty before a load without a cache.
         """
         plain = [(point, one) for point, one in self.passed if not point.cache and not point.draft]
         if not (plain and self.best.contender):
@@ -102,7 +103,7 @@ class Costs:
         cached = [(each, one) for each, one in self.passed if each.cache and not each.draft and each.pinned == pinned]
         if cached:
             least_shared, one = min(cached, key=lambda pair: pair[0].cpu_share or 0)
-            misses = 1 - (one.record.cache_hit_rate or _HIT_RATE)
+            misses = (1 - (one.record.cache_hit_rate or _HIT_RATE)) / self.rig.host_share
             upload_s = max(1 / self.decode_tps(one) - gpu_s, 0) / (1 - (least_shared.cpu_share or 0))
         else:
             misses = 1 - _HIT_RATE
@@ -110,8 +111,9 @@ class Costs:
             upload_s = all_experts_s * self.rig.active_share * misses
 
         def token_s(share: float) -> float:
-            cpu_s = whole_s * _HANDOVER_SHARE + share * misses * (whole_s - gpu_s) if share else 0
-            return gpu_s + max(cpu_s, (1 - share) * upload_s)
+            handover_s = whole_s * _HANDOVER_SHARE if share else 0
+            cpu_s, link_s = handover_s + share * misses * (whole_s - gpu_s), (1 - share) * upload_s
+            return gpu_s + (max(cpu_s, link_s) + handover_s if pinned or self.rig.is_pinned else cpu_s + link_s)
 
         return {share: 1 / token_s(share) / self._undrafted_tps(self.best.contender) for share in shares}
 

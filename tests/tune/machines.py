@@ -26,6 +26,7 @@ class Machine:
     pinned_link: float = 50
     cpu: float = 36
     gpu_ms: float = 12
+    handover_ms: float = 6
     hit_rate: float = 0.35
     can_pin: bool = True
     pinning_fails: bool = False
@@ -68,8 +69,8 @@ class Machine:
         token_gb = EXPERTS_GB * ACTIVE_SHARE
         if point.cache:
             missed_gb, share = token_gb * (1 - self.hit_rate * room * point.cache**0.5), point.cpu_share or 0
-            cpu_s = 0.006 + missed_gb * share / self._cpu(point) if share else 0
-            experts_s = max(cpu_s, missed_gb * (1 - share) / self._link(point))
+            parts_s = missed_gb * share / self._cpu(point), missed_gb * (1 - share) / self._link(point)
+            experts_s = (max if point.pinned else sum)(parts_s) + (self.handover_ms / 1000 if share else 0)
         else:
             experts_s = token_gb * (1 - 0.15 * room) / self._cpu(point)
         tps = 1 / (self.gpu_ms / 1000 + experts_s)
