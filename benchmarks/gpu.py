@@ -76,8 +76,12 @@ class Bench:
         box = Box(self.folder / name)
         box.env["PYTHONPATH"] = ":".join(sys.path)
         if not box.home.exists():
-            model = model or self.model("twin.gguf", write_twin)
-            box.run("init", "p", "--binary", self.binary, "--model", model, "--", *flags)
+            weights = model or self.model("twin.gguf", write_twin)
+            box.run("init", "p", "--binary", self.binary, "--model", weights, "--", *flags)
+            if model is None:
+                # The twin's weights are zeros, so it writes one token over and over.
+                profile = box.home / "profiles/p.toml"
+                profile.write_text("check_output = false\n" + profile.read_text())
         return box
 
     def record(self, **entries):
