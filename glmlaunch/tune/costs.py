@@ -112,8 +112,11 @@ class Costs:
 
         def token_s(share: float) -> float:
             handover_s = whole_s * _HANDOVER_SHARE if share else 0
-            cpu_s, link_s = handover_s + share * misses * (whole_s - gpu_s), (1 - share) * upload_s
-            return gpu_s + (max(cpu_s, link_s) + handover_s if pinned or self.rig.is_pinned else cpu_s + link_s)
+            cpu_s = handover_s + share * misses * (whole_s - gpu_s)
+            link_s = (1 - share) * upload_s
+            if pinned or self.rig.is_pinned:
+                return gpu_s + (max(cpu_s, link_s) + handover_s)
+            return gpu_s + (cpu_s + link_s)
 
         return {share: 1 / token_s(share) / self._undrafted_tps(self.best.contender) for share in shares}
 

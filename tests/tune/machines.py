@@ -69,8 +69,11 @@ class Machine:
         token_gb = EXPERTS_GB * ACTIVE_SHARE
         if point.cache:
             missed_gb, share = token_gb * (1 - self.hit_rate * room * point.cache**0.5), point.cpu_share or 0
-            parts_s = missed_gb * share / self._cpu(point), missed_gb * (1 - share) / self._link(point)
-            experts_s = (max if point.pinned else sum)(parts_s) + (self.handover_ms / 1000 if share else 0)
+            cpu_s = missed_gb * share / self._cpu(point)
+            link_s = missed_gb * (1 - share) / self._link(point)
+            experts_s = max(cpu_s, link_s) if point.pinned else cpu_s + link_s
+            if share:
+                experts_s += self.handover_ms / 1000
         else:
             experts_s = token_gb * (1 - 0.15 * room) / self._cpu(point)
         tps = 1 / (self.gpu_ms / 1000 + experts_s)
