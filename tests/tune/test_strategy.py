@@ -14,6 +14,7 @@ BASELINE = Point(fitted=True)
 MACHINES = {
     "fast link": Machine(),
     "fast CPU": Machine(cpu=48, gpu_ms=8, handover_ms=2),
+    "fast CPU, slow handover": Machine(cpu=70),
     "fast CPU, short of RAM": Machine(cpu=48, gpu_ms=8, handover_ms=2, can_pin=False),
     "slow link": Machine(mapped_link=2.5, pinned_link=3.5, cpu=60),
     "slow CPU": Machine(mapped_link=20, pinned_link=25, cpu=8),
@@ -32,7 +33,7 @@ def best_possible(machine, goal):
     can_pin = machine.can_pin and "load-mode" not in machine.closed
     grid = itertools.product(
         (None, 1.0),
-        (None, 0.2, 0.35, 0.5, 0.65, 0.8, 0.95, 0.99),
+        (None, 0.2, 0.25, 0.35, 0.5, 0.65, 0.75, 0.8, 0.9, 0.95, 0.99),
         (None, True) if can_pin else (None,),
         (size for size in (512, 1024, 2048, 4096) if size <= machine.largest_ubatch),
         (None, *range(1, 7)) if machine.draft_survival else (None,),
@@ -73,6 +74,10 @@ def test_a_fast_link_gets_a_pinned_cache_and_an_agent_a_large_micro_batch_too():
     assert (for_chat.cache, for_chat.pinned, for_chat.ubatch) == (1.0, True, None)
     assert (for_agent.cache, for_agent.pinned) == (1.0, True)
     assert for_agent.ubatch >= 2048
+
+
+def test_a_fast_cpu_takes_a_share_of_the_misses_even_beside_a_fast_link():
+    assert search(Machine(cpu=70, handover_ms=2), Goal.CHAT)[1].cpu_share
 
 
 @pytest.mark.parametrize("goal", Goal)
