@@ -86,6 +86,10 @@ class BadInput(GlmlaunchError):
     kind = ErrorKind.BAD_INPUT
 
 
+class UnsetVariable(BadInput):
+    """A value is missing from this process's environment. The service, or another shell, may well have it."""
+
+
 class Refused(GlmlaunchError):
     """The launch was never measured, or is known to fail."""
 

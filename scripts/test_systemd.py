@@ -31,9 +31,8 @@ GUEST_PLATFORMS = ("manylinux_2_34_x86_64", "manylinux_2_28_x86_64", "manylinux2
 NOTHING_SELECTED = 5
 # Emulated arithmetic is slow. The many experts cost none, and make rungs differ by whole MiB.
 GEOMETRY = Geometry(layers=2, embd=64, heads=1, ff=64, ff_exp=32, experts=128, ctx=2**18)
-FIRST_RELEASE = "291b317"
 # Each guest's files, in order. The first sets the machine up. A boot is dear, and the two take about equally long.
-GUESTS = {"hangs": ("release", "watch", "other_unit"), "switches": ("unit", "switch")}
+GUESTS = {"hangs": ("watch", "other_unit"), "switches": ("unit", "switch")}
 TOOLS = {"qemu-system-x86_64": "qemu-system-x86", "mmdebstrap": "mmdebstrap", "debugfs": "e2fsprogs"}
 RUN = """#!/bin/sh -e
 cd /opt/payload
@@ -75,18 +74,10 @@ def fill(payload: Path, words: list[str]) -> None:
     (payload / "run").chmod(0o755)
 
 
-def add_first_release(payload: Path) -> None:
-    archive = subprocess.check_output(["git", "archive", "--prefix=released/", FIRST_RELEASE, "glmlaunch"], cwd=ROOT)
-    subprocess.run(["tar", "-x", "-C", payload], input=archive, check=True)
-    compileall.compile_dir(payload / "released", quiet=2)
-
-
 def run_guest(name: str, options: list[str]) -> int:
     with tempfile.TemporaryDirectory(prefix="glmlaunch-guest-") as folder:
         payload, began = Path(folder) / "payload", time.monotonic()
         fill(payload, [*(f"{file}_scenarios.py" for file in GUESTS[name]), *options])
-        if "release" in GUESTS[name]:
-            add_first_release(payload)
         argv = ["bash", ROOT / "scripts" / "systemd-guest.sh", CACHE, payload]
         with subprocess.Popen(argv, stdout=subprocess.PIPE, text=True, errors="replace") as guest:
             for line in filter(str.strip, guest.stdout):

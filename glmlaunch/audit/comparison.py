@@ -23,7 +23,6 @@ from glmlaunch.launch.ladder import row
 from glmlaunch.launch.launcher import Launcher
 from glmlaunch.launch.standing import assess
 from glmlaunch.launch.targets import candidates, resolve
-from glmlaunch.probe.slowdown import runs_by_request
 
 _SHORTEST_ID_PART = 6
 # A process's VRAM drifts by this much from one load to the next.
@@ -85,7 +84,7 @@ class Subject:
 
     @property
     def prefills(self) -> dict[str, list[float]]:
-        return runs_by_request(self.measurement.samples if self.ran else (), "prefill")
+        return self.measurement.speed.runs("prefill") if self.ran else {}
 
     @property
     def acceptance(self) -> float | None:
@@ -264,7 +263,7 @@ def _speed(
     bare = medians[1] / medians[0] if medians[0] and medians[1] else None
     return {
         "depth": depth,
-        **_pair(medians, bool(ratio and ratio.significant and is_clear(ratio))),
+        **_pair(medians, bool(ratio and ratio.low is not None and is_clear(ratio))),
         "ratio": ratio.value if ratio else bare,
         "interval": [ratio.low, ratio.high] if ratio and ratio.low is not None else None,
     }

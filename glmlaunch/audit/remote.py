@@ -17,7 +17,7 @@ from glmlaunch.audit.openai import OpenAI
 from glmlaunch.audit.options import Options
 from glmlaunch.audit.prompts import PASSAGES
 from glmlaunch.audit.result import Report
-from glmlaunch.core.secrets import keys_in, without
+from glmlaunch.core.secrets import keys_in, listed_keys, without
 from glmlaunch.engine.client import Client, RequestFailed
 from glmlaunch.errors import BadInput, ErrorKind, GlmlaunchError, NotNow
 from glmlaunch.host.files import file_error
@@ -68,7 +68,7 @@ class Address:
 def read_key(path: Path | None, environ: Mapping[str, str], variable: str) -> str | None:
     """The first key of the file, else of the variable; both can list several, as for llama-server."""
     if path is None:
-        return environ.get(variable, "").split(",")[0].strip() or None
+        return next(iter(listed_keys(environ.get(variable, ""))), None)
     try:
         keys = keys_in(decode(path.read_bytes(), path))
     except OSError as error:

@@ -1,12 +1,13 @@
 """What `fidelity` sets a launch against: a rung that the operator names, or the model's reference."""
 
+import contextlib
 from dataclasses import dataclass, replace
 
 from glmlaunch.audit.agenda import SMALLEST_WINDOW, SPARE_TOKENS
 from glmlaunch.audit.checks.fidelity import POSITIONS, Baseline, Extent, Forcing
 from glmlaunch.core.measurement import Task
 from glmlaunch.core.rung import KV_TYPES
-from glmlaunch.errors import BadInput, ErrorKind
+from glmlaunch.errors import BadInput, ErrorKind, NotNow
 from glmlaunch.gate.differences import differences
 from glmlaunch.home.references import Reference, References, model_key
 from glmlaunch.launch.ladder import ladder
@@ -52,13 +53,24 @@ class Yardstick:
     def keep(self, trial: Forcing) -> None:
         if self.references and self.writer and self.extent and trial.written and any(trial.written.tops):
             reference = reference_of(self.writer.launcher, self.writer.prepared, trial.written, trial.noise)
-            self.references.add(reference, str(self.extent.depth))
+            # On a full disk the audit's record matters more. The next audit writes the text again.
+            with contextlib.suppress(NotNow):
+                self.references.add(reference, str(self.extent.depth))
 
     def baseline_from(self, trial: Forcing) -> Baseline:
         """Once the writer has written."""
         assert self.writer and trial.written
         label, advice = self.writer.label_for(self.own), _advice(self.own, self.writer)
-        return Baseline(label, trial.written, trial.noise, advice)
+        is_coarser = _is_more_precise(self.own.prepared, self.writer.prepared)
+        return Baseline(label, trial.written, trial.noise, advice, less_precise=is_coarser)
+
+
+def _is_more_precise(one: Prepared, other: Prepared) -> bool:
+    """In its KV cache or its weights, and less so in neither. Of one model, the larger quant is the more precise."""
+    mine, theirs = (
+        (each.target.rung.kv_bits, sum(file.size for file in each.weights[0].files)) for each in (one, other)
+    )
+    return mine != theirs and all(own >= rival for own, rival in zip(mine, theirs, strict=True))
 
 
 def named(own: Side, other: Side, depth: int | None) -> Yardstick:
@@ -87,10 +99,10 @@ def from_reference(own: Side, depth: int | None) -> Yardstick:
     extent = _extent(min(side.prepared.command.window for side in (own, writer or own)), depth)
     stored = references.best(str(extent.depth))
     if stored and (writer is None or stored.kv_bits >= writer.prepared.target.rung.kv_bits):
-        return Yardstick(own, _stored(own, stored))
+        return Yardstick(own, _stored(own, stored, references))
     if short.passage.length + 2 > prepared.command.window:
         return Yardstick(own, "the window is too small for the reference: name a rung with --against")
-    return Yardstick(own, _stored(own, short), writer, extent if writer else None, references)
+    return Yardstick(own, _stored(own, short, references), writer, extent if writer else None, references)
 
 
 def require_text(prepared: Prepared) -> None:
@@ -139,15 +151,15 @@ def _extent(window: int, depth: int | None) -> Extent:
     return Extent(depth, POSITIONS)
 
 
-def _stored(own: Side, reference: Reference) -> Baseline:
+def _stored(own: Side, reference: Reference, references: References) -> Baseline:
     rung = own.prepared.target.rung
     label = reference.label_for(own.launcher.profile.name, own.prepared.setup.version)
     if rung.kv_bits < reference.kv_bits:
         return Baseline(label, reference.passage, reference.noise, advice=_KV_ADVICE)
     unjudged = "no rung with a more precise cache has passed, so this says nothing of the KV type"
-    return Baseline(
-        label, reference.passage, reference.noise, remark=unjudged if rung.kv_bits < KV_TYPES["f16"] else ""
-    )
+    remark = unjudged if rung.kv_bits < KV_TYPES["f16"] else ""
+    is_coarser = rung.kv_bits > reference.kv_bits and not references.is_held
+    return Baseline(label, reference.passage, reference.noise, remark=remark, less_precise=is_coarser)
 
 
 _KV_ADVICE = "a KV type with more bits would lower it"

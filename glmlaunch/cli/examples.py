@@ -30,6 +30,7 @@ EXAMPLES = {
     "profile rename": ["profile rename imported glm"],
     "profile remove": ["profile remove glm-q5"],
     "profile prune": ["profile prune", "profile prune glm --yes"],
+    "profile mask": ["profile mask"],
     "export": ["export llama-swap > config.yaml"],
     "report": ["report glm -o report.html"],
 }

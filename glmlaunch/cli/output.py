@@ -8,6 +8,7 @@ import re
 import sys
 from typing import TextIO
 
+from glmlaunch.core import secrets
 from glmlaunch.errors import GlmlaunchError
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -85,9 +86,15 @@ def document(value: object) -> None:
 
 
 def error(problem: GlmlaunchError, as_json: bool) -> None:
-    _labelled("error", "1;31", f"{problem.message}\n{problem.hint}".strip())
+    message, hint = map(without_secrets, (problem.message, problem.hint))
+    _labelled("error", "1;31", f"{message}\n{hint}".strip())
     if as_json:
-        document({"error": {"kind": problem.kind, "message": problem.message, "hint": problem.hint}})
+        document({"error": {"kind": problem.kind, "message": message, "hint": hint}})
+
+
+def without_secrets(text: str) -> str:
+    """A library's error can quote what it was given."""
+    return secrets.without(secrets.values_in(os.environ), text)
 
 
 def _labelled(label: str, colour: str, text: str) -> None:

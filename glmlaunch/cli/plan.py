@@ -43,7 +43,9 @@ HeadroomOption = Annotated[int, typer.Option(metavar="MIB", min=0, help="Memory 
 VramOption = Annotated[
     str | None, typer.Option(metavar="MIB", help="Plan for this much VRAM on each GPU; or a list, one for each.")
 ]
-ContextsOption = Annotated[str | None, typer.Option("--ctx", metavar="LIST", help="Contexts, as in 32k,64k.")]
+ContextsOption = Annotated[
+    str | None, typer.Option("--ctx", metavar="LIST", help="Contexts for one request, as in 32k,64k.")
+]
 KvOption = Annotated[str | None, typer.Option("--kv", metavar="LIST", help="KV types, as in f16,q8_0,q8_0:q4_0.")]
 
 
@@ -63,8 +65,10 @@ def numbers(text: str | None, option: str) -> list[int]:
     return [int(item) for item in typed]
 
 
-def axes(contexts: str | None, kv_types: str | None) -> tuple[list[int], list[Kv]]:
-    return [parse_ctx(item) for item in items(contexts)], [parse_kv(item) for item in items(kv_types)]
+def axes(launcher: Launcher, contexts: str | None, kv_types: str | None) -> tuple[list[int], list[Kv]]:
+    """A context that is asked for is what one request gets, so the rungs' is that of all slots together."""
+    windows, types = [parse_ctx(item) for item in items(contexts)], [parse_kv(item) for item in items(kv_types)]
+    return [launcher.bare_command.context_for(window) for window in windows], types
 
 
 def plan(
@@ -94,7 +98,7 @@ def plan(
             forecasts = [forecast for text in typed for forecast in _predicted(planner, text)]
             advice = _probe_advice(launcher, forecasts)
         else:
-            frontier = Frontier(planner, *axes(contexts, kv_types))
+            frontier = Frontier(planner, *axes(launcher, contexts, kv_types))
             forecasts, advice = frontier.all(), _tune_advice(frontier)
     rows = [row for row in ladder(launcher) if row.record]
     beside = [[row for row in rows if _is_beside(row, forecast, exactly=bool(typed))] for forecast in forecasts]
@@ -124,9 +128,9 @@ def _tune_advice(frontier: Frontier) -> str:
     launcher = frontier.launcher
     if (choice := first_choice(frontier)) is None:
         return "Nothing fits. Try a smaller --ctx, --kv or --headroom, or a smaller quant of the model."
-    rung = choice.rung
-    tune = launcher.home.command_line("tune", launcher.profile.name, "--ctx", rung.ctx, "--kv", rung.kv, "--use")
-    return f"Recommended: a context of {rung.ctx:,} and the KV type {rung.kv}. Find its fastest launch: {tune}"
+    rung, window = choice.rung, launcher.prepare(choice.target).command.window
+    tune = launcher.home.command_line("tune", launcher.profile.name, "--ctx", window, "--kv", rung.kv, "--use")
+    return f"Recommended: a context of {window:,} and the KV type {rung.kv}. Find its fastest launch: {tune}"
 
 
 def _is_beside(row: Row, forecast: Prediction, *, exactly: bool) -> bool:

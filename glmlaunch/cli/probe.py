@@ -19,13 +19,13 @@ from glmlaunch.cli.progress import showing_progress
 from glmlaunch.cli.upgrade import say_how_to_move, show_builds, show_pairs, warn_of_losses
 from glmlaunch.core.measurement import Soak
 from glmlaunch.errors import BadInput, ErrorKind, RunFailed
-from glmlaunch.gate.speed import Contender, fastest
+from glmlaunch.gate.speed import fastest
 from glmlaunch.home import Home, operator
 from glmlaunch.host.lock import measuring_lock
 from glmlaunch.launch.ladder import Row, row, selected_launch
 from glmlaunch.launch.launcher import Launcher
 from glmlaunch.launch.new_profile import find_binary
-from glmlaunch.launch.standing import assess
+from glmlaunch.launch.standing import assess, assess_exactly
 from glmlaunch.probe.batch import Outcome, jobs_for, probe_all, stale_rows
 from glmlaunch.probe.run import Options
 from glmlaunch.probe.session import DEFAULT_TIMEOUT_S
@@ -111,7 +111,7 @@ def probe(
     if binary:
         pairs = side_by_side(launcher, outcome.rows, whole_ladder=stale)
     else:
-        pairs = before_and_after(launcher, outdated, outcome.rows) if outdated else []
+        pairs = before_and_after(outdated, outcome.rows) if outdated else []
     warn_of_losses(pairs)
     if as_json:
         rows = [pair.new for pair in pairs] or outcome.rows
@@ -150,7 +150,9 @@ def _suggest(launcher: Launcher, outcome: Outcome, *, keep_selected: bool) -> No
     selected = selected_launch(launcher) if keep_selected else None
     if selected and row(launcher, selected).admitted:
         output.say(f"Start it: {launcher.command_line('serve', selected)}")
-    elif admitted := [Contender(each.target, each.record) for each in outcome.rows if each.admitted and each.record]:
+        return
+    standings = (assess_exactly(launcher, each.target) for each in outcome.rows)
+    if admitted := [each.contender for each in standings if each.admitted and not each.failed_fidelity]:
         best = fastest(admitted).target
         if selected:
             use = launcher.command_line("use", best)

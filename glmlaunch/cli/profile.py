@@ -1,9 +1,10 @@
-"""`profile`: list, copy, rename, remove and prune."""
+"""`profile`: list, copy, rename, remove, prune and mask."""
 
 import contextlib
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Annotated, Any
 
 import typer
@@ -11,8 +12,9 @@ import typer
 from glmlaunch.cli import output, render
 from glmlaunch.cli.options import HomeOption, JsonOption, ModelOption, complete_profile
 from glmlaunch.cli.progress import showing_progress
+from glmlaunch.cli.serve import Notes
 from glmlaunch.errors import BadInput, ErrorKind, GlmlaunchError
-from glmlaunch.home import Home
+from glmlaunch.home import Home, operator, own_files
 from glmlaunch.launch.copies import copy_profile
 from glmlaunch.launch.ladder import row
 from glmlaunch.launch.launcher import Launcher
@@ -26,6 +28,9 @@ from glmlaunch.text import counted
 
 NameArgument = Annotated[str, typer.Argument(metavar="PROFILE", help="Its name.", autocompletion=complete_profile)]
 NewArgument = Annotated[str, typer.Argument(metavar="NEW", help="A name that no profile has.")]
+AnyProfileArgument = Annotated[
+    str | None, typer.Argument(metavar="[PROFILE]", help="Default: every profile.", autocompletion=complete_profile)
+]
 YesOption = Annotated[bool, typer.Option("--yes", "-y", help="Don't ask. Without a terminal it is required.")]
 
 _LONGEST_MODEL_NAME = 26
@@ -101,7 +106,7 @@ def copy(
         # A download must not hold the home's lock.
         path = model and typed_model(place, model, progress).path
         with changing(place, progress):
-            written = copy_profile(place, name, new, path)
+            written = copy_profile(place, name, new, path, progress)
     notes = [f"It has the port and the alias of {name}: change them there to run both at once."]
     if service := Service.find(place, name):
         notes.append(f"{service.unit} goes on serving {name}. For the copy: {_install_line(service, new)}")
@@ -151,44 +156,55 @@ def _goes_on_running(home: Home, name: str, service: Service | None) -> list[str
 
 
 def prune(
-    name: Annotated[
-        str | None, typer.Argument(metavar="[PROFILE]", help="Default: every profile.", autocompletion=complete_profile)
-    ] = None,
-    yes: YesOption = False,
-    home: HomeOption = None,
-    as_json: JsonOption = False,
+    name: AnyProfileArgument = None, yes: YesOption = False, home: HomeOption = None, as_json: JsonOption = False
 ) -> None:
-    """Delete records that decide nothing any more.
+    """Delete the records and pinned builds that nothing uses any more.
 
     Those are the records of an earlier build, model or flags where the rung has been probed again since, and runs
     whose server was stopped from outside. Without PROFILE, also what a deleted profile left. It shows them, and asks.
-    What `serve` admits and refuses stays the same.
+    What `serve` admits and refuses stays the same, and so does every file that glmlaunch did not write.
     """
-    place = Home(home)
-    records: list[pruning.Needless] = []
-    for each in [place.profile_name(name)] if name else place.profile_names():
-        try:
-            records += pruning.needless_records(place, each)
-        except GlmlaunchError as error:
-            output.warn(f"{each} is left as it is. {error.message}")
-    orphans = [] if name else pruning.orphans(place)
-    result = {"records": [str(each.path) for each in records], "orphans": orphans}
-    if not records and not orphans:
+    place = operator.as_owner(Home(home))
+    name = name and place.profile_name(name)
+    going = pruning.plan(place, name, Notes())
+    result = {
+        "records": [str(each.path) for each in going.records],
+        "orphans": going.orphans,
+        "builds": list(map(str, going.builds)),
+        "leftovers": list(map(str, going.leftovers)),
+    }
+    if not going:
         _done("Nothing to prune.", [], result, as_json)
         return
-    counts = Counter((each.profile, each.record.label, each.reason) for each in records)
+    counts = Counter((each.profile, each.record.label, each.reason) for each in going.records)
     lines = [f"{profile} {label}: {counted(count, f'{why} record')}" for (profile, label, why), count in counts.items()]
-    for orphan in orphans:
-        lines += [f"{line}, whose profile is gone" for line in _listed(place, housekeeping.belongings(place, orphan))]
+    for orphan in going.orphans:
+        left = replace(housekeeping.belongings(place, orphan), builds=())
+        lines += [f"{line}, whose profile is gone" for line in _listed(place, left)]
+    lines += [f"builds/{copy.name}, a pinned build that no choice uses" for copy in going.builds]
+    lines += [f"{path.relative_to(place.path)}, left by a command that was killed" for path in going.leftovers]
     _confirm([f"In {place.path}, this deletes:", *lines], [], yes)
     with showing_progress() as progress:
-        pruning.prune(place, records, orphans, progress)
+        pruning.prune(place, going, name, progress)
     _done("Pruned.", [], result, as_json)
+
+
+def mask(name: AnyProfileArgument = None, home: HomeOption = None, as_json: JsonOption = False) -> None:
+    """Mask the secrets that earlier releases wrote into records and their logs.
+
+    `verify` names such files. Each record admits the same launch afterwards.
+    """
+    place = Home(home)
+    names = [place.profile_name(name)] if name else place.profile_names()
+    paths = [str(path) for each in names for path in place.records(each).mask_secrets()]
+    notes = ["Copies of these files, in git too, still hold the secrets. Replace any that others could read."]
+    text = f"Masked {counted(len(paths), 'record')}." if paths else "No record holds a secret."
+    _done(text, notes if paths else [], {"records": paths}, as_json)
 
 
 def _listed(home: Home, going: housekeeping.Belongings) -> Iterator[str]:
     for path in going.paths:
-        count = f" ({counted(len(list(path.glob('*/*.toml'))), 'record')})" if path == going.records else ""
+        count = f" ({counted(len(own_files.records_in(path)), 'record')})" if path == going.records else ""
         yield f"{path.relative_to(home.path)}{count}"
 
 
@@ -221,5 +237,5 @@ def _done(text: str, notes: list[str], result: dict[str, Any], as_json: bool) ->
         output.say("\n".join([text, *notes]))
 
 
-HELP = "List, copy, rename, remove and prune profiles."
-COMMANDS = {"list": list_, "copy": copy, "rename": rename, "remove": remove, "prune": prune}
+HELP = "List, copy, rename, remove, prune and mask profiles."
+COMMANDS = {"list": list_, "copy": copy, "rename": rename, "remove": remove, "prune": prune, "mask": mask}

@@ -14,7 +14,8 @@ from glmlaunch.engine.overlays import short
 from glmlaunch.launch.ladder import Row
 
 STYLES = {
-    "ok": "green", "pass": "green", "failed": "red", "fail": "red", "stale": "yellow", "warn": "yellow",
+    "ok": "green", "pass": "green", "failed": "red", "fail": "red", "suspect": "red",
+    "stale": "yellow", "warn": "yellow",
     "reported": "cyan", "unmeasured": "dim", "skipped": "dim",
 }  # fmt: skip
 UNKNOWN = "-"

@@ -19,6 +19,7 @@ from glmlaunch.cli.options import (
 from glmlaunch.errors import ErrorKind, NotNow
 from glmlaunch.home import Home
 from glmlaunch.host.cache import Cache
+from glmlaunch.launch.access import require_key
 from glmlaunch.launch.launcher import Launcher
 from glmlaunch.progress import Progress
 from glmlaunch.service import serving
@@ -44,6 +45,9 @@ def serve(
         float, typer.Option(metavar="S", min=0, callback=bounded, help="Retry for S seconds what would exit 75.")
     ] = 0,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the command instead of starting it.")] = False,
+    needs_key: Annotated[
+        bool, typer.Option("--require-key", help="Refuse to start without an API key, on any address.")
+    ] = False,
     home: HomeOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -63,6 +67,8 @@ def serve(
         return Launcher(place, name, flags=server_flags(context), host=host, port=port), typed
 
     launch = serving.await_launch(look, wait_s=wait, dry_run=dry_run, progress=Notes())
+    if needs_key:
+        require_key(launch.command)
     serving.announce(launch, Notes(), "Would serve" if dry_run else "Serving")
     if as_json:
         output.document(

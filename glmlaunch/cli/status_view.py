@@ -21,6 +21,7 @@ _HEALTH = {
     "answering": "answering",
     "silent": "not answering",
     "error": "answering with an error",
+    "unknown": "listening, but no request could be sent to it",
 }
 
 
@@ -31,12 +32,14 @@ def screen(home: Home, found: Status) -> str:
 
 def _rows(home: Home, found: Status) -> Iterator[Row]:
     service, running = found.service, found.running
-    scope = ["--user"] if service and service.manager.user else []
-    install = home.command_line("unit", found.profile, *scope, "--install")
+    install = home.command_line("unit", found.profile, "--install")
     yield "profile", found.profile
     yield "unit", _unit(service, found.restarts) if service else f"none. Install one: {install}"
     if found.is_watched is False:
-        yield "watch", f"no watcher runs, so a hang would go unnoticed. Install it, then restart: {install}"
+        yield (
+            "watch",
+            f"no watcher runs, so a hang would go unnoticed. See why: {home.command_line('logs', found.profile)}",
+        )
     if running:
         yield from _running_rows(home, found.profile, running, in_unit=bool(service and service.state.pid))
     elif service and service.state.pid:
@@ -80,8 +83,12 @@ def _running_rows(home: Home, profile: str, running: Running, *, in_unit: bool) 
         yield "fallback", fallback.explanation(home, profile, running.fallback, in_unit=in_unit)
     yield from _live_rows(running.live)
     if running.vram_mib or running.peak_vram_mib:
-        yield "VRAM", _against_peak(running.vram_mib, running.peak_vram_mib)
-    yield "RAM", _against_peak(running.ram_mib, running.peak_ram_mib)
+        excess = (running.vram_mib or 0) - (running.peak_vram_mib or 0)
+        yield "VRAM", _against_peak(running.vram_mib, running.peak_vram_mib, excess)
+    yield (
+        "RAM",
+        _against_peak(running.ram_mib, running.peak_ram_mib, running.ram_excess_mib, " without the prompt cache"),
+    )
     lines = [f"{change.how}: {change.path}" for change in running.changes[:_MOST_CHANGES]]
     if more := len(running.changes[_MOST_CHANGES:]):
         lines.append(f"and {more} more")
@@ -108,7 +115,7 @@ def _live_rows(live: Live) -> Iterator[Row]:
         yield "drafts", f"no count from the server's /metrics{measured} kept"
     if live.slower:
         head = "it does no work" if live.stopped else "it is clearly slower than measured"
-        yield "slow", "\n".join([f"{head}:" if live.causes else f"{head}, and no cause shows", *live.causes])
+        yield "slow", "\n".join([f"{head}:" if live.causes else f"{head}. The cause is unknown.", *live.causes])
 
 
 def _pace(pace: Pace) -> str:
@@ -133,15 +140,17 @@ def _on(build: str | None) -> str:
     return f" on the pinned build {build}" if build else ""
 
 
-def _against_peak(now: int | None, peak: int | None) -> str:
+def _against_peak(now: int | None, peak: int | None, excess: int, note: str = "") -> str:
     text = "unknown now" if now is None else f"{mib(now)} now"
     if peak is None:
         return f"{text}; no measured peak"
-    return f"{text}; measured peak {mib(peak)}" + (f", exceeded by {mib(now - peak)}" if now and now > peak else "")
+    return f"{text}; measured peak {mib(peak)}{note}" + (f", exceeded by {mib(excess)}" if excess > 0 else "")
 
 
 def _restart(found: Status) -> str:
     verdict, running = found.restart, found.running
+    if isinstance(verdict, GlmlaunchError) and found.is_unsure:
+        return f"unknown: it depends on the variables of whatever starts it. In this shell: {verdict.message}"
     if isinstance(verdict, GlmlaunchError):
         return f"would be refused with exit {verdict.exit_code}: {verdict.message}\n{verdict.hint}"
     text = f"admitted: {'the fallback ' if verdict.fallback else ''}{verdict.target}{_on(found.pinned)}"

@@ -27,14 +27,16 @@ from glmlaunch.errors import ErrorKind, Refused, RunFailed
 from glmlaunch.gate.speed import AGENT_TURN_TOKENS, Contender, Goal
 from glmlaunch.home import Home, operator
 from glmlaunch.host.lock import measuring_lock
+from glmlaunch.launch.access import require_startable
 from glmlaunch.launch.launcher import Launcher
 from glmlaunch.planner.predict import DEFAULT_HEADROOM_MIB
 from glmlaunch.probe.run import Options
 from glmlaunch.probe.session import DEFAULT_TIMEOUT_S
 from glmlaunch.progress import Progress
-from glmlaunch.service.switch import select
+from glmlaunch.service.switch import Switch, select
 from glmlaunch.text import counted, duration, parse_duration
 from glmlaunch.tune import run
+from glmlaunch.tune.first_run import tested_winner
 from glmlaunch.tune.results import Results
 from glmlaunch.tune.search import Search, Step, Wishes
 
@@ -61,7 +63,7 @@ def tune(
         str | None,
         typer.Option(metavar="LIST", help="Also search what the profile sets: threads,ubatch or all."),
     ] = None,
-    use: Annotated[bool, typer.Option("--use", help="Choose the fastest, as `use` does.")] = False,
+    use: Annotated[bool, typer.Option("--use", help="Test the fastest at its full window, then choose it.")] = False,
     headroom: HeadroomOption = DEFAULT_HEADROOM_MIB,
     vram: VramOption = None,
     quick: Annotated[
@@ -82,21 +84,25 @@ def tune(
     place, budget_s = operator.as_owner(Home(home)), parse_duration(budget)
     name = place.profile_name(profile)
     sizes, room = numbers(ubatch, "--ubatch"), numbers(vram, "--vram")
-    wishes = Wishes(goal, *axes(contexts, kv_types), sizes, headroom, room, items(vary), timeout)
+    launcher = Launcher(place, name)
+    wishes = Wishes(goal, *axes(launcher, contexts, kv_types), sizes, headroom, room, items(vary), timeout)
     options = Options(quick=quick, tokens=tokens, rounds=runs, timeout_s=timeout)
     with operator.operating(place, name, sys.argv[1:]), showing_progress() as progress:
-        search = Search(Launcher(place, name), wishes, progress)
+        if use and not dry_run:
+            require_startable(Switch(place, name).launcher())
+        search = Search(launcher, wishes, progress)
         _check(search, progress)
         outcome = run.Outcome(left=search.pending())
         _announce(search, outcome.left, options, budget_s, progress)
         if outcome.left and not dry_run:
             with measuring_lock(place.environ):
                 outcome = run.tune(search, options, budget_s, progress)
-        results = Results(search)
-        chosen = results.winners.get("fastest") if use and not dry_run else None
-        if chosen:
+        chosen = None
+        if use and not dry_run and Results(search).winners:
+            with measuring_lock(place.environ):
+                chosen = tested_winner(search, options, progress)
             select(place, name, chosen.target, progress=progress)
-            results.selected = chosen.target
+        results = Results(search, chosen)
     if as_json:
         output.document(results.to_json() | {"loads": len(outcome.loads), "left": list(map(str, outcome.left))})
     elif results.all:
@@ -115,7 +121,7 @@ def _check(search: Search, progress: Progress) -> None:
     if not (search.pending() or any(map(search.contenders, search.cells))):
         plan = launcher.home.command_line("plan", launcher.profile.name)
         trained = launcher.model.training_ctx
-        is_too_long = trained and min(search.wishes.contexts, default=0) > trained
+        is_too_long = trained and min(search.wishes.contexts, default=0) > launcher.bare_command.context_for(trained)
         raise Refused(
             f"The model's context is {trained:,} tokens, which is less than was asked for."
             if is_too_long
@@ -165,7 +171,7 @@ def _show(results: Results, chosen: Contender | None) -> None:
         output.say(f"{results.launcher.profile.name} now uses {chosen.target.typed}.")
     else:
         output.say(f"The fastest: {results.use_command(fastest)}")
-    if longest.rung.ctx > fastest.rung.ctx:
+    if longest.window > fastest.window:
         output.say(f"The longest: {results.use_command(longest)}")
 
 

@@ -14,13 +14,9 @@ from glmlaunch.core.flags import Setting
 from glmlaunch.core.rung import parse_ctx
 from glmlaunch.home import Home
 from glmlaunch.host import ports
-from glmlaunch.host.lock import measuring_lock
 from glmlaunch.launch.admission import Launch
 from glmlaunch.launch.launcher import Launcher
-from glmlaunch.launch.resources import require_address
-from glmlaunch.progress import Progress
 from glmlaunch.service import serving
-from glmlaunch.service.switch import select
 from glmlaunch.text import parse_duration
 from glmlaunch.tune import first_run
 from glmlaunch.tune.results import Speedup, speedup_of
@@ -51,26 +47,13 @@ def up(
     request = first_run.Request(None if ctx is None else parse_ctx(ctx), goal, parse_duration(budget))
     with showing_progress() as progress:
         name = first_run.profile_for(place, name or first_run.default_name(model), model, binary, port, progress)
-        _select(Launcher(place, name, port=port), request, progress)
+        first_run.select_tested(Launcher(place, name, port=port), request, progress)
     launcher = Launcher(place, name, port=port)
     launch = serving.await_launch(lambda: (launcher, None), progress=Notes())
     speedup = speedup_of(launcher, launch.target)
     serving.announce(launch, Notes())
     _show(launch, speedup, as_json)
     serving.become(place, launch)
-
-
-def _select(launcher: Launcher, request: first_run.Request, progress: Progress) -> None:
-    before = first_run.chosen_before(launcher, request)
-    if before and before.admitted and not all(record.quick for record in before.decision.passes):
-        return
-    # A taken port is better known now than after the tune.
-    require_address(launcher.profile.host, launcher.profile.port)
-    with measuring_lock(launcher.home.environ):
-        if before and first_run.probe_again(before, progress):
-            return
-        winner = first_run.tune_and_probe(launcher, request, progress)
-    select(launcher.home, launcher.profile.name, winner, progress=progress)
 
 
 def _show(launch: Launch, speedup: Speedup | None, as_json: bool) -> None:

@@ -5,13 +5,24 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from glmlaunch.core import secrets, variables
-from glmlaunch.core.flags import Flag, FlagTable, Setting
+from glmlaunch.core.flags import Flag, FlagTable, Setting, is_on
 
 # llama.cpp loads back ends from its working folder, so that must be one that nobody builds in.
 WORKING_FOLDER = "/"
 DEFAULT_BATCH, DEFAULT_UBATCH = 2048, 512
 _DEFAULT_PROMPT_CACHE_MIB = 8192
-ON, OFF = ("1", "true", "on", "yes"), ("0", "false", "off", "no")
+# The server rounds a window up to a multiple of this.
+_WINDOW_STEP = 256
+
+
+def is_same_window(asked: int, ran: int) -> bool:
+    """Whether a server that reports `ran` tokens for a slot has the window that it was `asked` for."""
+    return 0 <= ran - asked < _WINDOW_STEP
+
+
+def prompt_cache_mib(value: str | None) -> int:
+    """The RAM that the prompt cache may grow to. One without a limit counts as one of the default size."""
+    return int(value) if value and value.isdecimal() else _DEFAULT_PROMPT_CACHE_MIB
 
 
 @dataclass(frozen=True)
@@ -24,6 +35,8 @@ class Command:
     env: dict[str, str] = field(repr=False)
     table: FlagTable = field(repr=False, compare=False)
     cwd: str = WORKING_FOLDER
+    # The wrapper's words that the profile takes from a secret variable.
+    private_words: frozenset[str] = field(default=frozenset(), repr=False)
 
     @property
     def argv(self) -> list[str]:
@@ -32,7 +45,7 @@ class Command:
     @property
     def masked_argv(self) -> list[str]:
         words = (word for flag in self.flags for word in secrets.shown_flag(flag, self.table).words)
-        return [*map(secrets.shown_word, self.wrapper), *self._program, *words]
+        return [*secrets.shown_words(self.wrapper, self.private_words), *self._program, *words]
 
     @property
     def _program(self) -> tuple[str, ...]:
@@ -46,7 +59,9 @@ class Command:
     @property
     def secrets(self) -> list[str]:
         """The values to keep out of its log."""
-        return [key for name, value in self.env.items() if secrets.is_secret(name) for key in value.split(",")]
+        keys = [key for name, value in self.env.items() if secrets.is_secret(name) for key in value.split(",")]
+        hidden = secrets.hidden_in(self.wrapper, self.private_words)
+        return [*keys, *(text for text in hidden if len(text) >= secrets.SHORTEST_TRACED)]
 
     def value(self, name: str) -> str | None:
         """What the server will take for a flag in any spelling: empty for a bare flag, None when it is not set."""
@@ -68,6 +83,16 @@ class Command:
     def values(self, name: str) -> list[str]:
         """Of each time that a flag is set."""
         return [" ".join(flag.values) for flag in self.all_flags if flag.name in self.table.names(name)]
+
+    def is_on(self, name: str) -> bool:
+        """Whether a flag is set, and not to a word for off."""
+        return is_on(self.value(name))
+
+    def is_off(self, name: str) -> bool:
+        """Whether a flag is switched off, by its value or by its opposite. One that is not set is neither."""
+        if (value := self.value(name)) is not None:
+            return not is_on(value)
+        return bool(opposite := self.table.spec(name).opposite) and self.is_on(opposite)
 
     def number(self, name: str, default: int) -> int:
         value = self.value(name) or ""
@@ -117,14 +142,14 @@ class Command:
             return min(limit, ctx if self.unified else ctx // self.slots)
         return ctx if self.unified else ctx // self.slots
 
+    def context_for(self, window: int) -> int:
+        """The rung's context that gives each of this command's slots that window."""
+        return window if self.unified else window * self.slots
+
     @property
     def prompt_cache_mib(self) -> int:
-        """The RAM that the prompt cache may grow to. One without a limit counts as one of the default size."""
-        if not self.table.get(Setting.PROMPT_CACHE):
-            return 0
-        limit = self.number(Setting.PROMPT_CACHE, _DEFAULT_PROMPT_CACHE_MIB)
-        return _DEFAULT_PROMPT_CACHE_MIB if limit < 0 else limit
+        return prompt_cache_mib(self.value(Setting.PROMPT_CACHE)) if self.table.get(Setting.PROMPT_CACHE) else 0
 
     @property
     def unified(self) -> bool:
-        return self.value(Setting.UNIFIED_KV) in ("", *ON)
+        return self.is_on(Setting.UNIFIED_KV)

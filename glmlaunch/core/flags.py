@@ -8,7 +8,19 @@ from typing import NamedTuple
 
 from glmlaunch.errors import BadInput, ErrorKind, did_you_mean
 
-_SWITCH_WORDS = {"1": "on", "true": "on", "enabled": "on", "0": "off", "false": "off", "disabled": "off", "-1": "auto"}
+_SERVERS_WORDS = dict.fromkeys(("1", "true", "on", "enabled"), True)
+_SERVERS_WORDS |= dict.fromkeys(("0", "false", "off", "disabled"), False)
+_PEOPLES_WORDS = _SERVERS_WORDS | {"yes": True, "no": False}
+
+
+def switch_value(word: str, *, strictly: bool = False) -> bool | None:
+    """Whether a word switches something on or off; None for any other. `strictly` reads it as the server does."""
+    return _SERVERS_WORDS.get(word) if strictly else _PEOPLES_WORDS.get(word.lower())
+
+
+def is_on(value: str | None) -> bool:
+    """Of a flag's value, which is empty for a bare flag and None for one that is not set."""
+    return value is not None and switch_value(value) is not False
 
 
 class Setting(enum.StrEnum):
@@ -26,6 +38,7 @@ class Setting(enum.StrEnum):
     API_KEY_FILE = enum.auto()
     CERTIFICATE = enum.auto()
     VERBOSITY = enum.auto()
+    LOG_FILE = enum.auto()
     CONTEXT = enum.auto()
     SLOTS = enum.auto()
     UNIFIED_KV = enum.auto()
@@ -40,7 +53,6 @@ class Setting(enum.StrEnum):
     WORKERS = enum.auto()
     GRAMMAR = enum.auto()
     GRAMMAR_FILE = enum.auto()
-    TOOLS_WITHOUT_KEY = enum.auto()
     GPU_LAYERS = enum.auto()
     TENSOR_SPLIT = enum.auto()
     OVERRIDE_TENSOR = enum.auto()
@@ -155,7 +167,7 @@ class FlagSpec(NamedTuple):
     def normal(self, value: str) -> str:
         """One spelling for each value that the server reads alike, such as `on` for 1, and 2 for 2.0."""
         if "on|off" in self.value_hint:
-            return _SWITCH_WORDS.get(value.lower(), value)
+            return {True: "on", False: "off", None: "auto" if value == "-1" else value}[switch_value(value)]
         number = re.fullmatch(r"\+?([0-9]{0,18})(?:\.([0-9]*?)0*)?", value)
         if number is None or self.has(Role.PATH) or not any(map(str.isdigit, value)):
             return value

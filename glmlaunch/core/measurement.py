@@ -7,10 +7,10 @@ from datetime import datetime
 from enum import StrEnum
 from typing import Any, Literal
 
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
 from glmlaunch.core.overlay import Overlay, Stored
-from glmlaunch.core.schema import EXTENDED_FORMAT, FORMAT, Model, first_problem, parse_toml, without_nulls
+from glmlaunch.core.schema import FORMAT, Model, first_problem, parse_toml, without_nulls
 from glmlaunch.core.setup import Setup
 from glmlaunch.core.stats import median
 from glmlaunch.errors import BadInput
@@ -20,6 +20,7 @@ Kind = Literal["probe", "audit"]
 Outcome = Literal["pass", "fail", "interrupted"]
 Verdict = Literal["pass", "warn", "fail"]
 
+Phase = Literal["decode", "prefill", "decode at depth"]
 PROMPT_KINDS = ("code", "prose", "copy")
 ALLOCATION_CAUSES = frozenset({"kv-cache", "weights", "compute-buffer", "mtp-context", "out-of-memory"})
 
@@ -45,6 +46,8 @@ class Failure(Model):
     on_host: bool = False
     # Of a timeout: how long the server was given.
     waited_s: float | None = None
+    # The number of the signal that ended the server.
+    signal: int | None = None
 
 
 class Coverage(Model):
@@ -119,13 +122,18 @@ class Sample(Model):
 
 
 class Speed(Model):
-    """Medians, with the decode samples behind them by prompt kind and by depth."""
+    """Medians, with the speeds behind them: of decode by prompt kind and by depth, and of prefill by prompt length.
+
+    `answer_tokens` has how long the answers were, for each prompt kind and each depth.
+    """
 
     decode_tps: float | None = None
     prefill_tps: float | None = None
     acceptance: float | None = None
     by_prompt: dict[str, list[float]] = {}
     by_depth: dict[int, list[float]] = {}
+    by_length: dict[int, list[float]] = {}
+    answer_tokens: dict[str, int] = {}
     short_prompt_ms: dict[int, float] = {}
 
     @classmethod
@@ -133,25 +141,38 @@ class Speed(Model):
         by_prompt: dict[str, list[float]] = {}
         by_depth: dict[int, list[float]] = {}
         short_prompt_ms: dict[int, float] = {}
-        prefills, drafted, accepted = [], 0, 0
+        by_length: dict[int, list[float]] = {}
+        answer_tokens, drafted, accepted = {}, 0, 0
         for sample in samples:
             if sample.workload == "prefill" and sample.prefill_tps:
-                prefills.append(sample.prefill_tps)
+                by_length.setdefault(sample.prompt_tokens, []).append(sample.prefill_tps)
             elif sample.workload == "short-prompt":
                 short_prompt_ms[sample.depth] = sample.prompt_ms
             elif sample.workload == "depth" and sample.decode_tps:
                 by_depth.setdefault(sample.depth, []).append(sample.decode_tps)
+                answer_tokens[str(sample.depth)] = sample.tokens
             elif sample.workload in PROMPT_KINDS and sample.decode_tps:
                 by_prompt.setdefault(sample.workload, []).append(sample.decode_tps)
+                answer_tokens[sample.workload] = sample.tokens
                 drafted, accepted = drafted + sample.drafted, accepted + sample.accepted
         return cls(
             decode_tps=median([speed for speeds in by_prompt.values() for speed in speeds]),
-            prefill_tps=median(prefills),
+            prefill_tps=median([speed for speeds in by_length.values() for speed in speeds]),
             acceptance=accepted / drafted if drafted else None,
             by_prompt=by_prompt,
             by_depth=by_depth,
+            by_length=by_length,
+            answer_tokens=answer_tokens,
             short_prompt_ms=short_prompt_ms,
         )
+
+    def runs(self, phase: Phase, depth: int | None = None) -> dict[str, list[float]]:
+        """The speeds of a phase by their whole request. Two runs are compared only if they have the same key."""
+        if phase == "prefill":
+            return {str(length): speeds for length, speeds in self.by_length.items()}
+        at_depth = {str(each): speeds for each, speeds in self.by_depth.items() if depth in (None, each)}
+        found = self.by_prompt if phase == "decode" else at_depth
+        return {f"{asked} {self.answer_tokens.get(asked)}": speeds for asked, speeds in found.items()}
 
     @property
     def depth_medians(self) -> dict[int, float]:
@@ -220,12 +241,13 @@ class Soak(Model):
 class Tuning(Model):
     """Why `tune` made a load: for which goal, and whether as the baseline, the placement that `--fit on` picks.
 
-    `room_mib` is the VRAM that the tune could fill.
+    `room_mib` is the VRAM that the tune could fill, and `point` the search's own name for the launch.
     """
 
     goal: Literal["chat", "agent"]
     baseline: bool = False
     room_mib: int | None = None
+    point: dict[str, bool | int | float | str] | None = None
 
 
 class _Run(Model):
@@ -243,6 +265,8 @@ class _Run(Model):
     reported: bool = False
     quick: bool = False
     note: str | None = None
+    # Whether its file holds values that are masked as it is read. It is never stored there.
+    has_clear_secrets: bool = Field(default=False, repr=False)
     load_s: float | None = None
     failure: Failure | None = None
     coverage: Coverage = Coverage.model_construct()
@@ -305,13 +329,6 @@ class Measurement(_Run):
     def speed(self) -> Speed:
         return self.reported_speed if self.reported and self.reported_speed else Speed.of(self.samples)
 
-    @property
-    def format(self) -> int:
-        has_workers = any(gpu.worker for gpu in self.setup.gpus)
-        has_new_source = any(device.source in ("drm", "rise") for device in self.memory.devices)
-        is_extended = self.overlay or self.advisory or has_workers or has_new_source or not self.setup.check_output
-        return EXTENDED_FORMAT if is_extended else FORMAT
-
     def summary(self, record_id: str) -> Summary:
         shared = {field: getattr(self, field) for field in _Run.model_fields}
         return Summary(**shared, id=record_id, speed=self.speed, verdict=self.audit.verdict if self.audit else None)
@@ -319,13 +336,13 @@ class Measurement(_Run):
     def to_toml(self) -> str:
         import tomli_w
 
-        body = without_nulls(self.model_dump(mode="json"))
-        return tomli_w.dumps({"format": self.format, "checksum": _checksum(body), **body})
+        body = without_nulls(self.model_dump(mode="json", exclude={"has_clear_secrets"}))
+        return tomli_w.dumps({"format": FORMAT, "checksum": _checksum(body), **body})
 
     @classmethod
     def from_toml(cls, raw: bytes, source: object) -> "Measurement":
         hint = "Restore it, or probe the rung again."
-        body = parse_toml(raw, source, hint, EXTENDED_FORMAT)
+        body = parse_toml(raw, source, hint, FORMAT)
         version, checksum = body.pop("format", None), body.pop("checksum", None)
         try:
             measurement = cls.model_validate(body)

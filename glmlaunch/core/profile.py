@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +13,16 @@ from pydantic import ValidationError
 from glmlaunch.core import secrets
 from glmlaunch.core.flags import Flag, FlagTable, Role, Setting, spelled
 from glmlaunch.core.rung import Rung
-from glmlaunch.core.schema import FORMAT, Model, first_problem, parse_toml
+from glmlaunch.core.schema import PROFILE_FORMAT, Model, first_problem, parse_toml
 from glmlaunch.core.variables import is_setting
-from glmlaunch.errors import BadInput, ErrorKind, did_you_mean
+from glmlaunch.errors import BadInput, ErrorKind, UnsetVariable, did_you_mean
 
 # A flag's name with each time that it is passed; never, where it is switched off.
 Args = dict[str, tuple[Flag, ...]]
 
 DEFAULT_HOST = "127.0.0.1"
 DEFAULT_PORT = 8080
+_MOST_NAMED_RUNGS = 500
 NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}")
 _HOST = re.compile(r"[\w.-]+|[0-9A-Fa-f]*:[0-9A-Fa-f]*:[0-9A-Fa-f:.]*(%[\w.-]+)?|.*\.sock")
 _VARIABLE_NAME = r"[A-Za-z_][A-Za-z0-9_]*"
@@ -33,11 +35,12 @@ class _RungTable(Model):
 
 
 class _ProfileFile(Model):
-    format: int = FORMAT
+    format: int = PROFILE_FORMAT
     binary: str
     model: str
     host: str = DEFAULT_HOST
     port: Any = DEFAULT_PORT
+    open_to_network: bool = False
     default: str | None = None
     env_prefix: str | None = None
     wrapper: list[str] = []
@@ -61,7 +64,8 @@ class Profile:
     """One model on one build, with the flags and variables that all its rungs share.
 
     `variables` are those that it refers to, and `private_variables` those among them whose value is never shown.
-    `unset_secrets` are those that a secret lacks, each with its place.
+    `unset_secrets` are those that a secret lacks, each with its place. `parts_with_variables` says which of binary,
+    model, args and env can differ from one shell to another. `private_words` are the wrapper's that hold a secret.
     """
 
     name: str
@@ -70,9 +74,11 @@ class Profile:
     model: Path
     host: str
     port: int
+    open_to_network: bool
     default: str | None
     env_prefix: str | None
-    wrapper: tuple[str, ...]
+    wrapper: tuple[str, ...] = field(repr=False)
+    private_words: frozenset[str] = field(repr=False)
     workers: tuple[str, ...]
     trust_reported: bool
     check_output: bool
@@ -83,14 +89,28 @@ class Profile:
     variables: frozenset[str]
     private_variables: frozenset[str]
     unset_secrets: dict[str, str]
+    parts_with_variables: frozenset[str]
 
     @classmethod
     def from_toml(cls, raw: bytes, path: Path, home: Path, environ: Mapping[str, str], table: FlagTable) -> "Profile":
-        data = parse_toml(raw, path, 'Mend that line. Text needs straight quotes, as in: model = "/srv/m.gguf"')
+        hint = 'Mend that line. Text needs straight quotes, as in: model = "/srv/m.gguf"'
+        data = parse_toml(raw, path, hint, PROFILE_FORMAT)
         try:
             return _Reader(home, environ, table).profile(data, path)
         except BadInput as error:
-            raise BadInput(f"{path}: {error.message}", error.hint, kind=ErrorKind.BAD_PROFILE) from None
+            error.message, error.kind = f"{path}: {error.message}", ErrorKind.BAD_PROFILE
+            raise
+
+    def names_of(self, rung: Rung) -> dict[str, NamedRung]:
+        """The named rungs with this one's context, placement and KV type."""
+        return self._by_triple.get(rung.triple, {})
+
+    @cached_property
+    def _by_triple(self) -> dict[Rung, dict[str, NamedRung]]:
+        found: dict[Rung, dict[str, NamedRung]] = {}
+        for name, named in self.rungs.items():
+            found.setdefault(named.rung.triple, {})[name] = named
+        return found
 
     def rung_name(self, typed: str) -> str | None:
         return match_name(typed, self.rungs)
@@ -147,7 +167,7 @@ def absolute(text: str, base: Path, environ: Mapping[str, str]) -> str:
     return os.path.join(base, os.path.expanduser(text))
 
 
-class _UnsetVariable(BadInput):
+class _UnsetVariable(UnsetVariable):
     def __init__(self, variable: str, place: str) -> None:
         super().__init__(
             f"{place} needs ${{{variable}}}, which is not set.", f"Set it, or give a default: ${{{variable}:-VALUE}}."
@@ -167,7 +187,13 @@ class _Reader:
 
     def profile(self, data: dict[str, Any], path: Path) -> Profile:
         file = _validated(data)
+        if len(file.rungs) > _MOST_NAMED_RUNGS:
+            raise BadInput(
+                f"it names {len(file.rungs):,} rungs, and a profile can name {_MOST_NAMED_RUNGS}.",
+                "Remove those that you don't use. A rung needs no name to be probed or served.",
+            )
         rungs = {name: self.named_rung(name, table) for name, table in file.rungs.items()}
+        wrapper, private_words = self.wrapper(file.wrapper)
         if file.env_prefix and not re.fullmatch(_VARIABLE_NAME, file.env_prefix):
             raise BadInput("env_prefix can't start a variable's name.", "Use letters, digits and _, as in GLM47.")
         return Profile(
@@ -177,9 +203,11 @@ class _Reader:
             model=self.path(file.model, "model"),
             host=parse_host(self.text(file.host, "host"), self.home, self.environ),
             port=parse_port(self.text(file.port, "port")),
+            open_to_network=file.open_to_network,
             default=_checked_rung(self.text(file.default or "", "default"), "default", rungs),
             env_prefix=file.env_prefix,
-            wrapper=tuple(map(self.wrapper_word, file.wrapper)),
+            wrapper=wrapper,
+            private_words=private_words,
             workers=self.workers(file.workers),
             trust_reported=file.trust_reported,
             check_output=file.check_output,
@@ -192,7 +220,15 @@ class _Reader:
             variables=frozenset(self.variables),
             private_variables=frozenset(filter(self.is_private, self.variables)),
             unset_secrets=self.unset_secrets,
+            parts_with_variables=self.parts_with_variables(file),
         )
+
+    def parts_with_variables(self, file: _ProfileFile) -> frozenset[str]:
+        """A secret is left out, since it changes no launch."""
+        only_secret = self.in_secrets - self.in_settings
+        args = [file.args, *(table.args for table in file.rungs.values())]
+        parts = {"binary": file.binary, "model": file.model, "args": args, "env": file.env}
+        return frozenset(part for part, value in parts.items() if _referred_to(value) - only_secret)
 
     def is_private(self, name: str) -> bool:
         if name in self.in_secrets or secrets.is_secret(name) or secrets.holds_credentials(self.environ.get(name, "")):
@@ -228,9 +264,10 @@ class _Reader:
         except _UnsetVariable as error:
             self.unset_secrets[error.variable] = spelled(place)
             return ""
-        if not text and (bare := re.fullmatch(rf"\$\{{({_VARIABLE_NAME})\}}", str(value))):
-            self.unset_secrets[bare[1]] = spelled(place)
-        return text
+        # Only "" and a default of "" say that there is to be no secret.
+        if not text.strip() and (text or re.search(rf"\$\{{{_VARIABLE_NAME}\}}", str(value))):
+            self.unset_secrets[min(_referred_to(value), default=place)] = spelled(place)
+        return text.strip()
 
     def path(self, value: str, place: str) -> Path:
         text = self.text(value, place)
@@ -238,12 +275,17 @@ class _Reader:
             raise BadInput(f"{place} is empty.", "Give the path of the file.")
         return Path(absolute(text, self.home, self.environ))
 
-    def wrapper_word(self, value: str) -> str:
-        word = (self.text if secrets.shown_word(value) == value else self.hidden)(value, "wrapper")
-        name, equals, _ = word.partition("=")
-        if equals and secrets.is_key_name(name):
-            raise BadInput(f"wrapper sets {name}, which every user could read there.", "Set it under [env].")
-        return word
+    def wrapper(self, values: list[str]) -> tuple[tuple[str, ...], frozenset[str]]:
+        """Its words, and those among them that come from a variable with a secret's name."""
+        words, private = [], set()
+        for value, shown in zip(values, secrets.shown_words(values), strict=True):
+            words.append(word := (self.text if shown == value else self.hidden)(value, "wrapper"))
+            name, equals, _ = word.partition("=")
+            if equals and secrets.is_key_name(name):
+                raise BadInput(f"wrapper sets {name}, which every user could read there.", "Set it under [env].")
+            if any(map(secrets.is_secret, _referred_to(value))) and not word.startswith("/"):
+                private.add(word)
+        return tuple(words), frozenset(private)
 
     def workers(self, value: list[str] | str) -> tuple[str, ...]:
         entries = [value] if isinstance(value, str) else value

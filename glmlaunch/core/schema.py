@@ -1,5 +1,6 @@
 """What the files in a home share: TOML, a format number, and errors that name the key."""
 
+import re
 import tomllib
 from typing import Any
 
@@ -8,9 +9,11 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from glmlaunch.errors import BadInput, ErrorKind
 from glmlaunch.text import decode
 
-FORMAT = 1
-# Of a record or choice with a key that the first release would drop in silence, and of no other file.
-EXTENDED_FORMAT = 2
+PROFILE_FORMAT = 1
+# Of records and choices.
+FORMAT = 2
+# tomllib's memory grows with the square of the parts of one key.
+_DEEP_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){64}""")
 # A path can have bytes that are not UTF-8, and TOML can't. Each is stored as a code point for private use.
 _STORED_BYTES = {0xDC00 + byte: 0x10FE00 + byte for byte in range(128, 256)}
 _RESTORED_BYTES = {stored: escaped for escaped, stored in _STORED_BYTES.items()}
@@ -21,15 +24,19 @@ class Model(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True, protected_namespaces=())
 
 
-def parse_toml(raw: bytes, source: object, hint: str, newest: int = FORMAT) -> dict[str, Any]:
+def parse_toml(raw: bytes, source: object, hint: str, newest: int) -> dict[str, Any]:
     """Parse a versioned file. Errors give the place and never the text, which can hold a secret."""
+    text = decode(raw, source).translate(_RESTORED_BYTES)
+    if deep := _DEEP_KEY.search(text):
+        line = text.count("\n", 0, deep.start()) + 1
+        raise BadInput(f"{source}: line {line} has a key with over 64 dots, which no setting has.", hint)
     try:
-        data = tomllib.loads(decode(raw, source).translate(_RESTORED_BYTES))
+        data = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise BadInput(f"{source} is not valid TOML: {error}.", hint) from None
-    version = data.get("format", FORMAT)
+    version = data.get("format", newest)
     if type(version) is not int or version < 1:
-        raise BadInput(f"{source}: format must be a whole number.", f"Write format = {FORMAT}.")
+        raise BadInput(f"{source}: format must be a whole number.", f"Write format = {newest}.")
     if version > newest:
         raise BadInput(
             f"{source} is in format {version}, newer than this glmlaunch reads ({newest}).",

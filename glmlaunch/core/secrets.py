@@ -7,7 +7,7 @@ unreadable and still can't change a launch unnoticed.
 import hashlib
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from glmlaunch.core import variables
 from glmlaunch.core.flags import Flag, FlagTable, Role
@@ -29,6 +29,11 @@ _LOCATION_NAME = re.compile(r"[_-](FILE|PATH|DIR)$")
 _URL_LOGIN = re.compile(r"(?<=://)[^/\s@]{1,256}(?=@)")
 _URL_QUERY = re.compile(r"(://[^\s?]{1,2048}\?)[^\s'\"]+")
 _JSON_CREDENTIALS = re.compile(r'(?:(?i:api[_-]?key|secret|password|authorization|access_token)|TOKEN)"\s*:')
+# In a command's text: an option or a header, and the word that is its value.
+_NAMED_VALUE = re.compile(
+    r"""(?<![\w-])(?=(--?[A-Za-z][\w-]{0,80}+(?:=|\s++)|[A-Za-z][\w-]{0,80}+(?:=|:\s++))"""
+    r"""(?:(?:Bearer|Basic)\s++)?("[^"]++"|'[^']++'|[^\s"']++))"""
+)
 _DIGEST = re.compile(r"\*\*\*([0-9a-f]*):([0-9a-f]{32})")
 
 
@@ -73,12 +78,42 @@ def shown_flag(flag: Flag, table: FlagTable) -> Flag:
     return flag if is_flag_shown(flag, table) else Flag(flag.name, (MASK,))
 
 
-def shown_word(word: str) -> str:
-    """A wrapper's word, which can set a variable, as `env` does."""
-    name, equals, value = word.partition("=")
-    if equals and name.isidentifier():
-        return word if is_shown(name, value) else f"{name}={MASK}"
-    return scrubbed(word)
+def shown_words(words: Sequence[str], private: Collection[str] = ()) -> list[str]:
+    """A wrapper's words. One can set a variable, as `env` does. `private` are words that are known to hold a secret."""
+    shown = []
+    for word, masked in zip(words, without_known_secrets(words), strict=True):
+        name, equals, value = word.partition("=")
+        if equals and name.isidentifier():
+            shown.append(word if is_shown(name, value) and word not in private else f"{name}={MASK}")
+        else:
+            shown.append(MASK if word in private and masked == word else scrubbed(masked))
+    return shown
+
+
+def without_known_secrets(words: Sequence[str]) -> list[str]:
+    """With a mask for each value that follows a secret's name, as in `--token X` or `Authorization: Bearer X`."""
+    masked = []
+    for before, word in zip(("", *words), words, strict=False):
+        for value in _named_secrets(before, word):
+            word = word.replace(value, MASK)
+        masked.append(word)
+    return masked
+
+
+def hidden_in(words: Sequence[str], private: Collection[str] = ()) -> list[str]:
+    """The texts that `shown_words` hides."""
+    named = [value for pair in zip(("", *words), words, strict=False) for value in _named_secrets(*pair)]
+    hidden = [word for word, shown in zip(words, shown_words(words, private), strict=True) if word != shown]
+    return [*named, *hidden, *(word.partition("=")[2] for word in hidden if "=" in word)]
+
+
+def _named_secrets(before: str, word: str) -> Iterator[str]:
+    # A path says where a secret is, and a word that starts with -- is the next option.
+    if re.fullmatch(r"--?[\w-]+", before) and looks_secret(before) and word and not word.startswith(("/", "--")):
+        yield word
+    for name, value in _NAMED_VALUE.findall(word):
+        if looks_secret(name.rstrip("=: \t\n")) and not value.startswith(("/", "--")):
+            yield value.strip("\"'")
 
 
 def scrubbed(text: str) -> str:
@@ -115,6 +150,17 @@ def without_digests(text: str) -> str:
     return _DIGEST.sub(MASK, text)
 
 
+def values_in(environ: Mapping[str, str]) -> list[str]:
+    """The secrets among some variables, to be kept out of any text. A path only says where a secret is."""
+    values = [part for name, value in environ.items() if is_secret(name) for part in (value, *listed_keys(value))]
+    return [value.strip() for value in values if len(value.strip()) >= SHORTEST_TRACED and not value.startswith("/")]
+
+
 def keys_in(text: str) -> list[str]:
     """The API keys of a key file: every line that is neither blank nor a comment."""
-    return [line.strip() for line in text.splitlines() if line.strip() and not line.startswith("#")]
+    return [line for line in map(str.strip, text.splitlines()) if line and not line.startswith("#")]
+
+
+def listed_keys(value: str) -> list[str]:
+    """The API keys of a variable or a flag, which has commas between them."""
+    return [key for key in map(str.strip, value.split(",")) if key.strip('"')]

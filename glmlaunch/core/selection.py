@@ -1,10 +1,12 @@
 """The choice that `use` and `pin` save."""
 
-from pydantic import Field, ValidationError
+from datetime import datetime
+
+from pydantic import AwareDatetime, Field, ValidationError
 
 from glmlaunch.core.overlay import Stored
 from glmlaunch.core.rung import Rung
-from glmlaunch.core.schema import EXTENDED_FORMAT, FORMAT, Model, first_problem, parse_toml, without_nulls
+from glmlaunch.core.schema import FORMAT, Model, first_problem, parse_toml, without_nulls
 from glmlaunch.core.target import Target
 from glmlaunch.errors import BadInput
 
@@ -28,9 +30,18 @@ class Choice(Model):
 
 
 class Selection(Choice):
-    """The choice in force, with the one before it."""
+    """The choice in force, with the one before it. Crashes count from the moment when it was `chosen`."""
 
+    chosen: AwareDatetime | None = None
     previous: Choice | None = None
+
+    @property
+    def builds(self) -> set[str]:
+        """The pinned copies of both choices."""
+        return {choice.build for choice in (self, self.previous) if choice and choice.build}
+
+    def made_at(self, moment: datetime | None) -> "Selection":
+        return self.model_copy(update={"chosen": moment})
 
     @property
     def current(self) -> Choice:
@@ -43,13 +54,12 @@ class Selection(Choice):
     def to_toml(self) -> str:
         import tomli_w
 
-        has_variant = self.overlay or (self.previous and self.previous.overlay)
-        return tomli_w.dumps({"format": EXTENDED_FORMAT if has_variant else FORMAT, **without_nulls(self.model_dump())})
+        return tomli_w.dumps({"format": FORMAT, **without_nulls(self.model_dump())})
 
     @classmethod
     def from_toml(cls, raw: bytes, source: object) -> "Selection":
         hint = "Delete it, then choose again with `glmlaunch use`."
-        data = parse_toml(raw, source, hint, EXTENDED_FORMAT)
+        data = parse_toml(raw, source, hint, FORMAT)
         try:
             selection = cls.model_validate(data)
             if selection.rung:

@@ -1,6 +1,6 @@
 """A setup: everything besides the rung that a measurement is bound to."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from pydantic import Field
 
@@ -89,7 +89,12 @@ class Setup(Model):
     def passed_flags(self) -> list[Flag]:
         return [Flag(words[0], words[1:]) for words in self.flags if words]
 
-    def sealed(self, salt: str, table: FlagTable) -> "Setup":
+    @property
+    def own_weights(self) -> list[WeightFile]:
+        """Without the helpers, which don't change what the model predicts from a text."""
+        return [file for file in self.weights if file.role not in ("draft model", "projector")]
+
+    def sealed(self, salt: str, table: FlagTable, private_words: Collection[str] = ()) -> "Setup":
         """With a mask for each known secret, and a digest for every other value that may not be shown."""
         clear = {}
 
@@ -97,17 +102,21 @@ class Setup(Model):
             clear[sealed := secrets.digest(value, salt)] = value
             return sealed
 
-        return self._with_hidden(seal, table).model_copy(update={"clear": clear})
+        return self._with_hidden(seal, table, private_words).model_copy(update={"clear": clear})
 
     def salted_like(self, other: "Setup", table: FlagTable) -> "Setup":
         """With `other`'s digest for each value that both have, so that records from any home compare."""
 
         def translate(stored: str) -> str:
-            return next((new for new, value in other.clear.items() if secrets.is_digest_of(stored, value)), stored)
+            alike = (
+                new for new, value in other.clear.items() if stored == value or secrets.is_digest_of(stored, value)
+            )
+            return next(alike, stored)
 
-        return self._with_hidden(translate, table) if other.clear else self
+        private_words = [other.clear[word] for word in other.wrapper if word in other.clear]
+        return self._with_hidden(translate, table, private_words) if other.clear else self
 
-    def _with_hidden(self, change: Callable[[str], str], table: FlagTable) -> "Setup":
+    def _with_hidden(self, change: Callable[[str], str], table: FlagTable, private_words: Collection[str]) -> "Setup":
         """`change` is given each value that may not be shown, and each digest of one."""
 
         def variable(name: str, value: str) -> str:
@@ -119,14 +128,14 @@ class Setup(Model):
             name, equals, value = word.partition("=")
             if equals and name.isidentifier():
                 return f"{name}={variable(name, value)}"
-            return change(word) if secrets.holds_credentials(word) else word
+            return change(word) if secrets.holds_credentials(word) or word in private_words else word
 
         def flag_words(flag: Flag) -> tuple[str, ...]:
             return flag.words if secrets.is_flag_shown(flag, table) else (flag.name, change(" ".join(flag.values)))
 
         hidden = {
             "env": {name: variable(name, value) for name, value in self.env.items()},
-            "wrapper": tuple(map(wrapper_word, self.wrapper)),
+            "wrapper": tuple(map(wrapper_word, secrets.without_known_secrets(self.wrapper))),
             "flags": tuple(map(flag_words, self.passed_flags)),
         }
         return self.model_copy(update=hidden)

@@ -12,7 +12,8 @@ from glmlaunch.errors import BadInput, did_you_mean
 class Target:
     """A rung, with the name whose `args` apply to it, and the overlay that makes it a variant.
 
-    `why` says how it was arrived at; `needs_name`, that other names share the rung with other `args`.
+    `why` says how it was arrived at; `needs_name`, that other names share the rung with other `args`. One that is
+    `automatic` was picked by glmlaunch, where the operator named no launch exactly.
     """
 
     rung: Rung
@@ -20,6 +21,7 @@ class Target:
     why: str = field(default="", compare=False)
     needs_name: bool = field(default=False, compare=False)
     overlay: Overlay = field(default_factory=Overlay)
+    automatic: bool = field(default=False, compare=False)
 
     @property
     def typed(self) -> str:
@@ -62,7 +64,8 @@ def parse_target(profile: Profile, typed: str) -> Target:
 def target_for(profile: Profile, rung: Rung, name: str | None = None) -> Target:
     """The one launch of a rung: under `name`, or else under the name that the profile has for it, if any."""
     if name:
-        rivals = [other for other in profile.rungs.values() if other.rung.includes(rung) or rung.includes(other.rung)]
+        alike = profile.names_of(rung).values()
+        rivals = (other for other in alike if None in (rung.spec, other.rung.spec) or other.rung.spec == rung.spec)
         return Target(rung, name, needs_name=any(other.args != profile.rungs[name].args for other in rivals))
     first, *others = targets_for(profile, rung)
     if others:
@@ -73,7 +76,8 @@ def target_for(profile: Profile, rung: Rung, name: str | None = None) -> Target:
 
 def targets_for(profile: Profile, rung: Rung) -> list[Target]:
     """Each distinct launch of a rung: one for each set of `args` that its names have."""
-    targets = [target_for(profile, rung, name) for name, named in profile.rungs.items() if named.rung.includes(rung)]
+    names = (name for name, named in profile.names_of(rung).items() if named.rung.includes(rung))
+    targets = [target_for(profile, rung, name) for name in names]
     if any(target.needs_name for target in targets):
         return targets
     return targets[:1] or [Target(rung)]

@@ -2,7 +2,7 @@
 
 import re
 
-API_KEY = "LLAMA_API_KEY"
+API_KEY, API_KEY_FILE = "LLAMA_API_KEY", "LLAMA_ARG_API_KEY_FILE"
 
 _INHERITED = re.compile(rf"PATH|HOME|USER|LOGNAME|TZ|TMPDIR|LANG|LANGUAGE|LC_\w+|XDG_CACHE_HOME|{API_KEY}")
 # The families that the server, its back ends, their drivers and the loader read.
@@ -13,7 +13,7 @@ _SETTING = re.compile(
 # JSON that can hold anything.
 _FREE_TEXT = re.compile(r"LLAMA_ARG_(WEB)?UI_CONFIG")
 _HARMLESS = re.compile(
-    r"LD_LIBRARY_PATH|GGML_BACKEND_PATH|LLAMA_LOG_\w+|LLAMA_CACHE|CUDA_CACHE_\w+|MESA_SHADER_CACHE_(DIR|MAX_SIZE)"
+    rf"{API_KEY_FILE}|LD_LIBRARY_PATH|GGML_BACKEND_PATH|LLAMA_LOG_\w+|LLAMA_CACHE|CUDA_CACHE_\w+|MESA_SHADER_CACHE_(DIR|MAX_SIZE)"
     # These are for downloads, which a launch never makes.
     r"|HF_HOME|(HF|HUGGINGFACE)_HUB_(CACHE|OFFLINE)|(HF|MODEL)_ENDPOINT|NO_PROXY|no_proxy|SSL_CERT_(FILE|DIR)"
 )
@@ -43,7 +43,7 @@ def is_setting(name: str) -> bool:
 
 def is_influential(name: str) -> bool:
     """Whether this variable would have changed the launch, had it been passed on."""
-    return bool(_INFLUENTIAL.fullmatch(name))
+    return bool(_INFLUENTIAL.fullmatch(name)) and name != API_KEY_FILE
 
 
 def is_speed_only(name: str) -> bool:

@@ -4,8 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from glmlaunch.core.command import OFF
-from glmlaunch.core.flags import Setting
+from glmlaunch.core.flags import Setting, is_on
 from glmlaunch.core.measurement import Task
 from glmlaunch.core.passage import logits_fault
 from glmlaunch.engine.client import BadOutput, Client, Completion, well_formed
@@ -17,7 +16,7 @@ _FIRST_TOKENS = 4
 
 def task_of(value: Callable[[str], str | None]) -> Task:
     """`value` gives a setting of the server, or None where it is not set."""
-    embeds, reranks = (value(name) not in (None, *OFF) for name in (Setting.EMBEDDINGS, Setting.RERANKING))
+    embeds, reranks = (is_on(value(name)) for name in (Setting.EMBEDDINGS, Setting.RERANKING))
     if reranks or (embeds and value(Setting.POOLING) == "rank"):
         return Task.RERANK
     return Task.EMBEDDING if embeds else Task.TEXT

@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from glmlaunch.core import secrets, variables
-from glmlaunch.core.command import OFF, ON
-from glmlaunch.core.flags import Flag, FlagSpec, FlagTable, Role
+from glmlaunch.core.flags import Flag, FlagSpec, FlagTable, Role, switch_value
 from glmlaunch.core.profile import Args, Profile, absolute
 from glmlaunch.core.target import Target
 from glmlaunch.errors import BadInput, ErrorKind, did_you_mean
@@ -71,8 +70,8 @@ def _by_spec(args: Args, table: FlagTable) -> dict[FlagSpec, tuple[Flag, ...]]:
 def _checked(flag: Flag, spec: FlagSpec, base: Path | None, environ: Mapping[str, str]) -> Flag | None:
     name = flag.name if flag.name in spec.names else spec.name
     values = flag.values
-    if spec.value_count == 0 and len(values) == 1 and values[0].lower() in (*ON, *OFF):
-        return Flag(name) if values[0].lower() in ON else None
+    if spec.value_count == 0 and len(values) == 1 and switch_value(values[0]) is not None:
+        return Flag(name) if switch_value(values[0]) else None
     if spec.value_count == 2 and len(values) == 1:
         values = tuple(values[0].split())
     if len(values) != spec.value_count:

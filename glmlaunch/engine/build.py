@@ -31,6 +31,11 @@ def is_own_library(path: str) -> bool:
     return bool(_OWN_LIBRARY.fullmatch(os.path.basename(path)))
 
 
+def library_role(path: str) -> str:
+    """What a library is to its build: its name without the version."""
+    return os.path.basename(path).partition(".so")[0]
+
+
 class Build:
     """The build behind `binary`, as it resolves in the server's environment `env`.
 
@@ -116,7 +121,7 @@ class Build:
     def paths(self) -> list[tuple[str, str]]:
         """The role and real path of each file of the build."""
         own = [(name, path) for name, path in self.linked.items() if is_own_library(name)]
-        named = sorted((os.path.basename(n).partition(".so")[0], p) for n, p in (*own, *self.backends.items()))
+        named = sorted((library_role(name), path) for name, path in (*own, *self.backends.items()))
         return [(EXECUTABLE, self.executable), *((role, os.path.realpath(path)) for role, path in named)]
 
     def files(self, *, md5: bool = False) -> tuple[BuildFile, ...]:

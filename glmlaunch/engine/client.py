@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import os
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
@@ -19,14 +20,20 @@ _COMPLETION = "/completion"
 
 
 class RequestFailed(RunFailed):
-    """A request that got no usable answer. `status` is None when no HTTP answer came."""
+    """A request that got no usable answer. `status` is None when no HTTP answer came.
+
+    One that is `unsent` never reached the server, and so says nothing of it.
+    """
 
     kind = ErrorKind.REQUEST
 
-    def __init__(self, message: str, *, status: int | None = None, timed_out: bool = False) -> None:
+    def __init__(
+        self, message: str, *, status: int | None = None, timed_out: bool = False, unsent: bool = False
+    ) -> None:
         super().__init__(message, "Look at the server's log.")
         self.status = status
         self.timed_out = timed_out
+        self.unsent = unsent
 
 
 class BadOutput(RequestFailed):
@@ -134,7 +141,7 @@ class Client:
         self._http = httpx.Client(
             # The server closes an idle connection, and a reused one could fail a good rung.
             transport=httpx.HTTPTransport(uds=socket, verify=verify, limits=httpx.Limits(max_keepalive_connections=0)),
-            headers={b"Authorization": b"Bearer " + key.encode()} if key else None,
+            headers={b"Authorization": b"Bearer " + os.fsencode(key)} if key else None,
             timeout=httpx.Timeout(timeout_s, connect=min(timeout_s, 10)),
             trust_env=False,
             event_hooks={"response": [self._note_software]},
@@ -235,9 +242,11 @@ class Client:
             raise RequestFailed(f"{path} did not answer in time", timed_out=True) from None
         except httpx.LocalProtocolError:
             # Its text would quote the header, key and all.
-            raise RequestFailed(f"{path} can't be asked: the API key has characters that HTTP forbids") from None
+            message = f"{path} can't be asked: the API key has characters that HTTP forbids"
+            raise RequestFailed(message, unsent=True) from None
         except (httpx.HTTPError, httpx.InvalidURL) as error:
-            raise RequestFailed(f"{path} did not answer: {error}") from None
+            unsent = isinstance(error, httpx.ConnectError | httpx.InvalidURL | httpx.UnsupportedProtocol)
+            raise RequestFailed(f"{path} did not answer: {error}", unsent=unsent) from None
         except ValueError:
             raise BadOutput(f"{path} did not answer with JSON") from None
 

@@ -8,6 +8,7 @@ from glmlaunch.core.command import Command
 from glmlaunch.core.flags import Flag, FlagTable, Role, Setting
 from glmlaunch.core.profile import Profile
 from glmlaunch.core.rung import Rung
+from glmlaunch.core.secrets import listed_keys
 from glmlaunch.engine.engines import engine_of
 from glmlaunch.errors import BadInput, ErrorKind
 
@@ -40,12 +41,13 @@ def build_command(
     for flag in flags:
         if (spec := table.spec(flag.name)).has(Role.SECRET):
             variable = spec.detail
-            known = env[variable].split(",") if variable == variables.API_KEY and variable in env else []
-            env[variable] = ",".join(dict.fromkeys([*known, *flag.values]))
+            known = listed_keys(env.get(variable, "")) if variable == variables.API_KEY else []
+            env[variable] = ",".join(dict.fromkeys([*known, *map(str.strip, flag.values)]))
         else:
             public.append(flag)
     model = Flag(table.spelling(Setting.MODEL), (str(profile.model),))
-    command = Command(profile.wrapper, binary, (model, *_worker_flags(profile, table), *public), env, table)
+    passed = (model, *_worker_flags(profile, table), *public)
+    command = Command(profile.wrapper, binary, passed, env, table, private_words=profile.private_words)
     if not re.fullmatch(r"0*[1-9][0-9]*", slots := command.value(Setting.SLOTS) or "1"):
         raise BadInput(f"--parallel {slots} is not a number of slots.", "Use a whole number from 1 up.")
     if (prefix := command.value(Setting.API_PREFIX)) and not re.fullmatch(r"(/[^/\s?#]+)+", prefix):

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,24 +14,16 @@ import psutil
 from glmlaunch.core.flags import Setting
 from glmlaunch.core.profile import DEFAULT_HOST, DEFAULT_PORT, Profile
 from glmlaunch.core.rung import Rung
-from glmlaunch.core.secrets import keys_in
+from glmlaunch.core.secrets import keys_in, listed_keys
 from glmlaunch.core.variables import API_KEY
 from glmlaunch.engine.client import Client
 from glmlaunch.engine.engines import engine_with_command
 from glmlaunch.engine.protocol import Engine
 from glmlaunch.errors import BadInput
 from glmlaunch.host import ports
-from glmlaunch.host.processes import family
+from glmlaunch.host.processes import family, open_files
 
 _TCP_LISTEN = "0A"
-
-
-def _open_files(pid: int) -> set[str]:
-    found = set()
-    for link in Path(f"/proc/{pid}/fd").iterdir():
-        with contextlib.suppress(FileNotFoundError):
-            found.add(os.readlink(link))
-    return found
 
 
 def _sockets(pid: int, table: str, last_column: int) -> list[list[str]]:
@@ -159,7 +152,7 @@ class Server:
         """Whether the socket on its address is its own; None where this user can't look."""
         host = ports.hosts(self.host)[0]
         try:
-            own = _open_files(self.pid)
+            own = set(open_files(self.pid).values())
             # Not through psutil, which loses a socket's path if it has a space.
             if ports.is_unix_socket(host):
                 inodes = [row[6] for row in _sockets(self.pid, "unix", 7) if row[7:] == [host]]
@@ -172,15 +165,29 @@ class Server:
             return False
         return any(f"socket:[{inode}]" in own for inode in inodes)
 
+    def has_a_file_open(self) -> bool:
+        """As it has while it saves or restores a slot. Its weights, its log and its devices don't count."""
+        with contextlib.suppress(OSError):
+            paths = {path for number, path in open_files(self.pid).items() if number > 2 and path.startswith("/")}
+            paths -= {os.path.realpath(self.setting(Setting.LOG_FILE) or "/")}
+            is_system = re.compile(r"/(dev(?!/shm/)|proc|sys)/|/memfd:").match
+            return any(not (is_system(path) or path.endswith((".gguf", ".log"))) for path in paths)
+        return False
+
     def client(self, timeout_s: float, fallback_key: str | None = None) -> Client:
         host = ports.hosts(self.host)[0]
         socket = self._seen_by_it(host) if ports.is_unix_socket(host) else None
         url = ports.url(host, self.port, bool(self.setting(Setting.CERTIFICATE)), self.setting(Setting.API_PREFIX))
-        return Client(url, key=self._key() or fallback_key, socket=socket, timeout_s=timeout_s, verify=False)
+        key = self._key() or next(iter(listed_keys(fallback_key or "")), None)
+        return Client(url, key=key, socket=socket, timeout_s=timeout_s, verify=False)
+
+    @property
+    def has_key(self) -> bool:
+        return bool(self._key() or self.setting(Setting.API_KEY_FILE))
 
     def _key(self) -> str | None:
-        if keys := self.setting(Setting.API_KEY) or self.environ.get(API_KEY):
-            return keys.split(",")[0]
+        if keys := listed_keys(self.setting(Setting.API_KEY) or self.environ.get(API_KEY, "")):
+            return keys[0]
         # A descriptor's path would name one of our own.
         if (file := self.setting(Setting.API_KEY_FILE)) and not file.startswith("/dev/fd/"):
             with contextlib.suppress(OSError):

@@ -25,6 +25,8 @@ class Engine(Protocol):
     projects_gpus: bool
     # The value of --device that keeps a launch off every GPU; None where there is no such value.
     no_device: str | None
+    # What it sets on its listening socket, which decides whether connections that have ended keep it from its port.
+    socket_option: int
 
     def read_flags(self, build: "Build", help_text: str) -> Iterable[FlagSpec]:
         """The flags that the build takes. Asked once for each build."""

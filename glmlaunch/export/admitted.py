@@ -11,6 +11,7 @@ from glmlaunch.core.names import rung_slug, slug, unused
 from glmlaunch.core.target import Target
 from glmlaunch.errors import BadInput, Refused
 from glmlaunch.export.confidential import secret_values
+from glmlaunch.launch.access import Access, access_of, require_allowed
 from glmlaunch.launch.ladder import Row, ladder
 from glmlaunch.launch.launcher import Launcher, Prepared
 from glmlaunch.launch.refusals import figures
@@ -34,6 +35,10 @@ class Entry:
     @property
     def command(self) -> Command:
         return self.prepared.command
+
+    @property
+    def access(self) -> Access:
+        return access_of(self.launcher.home, self.launcher.profile, self.command)
 
     @property
     def description(self) -> str:
@@ -66,8 +71,11 @@ class Export:
                     )
 
 
-def admitted(launcher: Launcher, taken: Sequence[Entry] = ()) -> tuple[list[Entry], list[str]]:
-    """The admitted rungs, and a line for each that once passed and is refused now. None at all is a refusal."""
+def admitted(launcher: Launcher, taken: Sequence[Entry] = (), *, listens: bool) -> tuple[list[Entry], list[str]]:
+    """The admitted rungs, and a line for each that once passed and is refused now. None at all is a refusal.
+
+    An export that `listens` on the profile's own address is refused where `serve` would be, for want of a key.
+    """
     rows = [row for row in ladder(launcher) if not row.beaten_by]
     names = [row.target.name for row in rows if row.admitted and not row.target.overlay]
     entries: list[Entry] = []
@@ -83,7 +91,10 @@ def admitted(launcher: Launcher, taken: Sequence[Entry] = ()) -> tuple[list[Entr
     refused = [row for row in rows if not row.admitted and row.record and row.record.passed]
     if not entries:
         raise _nothing_admitted(launcher, refused)
-    return entries, [f"{row.target} is left out: {row.reason}" for row in refused]
+    for entry in entries if listens else ():
+        require_allowed(launcher.home, launcher.profile, entry.access)
+    wrong = [f"{row.target}: {row.reason}" for row in rows if row.status == "suspect"]
+    return entries, [*wrong, *(f"{row.target} is left out: {row.reason}" for row in refused)]
 
 
 def _nothing_admitted(launcher: Launcher, refused: Sequence[Row]) -> Exception:
@@ -105,6 +116,7 @@ def withheld_variables(entry: Entry) -> list[str]:
     names = [table.spec(place).detail for place in places if table.spec(place).has(Role.SECRET)]
     names += [place for place in places if not place.startswith("-")]
     names += [name for name, value in profile.env.items() if not secrets.is_shown(name, value)]
+    names += [variables.API_KEY] if variables.API_KEY in entry.command.env else []
     return list(dict.fromkeys(names))
 
 
@@ -121,7 +133,7 @@ def shown_command(command: Command) -> tuple[Command, list[str]]:
     """Without the flags whose value may not be shown, with a line for each. Raises if that would change the launch."""
     hidden = [flag.name for flag in command.flags if not secrets.is_flag_shown(flag, command.table)]
     needed = [name for name in hidden if not command.table.spec(name).has(Role.HARMLESS)]
-    needed += ["the wrapper" for word in command.wrapper if secrets.shown_word(word) != word]
+    needed += ["the wrapper"] if secrets.hidden_in(command.wrapper, command.private_words) else []
     if needed:
         raise BadInput(
             f"The export would hold a value of {needed[0]} that is not known to be a setting.",

@@ -25,11 +25,12 @@ def secret_values(
     found = [(name, environ[name]) for name in sorted(names) if not environ.get(name, "/").startswith("/")]
     if not referred_to:
         found += [(name, value) for name, value in profile.env.items() if not secrets.is_shown(name, value)]
+        found += [("wrapper", text) for text in secrets.hidden_in(profile.wrapper, profile.private_words)]
         for args in (profile.args, *(named.args for named in profile.rungs.values())):
             flags = [flag for repeats in args.values() for flag in repeats if not secrets.is_flag_shown(flag, BY_NAME)]
             found += [(flag.name, value) for flag in flags for value in flag.values]
     for name, value in found:
-        yield from ((name, part) for part in value.split(",") if len(part) >= secrets.SHORTEST_TRACED)
+        yield from ((name, part) for part in secrets.listed_keys(value) if len(part) >= secrets.SHORTEST_TRACED)
 
 
 class Redactor:

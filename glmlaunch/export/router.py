@@ -4,8 +4,9 @@ import re
 import shlex
 
 from glmlaunch.core.command import Command
-from glmlaunch.core.flags import Flag, FlagTable, Role, Setting
+from glmlaunch.core.flags import Flag, FlagTable, Role, Setting, is_on
 from glmlaunch.core.secrets import is_shown
+from glmlaunch.core.variables import API_KEY
 from glmlaunch.engine.llamacpp.flags import COMMA_LISTS, router_flags
 from glmlaunch.errors import BadInput
 from glmlaunch.export.admitted import Entry, Export, admitted, comment, own_variables, shown_command, withheld_variables
@@ -14,13 +15,12 @@ from glmlaunch.launch.launcher import Launcher
 NO_GATE = "The gate does not apply here: the router starts these models whatever the build, model or GPU has become."
 # A comment mark or a line's end ends a value, and blanks around it are dropped.
 _VALUE = re.compile(r"(?![ \t])[^;#\r\n]*(?<![ \t])")
-_OFF = ("0", "false", "off", "disabled")
 
 
 def router_preset(launcher: Launcher) -> Export:
     if not launcher.build.table.get(router_flags("")[0]):
         raise BadInput(f"This build of {launcher.build.engine.name} has no router.", "Export llama-swap instead.")
-    found, warnings = admitted(launcher)
+    found, warnings = admitted(launcher, listens=True)
     entries, sections, problems = [], [], []
     for entry in found:
         try:
@@ -45,9 +45,10 @@ def _header(entry: Entry) -> str:
     command = entry.command
     in_sections = {spec.env for spec in command.table}
     variables = [f"{name}={value}" for name, value in own_variables(entry).items() if name not in in_sections]
-    own = [flag for flag in _flags(command) if _is_routers_own(command, flag.name)]
+    own = [flag for flag in _flags(command.without([Setting.API_KEY_FILE])) if _is_routers_own(command, flag.name)]
+    own += [Flag(command.table.spelling(Setting.API_KEY_FILE), (file,)) for file in entry.access.files]
     words = [
-        *("env", "-C", command.cwd, *variables, *command.wrapper, command.binary),
+        *("env", "-C", command.cwd, *variables, *_key_check(entry), *command.wrapper, command.binary),
         *router_flags("/path/of/this/file"),
         *(word for flag in own for word in flag.words),
     ]
@@ -61,6 +62,16 @@ def _header(entry: Entry) -> str:
     return comment("\n".join(lines))
 
 
+def _key_check(entry: Entry) -> list[str]:
+    """Words that stop the start where a key is blank, since the router would then answer everyone."""
+    sources = [(f"cat {shlex.quote(file)}", "a key file") for file in entry.access.files]
+    sources += [(f"printenv {API_KEY}", API_KEY)] if API_KEY in withheld_variables(entry) else []
+    checks = [
+        f'{read} | grep -q "^[^#]*[[:alnum:]]" || {{ echo {name} is blank >&2; exit 2; }}' for read, name in sources
+    ]
+    return ["sh", "-c", "; ".join([*checks, 'exec "$@"']), "sh"] if checks else []
+
+
 def _flags(command: Command) -> list[Flag]:
     """With the LLAMA_ARG_* variables as flags, since the router's environment is one for all its models."""
     flags = []
@@ -70,7 +81,7 @@ def _flags(command: Command) -> list[Flag]:
             continue
         if spec.value_count:
             flags.append(Flag(spec.name, (value,)))
-        elif value not in _OFF or (spec.opposite and spec.env.startswith("LLAMA_ARG_NO_")):
+        elif is_on(value) or (spec.opposite and spec.env.startswith("LLAMA_ARG_NO_")):
             flags.append(Flag(spec.name))
         elif spec.opposite:
             flags.append(Flag(spec.opposite))

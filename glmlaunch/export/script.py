@@ -4,18 +4,21 @@ import hashlib
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from importlib.resources import files
 
 from glmlaunch.core.flags import Setting
 from glmlaunch.core.secrets import is_secret
 from glmlaunch.core.setup import WeightFile
 from glmlaunch.core.target import Target
+from glmlaunch.core.variables import API_KEY, API_KEY_FILE
 from glmlaunch.engine.build import Build, compiled_in_folders
 from glmlaunch.engine.llamacpp import config
 from glmlaunch.engine.llamacpp.devices import list_devices
 from glmlaunch.engine.llamacpp.engine import LlamaCpp
 from glmlaunch.errors import BadInput, GlmlaunchError
 from glmlaunch.export.admitted import Entry, Export, admitted, comment, own_variables, shown_command, withheld_variables
+from glmlaunch.launch.access import tools_in
 from glmlaunch.launch.launcher import Launcher
 from glmlaunch.launch.standing import assess
 from glmlaunch.launch.targets import resolve, selected_target
@@ -27,7 +30,7 @@ _PLAIN_WORD = re.compile(r"[A-Za-z0-9_@%+=:./-]+")
 
 def shell_script(launcher: Launcher) -> Export:
     _require_checkable(launcher)
-    entries, warnings = admitted(launcher)
+    entries, warnings = admitted(launcher, listens=True)
     profile, build, first = launcher.profile, launcher.build, entries[0]
     patterns = _patterns(launcher, entries)
     default = _default(launcher, entries, warnings)
@@ -54,6 +57,7 @@ def shell_script(launcher: Launcher) -> Export:
         "OFFERED": _quote("\n".join(offered)),
         "HOST": _quote(profile.host),
         "PORT": str(profile.port),
+        "OPEN": str(profile.open_to_network).lower(),
         "BINARY": _quote(launcher.binary),
         "LOADER": _quote(build.loader or ""),
         "WRAPPER": _words(first.command.wrapper),
@@ -62,7 +66,7 @@ def shell_script(launcher: Launcher) -> Export:
         "BACKEND_FOLDERS": _words(_backend_folders(build)),
         "SYSTEM_CONFIG": _quote(str(config.SYSTEM_CONFIG) if build.reads_config else ""),
         "SECRETS": _words(secrets),
-        "KEPT": " | ".join(dict.fromkeys(["LLAMA_API_KEY", *secrets])),
+        "KEPT": " | ".join(dict.fromkeys([API_KEY, API_KEY_FILE, *secrets])),
         "VARIABLES": _rows((f"{name}={value}",) for name, value in variables.items()),
         "PASS_SECRETS": "".join(f'export {name}="${name}"\n' for name in secrets),
         "HEAD_BYTES": str(_HEAD_BYTES),
@@ -85,7 +89,8 @@ def _require_checkable(launcher: Launcher) -> None:
 
 def _meant(launcher: Launcher, typed: str | Target) -> Target | None:
     try:
-        return assess(launcher, resolve(launcher, typed)).target
+        standing = assess(launcher, resolve(launcher, typed))
+        return standing.target if standing.admitted else None
     except GlmlaunchError:
         return None
 
@@ -108,7 +113,8 @@ def _patterns(launcher: Launcher, entries: Sequence[Entry]) -> dict[str, list[st
 def _default(launcher: Launcher, entries: Sequence[Entry], warnings: list[str]) -> Entry | None:
     saved = selected_target(launcher, overridden=False)
     if saved is None:
-        return entries[0] if len(entries) == 1 else None
+        only = replace(entries[0].target, automatic=True)
+        return entries[0] if len(entries) == 1 and assess(launcher, only).admitted else None
     meant = _meant(launcher, saved)
     chosen = next((entry for entry in entries if entry.target.is_same(meant)), None)
     if chosen is None:
@@ -136,7 +142,7 @@ def _in_all(entries: Sequence[Entry], variable: str, value: str) -> bool:
 
 
 def _arm(entry: Entry, patterns: Sequence[str], shared: Mapping[str, str], heads: dict[str, str]) -> str:
-    flags = shown_command(entry.command)[0].without([Setting.HOST, Setting.PORT]).flags
+    flags = shown_command(entry.command)[0].without([Setting.HOST, Setting.PORT, Setting.API_KEY_FILE]).flags
     own = [f"{name}={value}" for name, value in own_variables(entry).items() if name not in shared]
     lines = [
         f"{' | '.join(map(_quote, patterns))})",
@@ -144,6 +150,8 @@ def _arm(entry: Entry, patterns: Sequence[str], shared: Mapping[str, str], heads
         f"  flags=({_rows((flag.words for flag in flags), '    ')})",
         f"  weights=({_rows((_fingerprint(file, heads) for file in entry.prepared.setup.weights), '    ')})",
         f"  gpus=({_rows(_gpus(entry), '    ')})",
+        f"  key_files=({_words(entry.access.files)})",
+        f"  tools={_quote(', '.join(tools_in(entry.command)))}",
         *([f"  variables+=({_words(own)})"] if own else []),
         "  ;;",
     ]

@@ -1,6 +1,7 @@
 """A llama-swap configuration whose models start through `glmlaunch serve`, so that the gate still holds."""
 
 import math
+import os
 import re
 import shlex
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ import yaml
 
 from glmlaunch.core.flags import Setting
 from glmlaunch.core.secrets import is_key_name
+from glmlaunch.core.variables import API_KEY, API_KEY_FILE
 from glmlaunch.errors import BadInput, GlmlaunchError
 from glmlaunch.export.admitted import Entry, Export, admitted, comment, withheld_variables
 from glmlaunch.home.operator import program
@@ -16,13 +18,10 @@ from glmlaunch.host import ports
 from glmlaunch.launch.launcher import Launcher
 from glmlaunch.launch.standing import assess
 from glmlaunch.launch.targets import resolve
+from glmlaunch.launch.timing import Timing
 
 # The driver frees the last model's memory a moment after its process has gone.
 _WAIT_S = 15
-# A probe often loads from the page cache; after a swap the weights come from the disk.
-_COLD_LOAD_FACTOR = 3
-_LEAST_TIMEOUT_S = 120
-_UNTIMED_LOAD_S = 300
 _LONGEST_DISPLAY_NAME = 128
 
 
@@ -33,7 +32,7 @@ def swap_config(launchers: Sequence[Launcher]) -> Export:
     refusals = []
     for launcher in launchers:
         try:
-            found, left_out = admitted(launcher, entries)
+            found, left_out = admitted(launcher, entries, listens=False)
         except GlmlaunchError as error:
             refusals.append(error)
             warnings.append(error.message.splitlines()[0])
@@ -42,13 +41,11 @@ def swap_config(launchers: Sequence[Launcher]) -> Export:
         warnings += [*left_out, *_advice(found[0])]
     if not entries:
         raise refusals[0] if refusals else BadInput(warnings[0], "Give the rung's speculation in the profile.")
-    loads = [entry.record.load_s for entry in entries]
-    slowest = max(_UNTIMED_LOAD_S if load is None else load for load in loads)
-    timeout = max(_LEAST_TIMEOUT_S, math.ceil(slowest * _COLD_LOAD_FACTOR) + _WAIT_S)
-    basis = "a load that was not timed, taken as" if slowest not in loads else "the slowest measured load,"
+    slowest = max(map(Timing.of, {entry.launcher for entry in entries}), key=lambda timing: timing.ready_s)
+    timeout = slowest.ready_s + _WAIT_S
     header = comment(
         "For llama-swap, written by `glmlaunch export llama-swap`. Each model passes the gate at every start.\n"
-        f"healthCheckTimeout allows for {basis} {slowest:.1f} s, and for a cold disk."
+        f"healthCheckTimeout allows for {slowest.basis}."
     )
     models = {entry.model_id: _model(entry) for entry in entries}
     body = yaml.safe_dump({"healthCheckTimeout": timeout, "models": models}, sort_keys=False, width=math.inf)
@@ -65,7 +62,7 @@ def _can_be_named(entry: Entry, left_out: list[str]) -> bool:
 
 def _advice(entry: Entry) -> list[str]:
     profile, environ = entry.launcher.profile, entry.launcher.home.environ
-    secret = sorted(profile.private_variables & environ.keys())
+    secret = sorted({API_KEY, *profile.private_variables} & environ.keys())
     advice = [f"llama-swap must have {name} in its environment." for name in (*secret, *profile.unset_secrets)]
     if entry.command.value(Setting.API_PREFIX) and (
         any(map(is_key_name, withheld_variables(entry))) or entry.command.value(Setting.API_KEY_FILE)
@@ -85,11 +82,14 @@ def _model(entry: Entry) -> dict[str, object]:
     # The profile reads these, and llama-swap may run where they are not set.
     names = sorted((profile.variables - profile.private_variables) & home.environ.keys())
     variables = [f"{name}={home.environ[name]}" for name in names]
+    if home.environ.get(API_KEY_FILE) and API_KEY_FILE not in names:
+        variables.append(f"{API_KEY_FILE}={os.path.abspath(os.path.expanduser(home.environ[API_KEY_FILE]))}")
     words = [
         *(("env", *variables) if variables else ()),
         *program(),
         *("serve", profile.name, entry.target.typed, "--home", str(home.path)),
         *("--wait", str(_WAIT_S), "--host", "127.0.0.1"),
+        *(["--require-key"] if entry.access.has_key or entry.access.files else []),
     ]
     prefix = entry.command.value(Setting.API_PREFIX) or ""
     return {

@@ -1,21 +1,25 @@
 """The gate: what the measurements of one rung say about one setup. Pure."""
 
 import math
+import signal
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 
 from glmlaunch.core.flags import FlagTable
 from glmlaunch.core.measurement import ALLOCATION_CAUSES, Damaged, Fidelity, Summary
 from glmlaunch.core.overlay import Overlay
 from glmlaunch.core.rung import Rung
 from glmlaunch.core.setup import Setup
-from glmlaunch.gate.differences import WHOLE_HASH, Difference, differences, is_same_machine
+from glmlaunch.gate.differences import WHOLE_HASH, Difference, differences, is_same_machine, settings_key
 
 # Free memory drifts by this much on an idle machine; a smaller shortfall explains no failure.
 _FREE_VRAM_NOISE_MIB = 16
 _FREE_RAM_NOISE_MIB = 1024
 # A load or a prompt can take this many times as long as in a pass, with a cold cache or a busy machine.
 _PATIENCE = 4
+# Where no record has a launch's settings, the refusal names the nearest of this many of the newest passes.
+_MOST_COMPARED = 24
 
 
 @dataclass(frozen=True)
@@ -24,22 +28,56 @@ class History:
 
     records: tuple[Summary, ...] = ()
     damaged: tuple[Damaged, ...] = ()
+    _by_settings: dict[FlagTable, dict[str, list[Summary]]] = field(default_factory=dict, compare=False, repr=False)
 
     def __bool__(self) -> bool:
         return bool(self.records or self.damaged)
 
     def of(self, overlay: Overlay) -> "History":
         """Those that were measured under this overlay."""
-        return History(tuple(record for record in self.records if record.variant == overlay), self.damaged)
+        return self._by_overlay.get(overlay) or History((), self.damaged)
 
     @property
     def overlays(self) -> list[Overlay]:
-        return list(dict.fromkeys(record.variant for record in self.records))
+        return list(self._by_overlay)
+
+    @cached_property
+    def _by_overlay(self) -> dict[Overlay, "History"]:
+        found: dict[Overlay, list[Summary]] = {}
+        for record in self.records:
+            found.setdefault(record.variant, []).append(record)
+        return {overlay: History(tuple(records), self.damaged) for overlay, records in found.items()}
+
+    def near(self, setup: Setup, table: FlagTable, overlay: Overlay) -> "History":
+        """Those that could match a setup, and those of its overlay. It keeps a ladder's time linear in its variants."""
+        if table not in self._by_settings:
+            setups = {id(record.setup): record.setup for record in self.records}
+            keys = {number: settings_key(each, table) for number, each in setups.items()}
+            index = self._by_settings[table] = {}
+            for record in self.records:
+                # A reported setup is partial, so it can match any settings.
+                index.setdefault("" if record.reported else keys[id(record.setup)], []).append(record)
+        index = self._by_settings[table]
+        found = (*index.get("", ()), *index.get(settings_key(setup, table), ()), *self.of(overlay).records)
+        by_id = {record.id: record for record in found}
+        return History(tuple(by_id[key] for key in sorted(by_id)), self.damaged)
 
     def passes(self, trust_reported: bool) -> list[Summary]:
         """The records that could admit a launch under some setup."""
+        return self._passes if trust_reported else self._measured_passes
+
+    @property
+    def has_reported_pass(self) -> bool:
+        return len(self._passes) > len(self._measured_passes)
+
+    @cached_property
+    def _passes(self) -> list[Summary]:
         barrier = max((record.id for record in self.damaged), default="")
-        return [r for r in self.records if r.passed and r.id > barrier and (trust_reported or not r.reported)]
+        return [record for record in self.records if record.passed and record.id > barrier]
+
+    @cached_property
+    def _measured_passes(self) -> list[Summary]:
+        return [record for record in self._passes if not record.reported]
 
     @property
     def last_failure(self) -> Summary | None:
@@ -73,26 +111,41 @@ class Decision:
         return self.record is not None and self.record.passed and not self.vetoed
 
 
-def decide(history: History, setup: Setup, table: FlagTable, *, trust_reported: bool = False) -> Decision:
-    compared: dict[int, list[Difference]] = {}
-
-    def differing(record: Summary) -> list[Difference]:
-        # Records of one setup share one object, so a thousand of them cost one comparison.
-        if id(record.setup) not in compared:
-            compared[id(record.setup)] = differences(record.setup, setup, table, reported=record.reported)
-        return compared[id(record.setup)]
-
-    passes = history.passes(trust_reported)
-    usable = {record.id for record in passes}
-    matching = [record for record in history.records if record.outcome != "interrupted" and not differing(record)]
+def decide(
+    history: History, setup: Setup, table: FlagTable, *, trust_reported: bool = False, overlay: Overlay | None = None
+) -> Decision:
+    """`overlay` is the one that the launch was asked for under. It only picks the pass that a refusal names."""
+    near, differing = history.near(setup, table, overlay or Overlay()), _Differences(setup, table)
+    passes = near.passes(trust_reported)
     refuted = [record for record in passes if _differs_only_in_whole_hashes(differing(record))]
+    matching = [record for record in near.records if record.outcome != "interrupted" and not differing(record)]
     if refuted:
         # The weights changed between the samples, which is all that the other records have of them.
         matching = [record for record in matching if all(file.sha256 for file in record.setup.weights)]
+    decision = _among(matching, setup, {record.id for record in passes}, trust_reported)
+    if decision.record or not (compared := refuted or passes or history.passes(trust_reported)[-_MOST_COMPARED:]):
+        return decision
+    nearest = min(reversed(compared), key=lambda record: _distance(differing(record)))
+    return Decision(audit=decision.audit, nearest=nearest, differences=tuple(differing(nearest)))
+
+
+class _Differences:
+    """How records differ from one setup. Records of one setup share one object, so they cost one comparison."""
+
+    def __init__(self, setup: Setup, table: FlagTable) -> None:
+        self.setup, self.table = setup, table
+        self._known: dict[int, list[Difference]] = {}
+
+    def __call__(self, record: Summary) -> list[Difference]:
+        if id(record.setup) not in self._known:
+            self._known[id(record.setup)] = differences(record.setup, self.setup, self.table, reported=record.reported)
+        return self._known[id(record.setup)]
+
+
+def _among(matching: Sequence[Summary], setup: Setup, usable: set[str], trust_reported: bool) -> Decision:
+    """This machine's records decide if they can, then those of other machines, then the reported ones."""
     measured = [record for record in matching if not record.reported]
-    setups = {id(record.setup): record.setup for record in measured}
-    here = {key for key, recorded in setups.items() if is_same_machine(recorded, setup)}
-    own = [record for record in measured if id(record.setup) in here]
+    own = [record for record in measured if is_same_machine(record.setup, setup)]
     audit = _last_audit(own) or _last_audit(matching)
     for group in (own, measured, [record for record in matching if record.reported and trust_reported]):
         probes = [record for record in group if record.kind == "probe"]
@@ -101,10 +154,7 @@ def decide(history: History, setup: Setup, table: FlagTable, *, trust_reported: 
             passed = tuple(probe for probe in probes if probe.passed)
             audit, fidelity = _last_audit(own) if group is own else audit, _last_fidelity(group) or record.fidelity
             return Decision(record, audit, highest_peaks(passed), passes=passed, fidelity=fidelity)
-    if not passes:
-        return Decision(audit=audit)
-    nearest = min(reversed(refuted or passes), key=lambda record: _distance(differing(record)))
-    return Decision(audit=audit, nearest=nearest, differences=tuple(differing(nearest)))
+    return Decision(audit=audit)
 
 
 def _differs_only_in_whole_hashes(found: Sequence[Difference]) -> bool:
@@ -147,8 +197,8 @@ def _is_excused(failed: Summary, passed: Summary) -> bool:
         return True
     if failure.cause in ALLOCATION_CAUSES and not failure.on_host:
         return _had_less_vram(failed, passed)
-    # Only a record's words tell the first release's OOM kills. Under a cap a server can end in any way.
-    was_killed = failure.cause == "crash" and "SIGKILL" in failure.message
+    # The kernel kills a server when RAM runs out. Under a cap it can end in any way.
+    was_killed = failure.signal == signal.SIGKILL
     was_capped = failure.cause in ("crash", "load", "timeout") and failed.memory.ram_cap is not None
     return (failure.on_host or was_killed or was_capped) and _had_less_ram(failed, passed)
 

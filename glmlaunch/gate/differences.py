@@ -54,6 +54,19 @@ def is_same_machine(one: Setup, other: Setup) -> bool:
     return all(mine == theirs for mine, theirs in (*facts, (one.machine, other.machine)) if mine and theirs)
 
 
+def is_rewritten(recorded: Setup, current: Setup) -> bool:
+    """Whether the weights have the same paths, sizes and headers, and other bytes. Damage looks like that."""
+    then, now = ([(one.path, one.size, one.header_sha256) for one in each.own_weights] for each in (recorded, current))
+    pairs = zip(recorded.own_weights, current.own_weights, strict=False)
+    return then == now and any(old.sample_sha256 != new.sample_sha256 for old, new in pairs)
+
+
+def settings_key(setup: Setup, table: FlagTable) -> str:
+    """Equal for setups whose flags and variables can match. Most variants of a rung differ in it."""
+    settings = _binding_flags(setup, table) | _binding_variables(setup, table)
+    return secrets.without_digests(repr(sorted(settings.items())))
+
+
 def system_differences(recorded: Setup, current: Setup) -> list[Difference]:
     """Driver, system libraries, CPU and RAM: worth a warning, never a refusal."""
     return list(_changed("system", recorded.system, current.system, partial=True))

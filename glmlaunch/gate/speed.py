@@ -1,5 +1,7 @@
 """Which rung is faster: the one rule for `serve`, `use`, `tune`, `probe` and `compare`."""
 
+import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
@@ -74,21 +76,24 @@ class Contender:
         return 1 / seconds if seconds and self.window >= AGENT_TURN_TOKENS else 0
 
     def samples(self, goal: Goal, depth: int | None) -> Samples:
-        """The score of each run, by prompt."""
+        """The score of each run, by its request."""
         pooled: dict[str, list[float]] = {}
         for speed in (load.speed for load in self.loads):
-            by_prompt = {"depth": self._at_depth(speed, depth)} if depth else speed.by_prompt
-            for prompt, runs in by_prompt.items():
+            for prompt, runs in (self._at_depth(speed, depth) if depth else speed.runs("decode")).items():
                 if goal is Goal.AGENT:
                     runs = [1 / seconds for tps in runs if (seconds := turn_s(speed.prefill_tps, tps))]
                 pooled.setdefault(prompt, []).extend(runs)
         return pooled
 
-    def _at_depth(self, speed: Speed, depth: int) -> list[float]:
+    def _at_depth(self, speed: Speed, depth: int) -> Samples:
         """The runs at depth write prose, on which speculation gains least, so they get its gain on all prompts."""
         prose = median(speed.by_prompt.get("prose", []))
         factor = speed.decode_tps / prose if self.rung.speculation.types and speed.decode_tps and prose else 1
-        return [tps * factor for tps in speed.by_depth.get(depth, [])]
+        return {key: [tps * factor for tps in runs] for key, runs in speed.runs("decode at depth", depth).items()}
+
+    @property
+    def depths(self) -> set[int]:
+        return {depth for load in self.loads for depth in load.speed.by_depth}
 
 
 C = TypeVar("C", bound=Contender)
@@ -106,14 +111,14 @@ def agent_turn_s(speed: Speed) -> float | None:
 
 def common_depth(contenders: Sequence[Contender]) -> int | None:
     """The depth at which they are ranked: the first at which all were timed, if there is one."""
-    depths = [{depth for load in each.loads for depth in load.speed.by_depth} for each in contenders]
+    depths = [each.depths for each in contenders]
     return min(set.intersection(*depths), default=None) if depths else None
 
 
 def is_clear(ratio: Ratio) -> bool:
-    """Whether a ratio of two loads' speeds, in either direction, is more than noise."""
+    """Whether a ratio of two launches' speeds, in either direction, is more than noise. Every command asks this."""
     gap = max(ratio.value, 1 / ratio.value)
-    return gap > _UNSAMPLED_NOISE if ratio.low is None else ratio.significant and gap > LOAD_NOISE
+    return gap > _UNSAMPLED_NOISE if ratio.low is None else gap > CLOSE or (ratio.significant and gap > LOAD_NOISE)
 
 
 def gain(one: Contender, other: Contender, goal: Goal = Goal.CHAT) -> Ratio | None:
@@ -147,7 +152,7 @@ def clearly_faster(one: Contender, other: Contender, goal: Goal = Goal.CHAT) -> 
 def _clearly_faster(one: Contender, other: Contender, goal: Goal, depth: int | None) -> bool:
     if (ratio := _gain(one, other, goal, depth)) is None:
         return one.score(goal, depth) > other.score(goal, depth)
-    return ratio.value > CLOSE or (ratio.value > 1 and is_clear(ratio))
+    return ratio.value > 1 and is_clear(ratio)
 
 
 def rankable(contenders: Sequence[Contender], goal: Goal) -> Goal:
@@ -161,35 +166,42 @@ def fastest(contenders: Sequence[C], goal: Goal = Goal.CHAT, selected: Target | 
     It is never one that measured slower than a baseline, or than the `selected` launch.
     """
     goal, depth = rankable(contenders, goal), common_depth(contenders)
+    if depth is None and (timed := Counter(each for one in contenders for each in one.depths)):
+        # A launch that was never timed at depth must not keep the others from being ranked there.
+        usual = min(timed, key=lambda each: (-timed[each], each))
+        if timed[usual] > 1:
+            winner = fastest([one for one in contenders if usual in one.depths], goal, selected)
+            return fastest([winner, *(one for one in contenders if usual not in one.depths)], goal, selected)
     scores = {id(each): each.score(goal, depth) for each in contenders}
     best = max(contenders, key=lambda each: scores[id(each)])
     floor = max((scores[id(e)] for e in contenders if e.is_baseline or e.target.is_same(selected)), default=0)
     tied = [each for each in contenders if scores[id(each)] >= floor and not _clearly_faster(best, each, goal, depth)]
-    tied = [each for each in tied if not any(_places_more_on_the_gpu(other, each) for other in tied)]
-    if goal is Goal.AGENT:
-        tied = [each for each in tied if not any(_answers_short_turns_sooner(other, each) for other in tied)]
+    tied = _with_most_on_the_gpu(tied)
+    if goal is Goal.AGENT and (soonest := min(filter(None, (each.short_turn_ms() for each in tied)), default=None)):
+        tied = [each for each in tied if (each.short_turn_ms() or 0) <= soonest * _SHORT_TURN_LEAD]
     return min(tied, key=lambda each: (_complexity(each), -scores[id(each)], -each.rung.ctx))
-
-
-def _answers_short_turns_sooner(one: Contender, other: Contender) -> bool:
-    mine, theirs = one.short_turn_ms(), other.short_turn_ms()
-    return mine is not None and theirs is not None and mine * _SHORT_TURN_LEAD < theirs
 
 
 def _complexity(one: Contender) -> tuple[int, int]:
     return len(one.rung.speculation.types), len(one.target.overlay.settings)
 
 
-def _places_more_on_the_gpu(one: Contender, other: Contender) -> bool:
+def _with_most_on_the_gpu(tied: Sequence[C]) -> list[C]:
     """One block of experts gains less than two loads differ by, so a tie says nothing against it."""
-    alike = replace(one.target, rung=replace(one.rung, n_cpu_moe=other.rung.n_cpu_moe)) == other.target
-    return alike and one.rung.cpu_layers < other.rung.cpu_layers and bool(one.record.memory.devices)
+    kinds = [replace(each.target, rung=replace(each.rung, n_cpu_moe=0)) for each in tied]
+    fewest: dict[Target, int] = {}
+    for kind, each in zip(kinds, tied, strict=True):
+        if each.record.memory.devices:
+            fewest[kind] = min(fewest.get(kind, each.rung.cpu_layers), each.rung.cpu_layers)
+    pairs = zip(kinds, tied, strict=True)
+    return [each for kind, each in pairs if each.rung.cpu_layers <= fewest.get(kind, each.rung.cpu_layers)]
 
 
 def why_fastest(winner: Contender, contenders: Sequence[Contender], goal: Goal = Goal.CHAT) -> str:
     """The winner's figure against the best of the others."""
-    asked, goal, depth = goal, rankable(contenders, goal), common_depth(contenders)
-    rival = max((each for each in contenders if each is not winner), key=lambda each: each.score(goal, depth))
+    asked, goal, others = goal, rankable(contenders, goal), [each for each in contenders if each is not winner]
+    rival = min(others, key=lambda each: ratio.value if (ratio := gain(winner, each, goal)) else math.inf)
+    depth = common_depth([winner, rival])
     if goal is Goal.AGENT and winner.score(goal) and rival.score(goal):
         figures = f"{1 / winner.score(goal, depth):.1f} s a turn against {1 / rival.score(goal, depth):.1f}"
     else:

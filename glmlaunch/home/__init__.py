@@ -9,6 +9,7 @@ from glmlaunch.core.profile import NAME, Profile, match_name
 from glmlaunch.core.selection import Selection
 from glmlaunch.engine.llamacpp.flags import BY_NAME
 from glmlaunch.errors import BadInput, ErrorKind, did_you_mean
+from glmlaunch.home import upgrade
 from glmlaunch.home.records import Records
 from glmlaunch.host.cache import Cache, cache_folder, xdg_folder
 from glmlaunch.host.files import create_file, file_error, replace_file
@@ -124,7 +125,7 @@ class Home:
     def selection(self, profile: str) -> Selection:
         path = self.selection_path(profile)
         try:
-            return Selection.from_toml(path.read_bytes(), path)
+            return upgrade.selection(Selection.from_toml(path.read_bytes(), path), path)
         except FileNotFoundError:
             return Selection.model_construct()
         except OSError as error:

@@ -15,8 +15,9 @@ from glmlaunch.core.setup import Setup
 from glmlaunch.engine.llamacpp.flags import BY_NAME
 from glmlaunch.errors import BadInput, GlmlaunchError
 from glmlaunch.gate.decision import History
+from glmlaunch.home import upgrade
 from glmlaunch.host.cache import Cache, is_settled
-from glmlaunch.host.files import create_file, file_error, signature
+from glmlaunch.host.files import create_file, file_error, replace_file, signature
 
 RECORD_ID = re.compile(r"\d{8}T\d{6}\d*Z-[a-z]+-\w+")
 _STAMP = "%Y%m%dT%H%M%S"
@@ -24,10 +25,7 @@ _LARGEST_RECORD_BYTES = 16 * 2**20
 
 
 def read_measurement(path: Path, salt: str) -> Measurement:
-    """The first release stored values that may not be shown, so every record is sealed as it is read."""
-    measurement = Measurement.from_toml(path.read_bytes(), path)
-    setup = measurement.setup.sealed(salt, BY_NAME).model_copy(update={"clear": {}})
-    return measurement.model_copy(update={"setup": setup})
+    return upgrade.measurement(Measurement.from_toml(path.read_bytes(), path), salt, BY_NAME)
 
 
 class Records:
@@ -87,6 +85,35 @@ class Records:
         if rung not in self._histories:
             self._histories[rung] = self._read_history(rung)
         return self._histories[rung]
+
+    def summaries(self) -> list[Summary]:
+        """Of every rung."""
+        return [record for rung in self.rungs() for record in self.history(rung).records]
+
+    def measured_setups(self) -> list[Setup]:
+        return list({id(record.setup): record.setup for record in self.summaries() if not record.reported}.values())
+
+    def with_clear_secrets(self) -> list[Path]:
+        return [self.path(Rung.parse(one.rung), one.id) for one in self.summaries() if one.has_clear_secrets]
+
+    def masked_files(self, path: Path) -> dict[Path, bytes]:
+        """A record and its log, as they are without the values that may not be shown."""
+        stored, log = Measurement.from_toml(path.read_bytes(), path), path.with_suffix(".log")
+        logs = {log: upgrade.masked_log(stored, log.read_text(errors="replace"), BY_NAME)} if log.exists() else {}
+        # The log goes first, since only the record tells what to look for.
+        texts = logs | {path: upgrade.masked(stored, self.salt, BY_NAME).to_toml()}
+        return {file: encode_toml(text) for file, text in texts.items()}
+
+    def mask_secrets(self) -> list[Path]:
+        """Write the records that hold secrets again without them. Each admits what it did before."""
+        for path in (paths := self.with_clear_secrets()):
+            try:
+                for file, content in self.masked_files(path).items():
+                    replace_file(file, content)
+            except OSError as error:
+                raise file_error("write", path, error) from None
+        self.forget()
+        return paths
 
     def forget(self) -> None:
         """Look at the disk again at the next question."""

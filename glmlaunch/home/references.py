@@ -1,24 +1,27 @@
 """What each model is known to predict: `references/MODEL/KV-KIND.json`, shared by all profiles."""
 
 import hashlib
+import re
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal
 
-from pydantic import ValidationError
+from pydantic import AwareDatetime, ValidationError
 
 from glmlaunch.core.flags import FlagTable, Role
 from glmlaunch.core.measurement import Fidelity
 from glmlaunch.core.passage import Passage
-from glmlaunch.core.rung import Rung
+from glmlaunch.core.rung import KV_TYPES, Rung
 from glmlaunch.core.schema import Model, first_problem
 from glmlaunch.core.setup import Setup
 from glmlaunch.errors import BadInput, ErrorKind
-from glmlaunch.home import Home
+from glmlaunch.gate.differences import is_rewritten
+from glmlaunch.home import Home, upgrade
 from glmlaunch.host.files import file_error, replace_file
 
 SHORT = "short"
-# These help the model, and don't change what it predicts from a text.
-_HELPERS = ("draft model", "projector")
+_KV_TYPE = "|".join(KV_TYPES)
+_FILE = re.compile(rf"({_KV_TYPE})(\.({_KV_TYPE}))?-({SHORT}|\d+)\.json")
 
 
 class Reference(Model):
@@ -31,6 +34,7 @@ class Reference(Model):
     version: str
     passage: Passage
     noise: Fidelity | None = None
+    taken: AwareDatetime | None = None
 
     @property
     def kv_bits(self) -> float:
@@ -44,7 +48,7 @@ class Reference(Model):
 
 def model_key(setup: Setup, table: FlagTable) -> str:
     """Equal for launches that should predict alike: the same weights, and the same settings that change the model."""
-    weights = [(file.header_sha256, file.sample_sha256) for file in setup.weights if file.role not in _HELPERS]
+    weights = [(file.header_sha256, file.sample_sha256) for file in setup.own_weights]
     settings = [(table.spec(flag.name), " ".join(flag.values)) for flag in setup.passed_flags]
     settings += [(spec, value) for name, value in setup.env.items() if (spec := table.set_by(name))]
     changes = sorted(
@@ -59,30 +63,50 @@ def model_key(setup: Setup, table: FlagTable) -> str:
 class References:
     """One model's references. A `kind` is SHORT, for the probe's passage, or the depth of an audit's.
 
-    Each KV type has files of its own, so a more precise launch adds to them and replaces nothing.
+    Each KV type has files of its own, so a more precise launch adds to them and replaces nothing. A model file that
+    was rewritten in place may be damaged, so it `is_held` to the references of what was there, and adds none.
     """
 
     def __init__(self, home: Home, setup: Setup, table: FlagTable) -> None:
-        self.folder = home.path / "references" / model_key(setup, table)
+        self._own_folder = self.folder = home.path / "references" / model_key(setup, table)
+        if not _has_reference(self.folder):
+            measured = (one for name in home.profile_names() for one in home.records(name).measured_setups())
+            earlier = (
+                setup.model_copy(update={"weights": one.weights}) for one in measured if is_rewritten(one, setup)
+            )
+            folders = (self.folder.with_name(model_key(one, table)) for one in earlier)
+            self.folder = max(filter(_has_reference, folders), key=_last_taken, default=self.folder)
+
+    @property
+    def is_held(self) -> bool:
+        return self.folder != self._own_folder
 
     def best(self, kind: str = SHORT) -> Reference | None:
         """The one with the most precise cache."""
         found = map(_read, sorted(self.folder.glob(f"*-{kind}.json")))
         return max(found, key=lambda reference: reference.kv_bits, default=None)
 
-    def is_newer_than(self, record: Path) -> bool:
-        """Whether all of the probe's references were taken after that record."""
-        return all(path.stat().st_mtime > record.stat().st_mtime for path in self.folder.glob(f"*-{SHORT}.json"))
-
     def add(self, reference: Reference, kind: str = SHORT, *, alone: bool = False) -> None:
         """With `alone` all others go, once this one is safe."""
-        path = self.folder / f"{Rung.parse(reference.rung).kv.replace(':', '.')}-{kind}.json"
+        if self.is_held and not alone:
+            return
+        path = self._own_folder / f"{Rung.parse(reference.rung).kv.replace(':', '.')}-{kind}.json"
+        stored = reference.model_copy(update={"taken": datetime.now(UTC).replace(microsecond=0)})
         try:
-            replace_file(path, reference.model_dump_json().encode())
-            for other in set(self.folder.glob("*.json")) - {path} if alone else ():
-                other.unlink()
+            replace_file(path, stored.model_dump_json().encode())
+            for other in set(path.parent.iterdir()) - {path} if alone else ():
+                if _FILE.fullmatch(other.name):
+                    other.unlink()
         except OSError as error:
             raise file_error("write", path, error) from None
+
+
+def _has_reference(folder: Path) -> bool:
+    return any(folder.glob(f"*-{SHORT}.json"))
+
+
+def _last_taken(folder: Path) -> datetime:
+    return max(reference.taken for reference in map(_read, folder.glob(f"*-{SHORT}.json")) if reference.taken)
 
 
 def _read(path: Path) -> Reference:
@@ -96,4 +120,4 @@ def _read(path: Path) -> Reference:
             "Restore it, or probe a rung that you trust with --renew-reference.",
             kind=ErrorKind.DAMAGED,
         ) from None
-    return reference
+    return reference if reference.taken else reference.model_copy(update={"taken": upgrade.written(path)})

@@ -7,7 +7,7 @@ import tomli_w
 
 from glmlaunch.core.flags import Flag, FlagTable, Role
 from glmlaunch.core.profile import DEFAULT_HOST, DEFAULT_PORT, escape
-from glmlaunch.core.schema import FORMAT
+from glmlaunch.core.schema import PROFILE_FORMAT
 
 ArgValue = bool | int | str | list[bool | int | str]
 
@@ -20,6 +20,7 @@ class Draft:
     model: str
     host: str = DEFAULT_HOST
     port: int = DEFAULT_PORT
+    open_to_network: bool = False
     default: str | None = None
     wrapper: Sequence[str] = ()
     workers: Sequence[str] = ()
@@ -34,11 +35,14 @@ class Draft:
             "# A glmlaunch profile. It is yours to edit: glmlaunch never rewrites it.",
             "# ~ and ${VAR:-default} expand, and a relative path starts at the home.",
             *(f"# {''.join(c if c.isprintable() else ' ' for c in comment)}" for comment in self.comments),
-            _pair("format", FORMAT),
+            _pair("format", PROFILE_FORMAT),
             _pair("binary", self.binary),
             _pair("model", self.model),
             _pair("host", self.host),
             _pair("port", self.port),
+            "",
+            "# A host that other machines can reach needs an API key, unless this lets everyone in.",
+            _pair("open_to_network", True) if self.open_to_network else "# open_to_network = true",
             "",
             "# What `serve` starts until `use` picks another: a rung, or a name under [rungs].",
             _pair("default", self.default) if self.default else '# default = "32768/0/f16+none"',

@@ -19,10 +19,6 @@ def total_ram_mib() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2**20
 
 
-def free_ram_mib() -> int | None:
-    return proc_mib("/proc/meminfo", "MemAvailable")
-
-
 def cpu_name() -> str:
     try:
         with open("/proc/cpuinfo", errors="replace") as file:

@@ -14,9 +14,10 @@ _WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 @dataclass(frozen=True)
 class Holder:
-    """Who listens on an address; the PID is unknown when it is another user's."""
+    """Who has an address. The PID is unknown when it is another user's, and when only a connection holds it."""
 
     pid: int | None
+    listens: bool = True
 
 
 def is_unix_socket(host: str) -> bool:
@@ -53,20 +54,22 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
-def holder(host: str, port: int) -> Holder | None:
-    """None when a server could listen there."""
+def holder(host: str, port: int, option: int = socket.SO_REUSEADDR) -> Holder | None:
+    """None when a server could listen there. `option` is what it sets to get past connections that have ended."""
     if is_unix_socket(host):
         return _socket_holder(host)
     try:
         family, kind, _, _, where = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        # SO_REUSEPORT would also get past a live server, and the two would then share the requests.
+        if option == socket.SO_REUSEPORT and (listener := _listener(str(where[0]), port)):
+            return listener
         with socket.socket(family, kind) as trial:
-            # As the server does, so that a connection in TIME_WAIT does not count.
-            trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            trial.setsockopt(socket.SOL_SOCKET, option, 1)
             trial.bind(where)
     except (OSError, UnicodeError) as error:
         code = getattr(error, "errno", None)
         if code == errno.EADDRINUSE:
-            return Holder(_listener(str(where[0]), port))
+            return _listener(str(where[0]), port) or Holder(None, listens=False)
         if code == errno.EACCES:
             raise BadInput(f"This user may not listen on port {port}.", "Use a port from 1024 up.") from None
         raise NotNow(
@@ -75,12 +78,15 @@ def holder(host: str, port: int) -> Holder | None:
     return None
 
 
-def _listener(ip: str, port: int) -> int | None:
+def _listener(ip: str, port: int) -> Holder | None:
     import psutil
 
-    listening = [c for c in psutil.net_connections("tcp") if c.status == "LISTEN" and c.laddr and c.laddr.port == port]
-    listening.sort(key=lambda connection: not (connection.laddr and connection.laddr.ip == ip))
-    return listening[0].pid if listening else None
+    for each in psutil.net_connections("tcp"):
+        if each.status == "LISTEN" and each.laddr and each.laddr.port == port:
+            pair = {ip, each.laddr.ip}
+            if len(pair) == 1 or "::" in pair or ("0.0.0.0" in pair and ":" not in "".join(pair)):
+                return Holder(each.pid)
+    return None
 
 
 def peer_pid(connection: socket.socket) -> int | None:

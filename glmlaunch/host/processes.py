@@ -7,7 +7,8 @@ import re
 import select
 import signal
 import struct
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from glmlaunch.errors import BadInput
@@ -54,33 +55,69 @@ def mapped_files(pid: int) -> set[str]:
     return set(re.findall(r"^(?:\S+ +){5}(/.*)$", maps, re.MULTILINE))
 
 
+def open_files(pid: int) -> dict[int, str]:
+    """Where each descriptor leads. It raises for another user's process."""
+    found = {}
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            found[int(link.name)] = os.readlink(link)
+    return found
+
+
 @dataclass(frozen=True)
 class Usage:
     """What a process has used since it began. `written` is in bytes.
 
-    `cpu_s` and `queued_s`, the wait for a CPU, are its main thread's: a server computes there, and answers elsewhere.
+    A server computes and saves slots in its main thread, and answers elsewhere. So `cpu_s` is that thread's, and so is
+    `transferred`, the bytes that it has read and written. `queued_s` is how long each thread has waited for a CPU.
+    One that `is_leaving` is in its handler for SIGTERM or SIGINT.
     """
 
     is_stopped: bool = False
+    is_runnable: bool = False
+    is_leaving: bool = False
     cpu_s: float = 0
-    queued_s: float = 0
+    queued_s: Mapping[str, float] = field(default_factory=dict)
     major_faults: int = 0
     written: int = 0
+    transferred: int = 0
+
+    def starved_s(self, earlier: "Usage", elapsed_s: float) -> float:
+        """The longest that one thread has waited for a CPU since. The others wait for that one."""
+        waits = [total - earlier.queued_s.get(thread, total) for thread, total in self.queued_s.items()]
+        # The kernel counts a wait only once it is over.
+        waits += [elapsed_s - (self.cpu_s - earlier.cpu_s)] if self.is_runnable else []
+        return min(max([0, *waits]), elapsed_s)
 
 
 def usage(pid: int) -> Usage:
     """Zero for what is gone or hidden from this user."""
-    stat, main, schedule = _stat(pid), _stat(pid, f"task/{pid}/stat"), _read(pid, "schedstat").split()
+    stat, main = _stat(pid), _stat(pid, f"task/{pid}/stat")
     if not (stat and main):
         return Usage()
+    schedules = {task.name: _read(pid, f"task/{task.name}/schedstat").split() for task in _threads(pid)}
     written = re.search(r"^wchar: (\d+)", _read(pid, "io"), re.MULTILINE)
+    # The last two grow during one long call, which the first two count only at its end.
+    transfers = re.findall(
+        r"^(?:rchar|wchar|read_bytes|write_bytes): (\d+)", _read(pid, f"task/{pid}/io"), re.MULTILINE
+    )
     return Usage(
         is_stopped=stat[3] == "T",
+        is_runnable=main[3] == "R",
+        # A signal is blocked while its handler runs.
+        is_leaving=int(main[32]) in (1 << signal.SIGTERM - 1, 1 << signal.SIGINT - 1),
         cpu_s=(int(main[14]) + int(main[15])) / os.sysconf("SC_CLK_TCK"),
-        queued_s=int(schedule[1]) / 1e9 if schedule else 0,
+        queued_s={thread: int(fields[1]) / 1e9 for thread, fields in schedules.items() if fields},
         major_faults=int(stat[12]),
         written=int(written[1]) if written else 0,
+        transferred=sum(map(int, transfers)),
     )
+
+
+def _threads(pid: int) -> list[Path]:
+    with contextlib.suppress(OSError):
+        return list(Path(f"/proc/{pid}/task").iterdir())
+    return []
 
 
 def _stat(pid: int, name: str = "stat") -> dict[int, str]:

@@ -102,6 +102,10 @@ class Manager:
             properties.setdefault(name, []).append(value)
         return UnitState(properties)
 
+    def version(self) -> int | None:
+        found = re.match(r"systemd (\d+)", self._ask("--version"))
+        return int(found[1]) if found else None
+
     def environment(self) -> dict[str, str]:
         """What `systemctl set-environment` and the like give to every unit."""
         lines = (line.partition("=") for line in self._ask("show-environment").split("\n"))

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from glmlaunch.core.flags import Flag, FlagTable, Role
+from glmlaunch.core.flags import Flag, FlagTable, Role, is_on
 from glmlaunch.core.secrets import is_key_name
 from glmlaunch.engine.engines import IK, engine_of
 from glmlaunch.engine.llamacpp.flags import OWNED_VARIABLES, REPLACEMENTS, SECRET_FLAGS
@@ -54,11 +54,8 @@ class Translator:
         launch = self.places.launch
         placed = any(self.table.canonical(name) in names for name in _PLACEMENT_FLAGS)
         placed = placed or bool(launch.n_cpu_moe) or any(row.rung.n_cpu_moe for row in launch.rungs or ())
-        if engine_of(self.table) is IK:
-            fits = "--fit" in names
-        else:
-            fits = names.get("--fit", ("on",))[0] not in ("off", "false", "0", "disabled") and not placed
-        if fits:
+        fits_by_default = is_on("".join(names.get("--fit", ()))) and not placed
+        if "--fit" in names if engine_of(self.table) is IK else fits_by_default:
             self.notes.warn(
                 "It leaves placement to --fit, which every measured launch has off, so a GPU gets all layers. "
                 "If they don't fit, `glmlaunch plan` finds a rung that does."

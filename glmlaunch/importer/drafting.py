@@ -4,11 +4,12 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from glmlaunch.core.flags import Flag, FlagTable
+from glmlaunch.core.flags import Flag, FlagTable, Role, Setting
 from glmlaunch.core.names import rung_slug, unused
 from glmlaunch.core.profile import DEFAULT_HOST, NAME, escape
 from glmlaunch.core.rung import Rung
 from glmlaunch.core.target import parse_target
+from glmlaunch.core.variables import API_KEY, API_KEY_FILE
 from glmlaunch.engine.arguments import chosen_flags
 from glmlaunch.engine.build import Build
 from glmlaunch.engine.command import build_command
@@ -21,6 +22,7 @@ from glmlaunch.importer.defaults import ServerDefaults
 from glmlaunch.importer.notes import Notes
 from glmlaunch.importer.places import Places
 from glmlaunch.importer.read import FoundLaunch, TableRung
+from glmlaunch.launch.access import is_local
 from glmlaunch.launch.new_profile import launcher_for
 
 Args = Mapping[str, ArgValue]
@@ -92,6 +94,7 @@ class Drafter:
             model=as_path(located.model, self.places.home.environ),
             host=escape(self.places.path(host) if host.endswith(".sock") else host),
             port=self.defaults.port(launch, assigned=self.assigned_port),
+            open_to_network=self._was_open(host, [args, *(own for _, own in rungs.values())]),
             default=default,
             wrapper=[escape(word) for word in self._wrapper()],
             workers=[escape(worker) for worker in launch.workers],
@@ -106,6 +109,31 @@ class Drafter:
         )
         _check(self.places.home, name, draft, self.table if located.build else None)
         return draft
+
+    def _was_open(self, host: str, layers: Sequence[Args]) -> bool:
+        """Whether anyone on the network could use the launch. Either way the operator is told."""
+        specs = [self.table.spec(name) for args in (*layers, self.secret_args) for name in args]
+        keyed = {self.table.canonical(Setting.API_KEY), self.table.canonical(Setting.API_KEY_FILE)}
+        has_key = any(spec.name in keyed for spec in specs) or {API_KEY, API_KEY_FILE} & {
+            *self.located.env,
+            *self.secret_env,
+        }
+        if is_local(host) or has_key:
+            return False
+        needs_key = f"The profile listens on {host}, so it starts only with an API key: set {API_KEY}."
+        if self.launch.guard:
+            self.notes.warn(
+                f"The launch was guarded by {self.launch.guard}, and a profile can't carry that. {needs_key}"
+            )
+        elif any(spec.has(Role.TOOLS) for spec in specs):
+            self.notes.warn(f"The launch offers tools, which are never open to the network. {needs_key}")
+        else:
+            self.notes.warn(
+                f"The launch listens on {host} without an API key, so the profile has open_to_network = true. "
+                f"To close it, remove that line and set {API_KEY}."
+            )
+            return True
+        return False
 
     def _flags(self, own: Sequence[Flag]) -> list[Flag]:
         given = [*self.launch.flags, *own]

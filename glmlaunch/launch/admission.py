@@ -14,6 +14,7 @@ from glmlaunch.core.rung import Rung
 from glmlaunch.core.target import Target
 from glmlaunch.errors import BadInput
 from glmlaunch.host import ports
+from glmlaunch.launch.access import access_of
 from glmlaunch.launch.checks import circumstances
 from glmlaunch.launch.launcher import Launcher
 from glmlaunch.launch.standing import assess
@@ -90,7 +91,7 @@ def admit(
     return Launch(
         launcher.profile.name,
         launcher.variant(standing.target),
-        standing.prepared.command,
+        access_of(launcher.home, launcher.profile, standing.prepared.command).command,
         standing.record,
         tuple(warnings),
         max(record.coverage.prompt_tokens for record in passes) if only_quick else None,

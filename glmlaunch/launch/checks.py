@@ -4,16 +4,13 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from glmlaunch.core.flags import Setting
-from glmlaunch.core.variables import API_KEY
 from glmlaunch.engine.llamacpp.rpc import State
-from glmlaunch.errors import BadInput, ErrorKind, GlmlaunchError, NotNow
-from glmlaunch.gate.differences import device_choice, system_differences
+from glmlaunch.errors import ErrorKind, GlmlaunchError, NotNow
+from glmlaunch.gate.differences import system_differences
 from glmlaunch.host import ports
-from glmlaunch.launch.gpus import has_card_and_integrated
-from glmlaunch.launch.inputs import has_api_key, open_tools
+from glmlaunch.launch.access import access_of, is_local, require_allowed
 from glmlaunch.launch.ram import RamNeed, ram_warning, require_ram
-from glmlaunch.launch.refusals import as_change
+from glmlaunch.launch.refusals import as_change, wrong_answers
 from glmlaunch.launch.resources import require_address, require_vram
 from glmlaunch.launch.standing import Standing
 from glmlaunch.launch.workers import first_obstacle, in_use, slower_links
@@ -54,6 +51,7 @@ def circumstances(standing: Standing, *, strict: bool, leaving: Collection[int] 
     """`leaving` are the PIDs of a server that is stopped first, whose port and memory count as free."""
     checks: dict[str, Callable[[], Result]] = {
         "records": lambda: _records(standing),
+        "answers": lambda: _answers(standing),
         "system": lambda: _system(standing),
         "environment": lambda: _environment(standing),
         "api_key": lambda: _api_key(standing),
@@ -76,12 +74,7 @@ def _system(standing: Standing) -> Result:
     record = standing.decision.record
     if record is None or record.reported:
         return "skipped", "no measured record to compare with"
-    setup = standing.prepared.setup
-    is_named = Setting.DEVICE in device_choice(setup, standing.prepared.command.table)
-    if has_card_and_integrated(setup.gpus) and not is_named:
-        probe = standing.launcher.command_line("probe", standing.target)
-        return "warn", f"It was measured on a card and an integrated GPU, and can be faster on the card alone: {probe}"
-    if found := system_differences(record.setup, setup):
+    if found := system_differences(record.setup, standing.prepared.setup):
         return "warn", "The system changed, so the figures may have: " + "; ".join(map(str, found[:5])) + "."
     return "pass", "driver, system libraries, CPU and RAM are as measured"
 
@@ -92,26 +85,28 @@ def _environment(standing: Standing) -> Result:
 
 
 def _api_key(standing: Standing) -> Result:
-    profile = standing.launcher.profile
-    has_key = has_api_key(standing.prepared.command)
-    # A key from elsewhere, such as a unit's credential, stands in for the one that the profile refers to.
-    key_places = (API_KEY, standing.prepared.command.table.spelling(Setting.API_KEY))
-    unset = [name for name, place in profile.unset_secrets.items() if not (has_key and place in key_places)]
-    if unset:
-        message = f"The profile takes a secret from {', '.join(unset)}, which is not set here."
-        raise Passing(BadInput(message, "Set it; for a service, in the unit's EnvironmentFile."))
-    if not has_key and not all(map(ports.is_loopback, ports.hosts(profile.host))):
-        if tools := open_tools(standing.prepared.command):
-            message = f"With {', '.join(tools)} the server won't listen on {profile.host} without an API key."
-            raise Passing(BadInput(message, "Set LLAMA_API_KEY, or listen on 127.0.0.1.", kind=ErrorKind.API_KEY))
-        return "warn", f"{profile.host} is open to the network without an API key. Set LLAMA_API_KEY."
-    return "pass", "set" if has_key else "none, and only this machine can connect"
+    home, profile = standing.launcher.home, standing.launcher.profile
+    access = access_of(home, profile, standing.prepared.command)
+    require_allowed(home, profile, access)
+    if access.lacking:
+        raise Passing(access.lacking)
+    if access.has_key:
+        return "pass", "set"
+    return "pass", "none, and only this machine can connect" if is_local(
+        profile.host
+    ) else "none: open_to_network is set"
+
+
+def _answers(standing: Standing) -> Result:
+    if standing.failed_fidelity:
+        return "warn", wrong_answers(standing.target, standing.decision)
+    return "pass", "no check has found them wrong"
 
 
 def _port(standing: Standing, leaving: Collection[int]) -> Result:
     host, port = standing.launcher.profile.host, standing.launcher.profile.port
     try:
-        require_address(host, port, leaving)
+        require_address(standing.launcher, leaving)
     except GlmlaunchError as error:
         raise Passing(error) from None
     return "pass", f"{ports.address(host, port)} is free"
@@ -135,7 +130,7 @@ def _memory(standing: Standing, leaving: Collection[int]) -> Result:
     if not (gpus and any(decision.need_mib)):
         return "skipped", "no measured VRAM to compare with" if gpus else "no GPU in use"
     if all(device.source == "log" for record in decision.passes for device in record.memory.devices):
-        # A need from the log goes with the build's own free figure, as it did in the first release.
+        # The log leaves out what the driver takes, so its need is set against the build's own figure of what is free.
         gpus = tuple(gpu.model_copy(update={"pci": None}) for gpu in gpus)
     # What a worker in use has free can't be asked; the check before this one has said so.
     workers = in_use(standing.prepared.command, standing.launcher.workers)

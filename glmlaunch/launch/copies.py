@@ -11,6 +11,7 @@ import tomli_w
 from glmlaunch.errors import BadInput, ErrorKind
 from glmlaunch.home import Home
 from glmlaunch.home.template import as_path
+from glmlaunch.home.unit_settings import copy_settings
 from glmlaunch.host.files import create_file, file_error, replace_file
 from glmlaunch.launch.new_profile import find_binary, typed_model
 from glmlaunch.progress import SILENT, Progress
@@ -21,7 +22,7 @@ _SHIPPED = Path(__file__).parent.parent / "shipped"
 _LIBRARY_PATH = "LD_LIBRARY_PATH"
 
 
-def copy_profile(home: Home, name: str, new: str, model: str | None = None) -> Path:
+def copy_profile(home: Home, name: str, new: str, model: str | None = None, progress: Progress = SILENT) -> Path:
     """With its records, choice and pin, and with `model` on that file.
 
     The profile is written last, so a copy that was killed is no profile.
@@ -31,6 +32,7 @@ def copy_profile(home: Home, name: str, new: str, model: str | None = None) -> P
     text = _text(source)
     if model:
         text = _with_values(text, source, {"model": as_path(model, home.environ)})
+    copy_settings(home.environ, name, new, progress)
     # A reported record names no weights, so it would admit any quant.
     carry_over(home, name, home, new, with_reported=not model)
     path = home.create_profile(new, text)
@@ -66,13 +68,16 @@ def carry_over(
 ) -> None:
     """Copy a profile's records and choice. A record never changes, so one that is there already is that one."""
     records, folder = source.records(name), home.records(new).folder
-    reported = {each.id for rung in records.rungs() for each in records.history(rung).records if each.reported}
+    reported = {each.id for each in records.summaries() if each.reported}
     try:
+        masked = {
+            file: text for one in records.with_clear_secrets() for file, text in records.masked_files(one).items()
+        }
         for file in _files(records.folder):
             copy = folder / file.relative_to(records.folder)
             wanted = with_reported if file.stem in reported else with_measured
             if wanted and not copy.exists():
-                create_file(copy, file.read_bytes())
+                create_file(copy, masked[file] if file in masked else file.read_bytes())
         if source.selection_path(name).exists():
             replace_file(home.selection_path(new), source.selection_path(name).read_bytes())
         else:

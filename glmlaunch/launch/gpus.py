@@ -8,16 +8,9 @@ from glmlaunch.errors import ErrorKind, NotNow, did_you_mean
 
 def default_gpus(local: Sequence[Gpu]) -> tuple[Gpu, ...]:
     """As the server chooses: integrated ones only where there is no card."""
-    return of_first_backend([gpu for gpu in local if not gpu.integrated] or local)
-
-
-def of_first_backend(local: Sequence[Gpu]) -> tuple[Gpu, ...]:
-    """Two back ends can list one card twice. The first release took all of these, integrated or not."""
-    return tuple(gpu for gpu in local if gpu.backend == local[0].backend)
-
-
-def has_card_and_integrated(gpus: Sequence[Gpu]) -> bool:
-    return len({gpu.integrated for gpu in gpus if not gpu.worker}) > 1
+    chosen = [gpu for gpu in local if not gpu.integrated] or local
+    # Two back ends can list one card twice.
+    return tuple(gpu for gpu in chosen if gpu.backend == chosen[0].backend)
 
 
 def named_gpus(named: str, known: Sequence[Gpu]) -> tuple[Gpu, ...]:

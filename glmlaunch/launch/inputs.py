@@ -7,12 +7,10 @@ import stat
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from glmlaunch.core.command import OFF, ON, Command
-from glmlaunch.core.flags import Flag, FlagSpec, Role, Setting
+from glmlaunch.core.command import Command
+from glmlaunch.core.flags import Flag, FlagSpec, Role, Setting, switch_value
 from glmlaunch.core.profile import absolute
-from glmlaunch.core.secrets import keys_in
 from glmlaunch.core.setup import Gpu
-from glmlaunch.core.variables import API_KEY
 from glmlaunch.engine.build import Build
 from glmlaunch.engine.llamacpp import library
 from glmlaunch.engine.llamacpp.flags import BY_NAME
@@ -36,7 +34,7 @@ def named_shards(flags: Iterable[Flag], base: Path, environ: Mapping[str, str]) 
 def require_paths(command: Command) -> None:
     for flag in command.all_flags:
         spec = command.table.spec(flag.name)
-        if not spec.has(Role.INPUT):
+        if not spec.has(Role.INPUT) or flag.name in command.table.names(Setting.API_KEY_FILE):
             continue
         path, wants_folder = flag.values[0], spec.has(Role.INPUT_FOLDER)
         try:
@@ -81,7 +79,7 @@ def _as_typed(flag: Flag, spec: FlagSpec) -> tuple[str, ...]:
     """A switch that was set through its variable has a value."""
     if spec.value_count or not flag.values:
         return flag.words
-    return tuple(filter(None, [flag.name if flag.values[0].lower() in ON else spec.opposite]))
+    return tuple(filter(None, [flag.name if switch_value(flag.values[0]) else spec.opposite]))
 
 
 def _require_json(flag: Flag) -> None:
@@ -99,34 +97,6 @@ def _require_grammar(build: Build, flag: Flag, grammar: str) -> None:
         raise BadInput(
             f"The grammar of {flag.name} would fail every request: {problem}", "Mend it.", kind=ErrorKind.BAD_FLAG
         )
-
-
-def open_tools(command: Command) -> list[str]:
-    """The flags for tools that this build won't offer to the network without a key."""
-    if not command.table.get(Setting.TOOLS_WITHOUT_KEY) or _is_on(command, Setting.TOOLS_WITHOUT_KEY):
-        return []
-    return [name for name in command.table.with_role(Role.TOOLS) if _is_on(command, name)]
-
-
-def _is_on(command: Command, name: str) -> bool:
-    value = command.value(name)
-    return value is not None and value.lower() not in OFF
-
-
-def has_api_key(command: Command) -> bool:
-    """llama-server takes a key file with no key in it, and then asks for none."""
-    if command.env.get(API_KEY, "").strip(","):
-        return True
-    for flag in command.all_flags:
-        if flag.name in command.table.names(Setting.API_KEY_FILE):
-            path = Path(command.cwd, flag.values[0])
-            try:
-                # Reading a pipe would take the key from the server.
-                if not path.is_file() or keys_in(path.read_text(errors="replace")):
-                    return True
-            except OSError:
-                return True
-    return False
 
 
 def find_wrapper(words: Sequence[str], home: Home, env: Mapping[str, str]) -> tuple[str, ...]:

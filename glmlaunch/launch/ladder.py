@@ -11,9 +11,10 @@ from glmlaunch.core.target import Target, target_for, targets_for
 from glmlaunch.errors import GlmlaunchError
 from glmlaunch.gate.speed import Contender, Goal, fastest
 from glmlaunch.launch.launcher import Launcher
+from glmlaunch.launch.refusals import wrong_answers
 from glmlaunch.launch.standing import Standing, State, assess_exactly, assess_selected
 
-Status = Literal["ok", "failed", "stale", "reported", "unmeasured"]
+Status = Literal["ok", "suspect", "failed", "stale", "reported", "unmeasured"]
 
 
 @dataclass(frozen=True)
@@ -84,10 +85,11 @@ def ladder(launcher: Launcher) -> list[Row]:
     profile, selected = launcher.profile, selected_launch(launcher)
     rungs = [rung for rung in launcher.records.rungs() if launcher.records.history(rung)]
     targets = [target for rung in rungs for target in _launches_of(launcher, rung)]
+    for rung in {named.rung for named in profile.rungs.values() if named.rung.spec is not None}:
+        targets += targets_for(profile, rung)
+    triples = {rung.triple for rung in rungs}
     for name, named in profile.rungs.items():
-        if named.rung.spec is not None:
-            targets += targets_for(profile, named.rung)
-        elif not any(named.rung.includes(rung) for rung in rungs):
+        if named.rung.spec is None and named.rung not in triples:
             targets.append(target_for(profile, named.rung, name))
     if selected and not any(selected.rung.includes(one.rung) and one.overlay == selected.overlay for one in targets):
         targets.append(selected)
@@ -109,13 +111,14 @@ def _with_beaten(launcher: Launcher, rows: list[Row]) -> list[Row]:
     """Of `tune`'s variants for one context and KV type, only the best for chat and for agents stand."""
     cells: dict[tuple[int, str], list[Contender]] = {}
     for each in rows:
-        if each.admitted:
-            cells.setdefault((each.rung.ctx, each.rung.kv), []).append(assess_exactly(launcher, each.target).contender)
+        if each.admitted and (standing := assess_exactly(launcher, each.target)).may_be_picked:
+            cells.setdefault((each.rung.ctx, each.rung.kv), []).append(standing.contender)
     winners = {cell: [fastest(found, goal).target for goal in Goal] for cell, found in cells.items()}
     marked = []
     for each in rows:
         best = winners.get((each.rung.ctx, each.rung.kv), [])
         tried = each.record and each.record.tuning and each.target.overlay and not each.selected
+        tried = tried and each.status != "suspect"
         marked.append(replace(each, beaten_by=best[0]) if tried and best and each.target not in best else each)
     return marked
 
@@ -136,6 +139,9 @@ def _row(standing: Standing) -> Row:
     target, decision = standing.target, standing.decision
     if standing.state is State.NO_PASS:
         return _without_a_pass(standing)
+    if standing.state in (State.ADMITTED, State.SUSPECT) and standing.failed_fidelity:
+        why = wrong_answers(target, decision)
+        return Row(target, "suspect", admitted=True, record=standing.record, reason=why, fidelity=decision.fidelity)
     if standing.admitted:
         status: Status = "reported" if standing.record.reported else "ok"
         return Row(

@@ -11,6 +11,7 @@ from glmlaunch.core.command import Command
 from glmlaunch.core.flags import Flag, Role, Setting
 from glmlaunch.core.overlay import Overlay
 from glmlaunch.core.profile import Profile, parse_host, parse_port
+from glmlaunch.core.rung import PLAIN, Rung
 from glmlaunch.core.selection import Selection
 from glmlaunch.core.setup import Gpu, Setup
 from glmlaunch.core.target import Target
@@ -31,8 +32,6 @@ from glmlaunch.launch import gpus as choice
 from glmlaunch.launch import inputs
 from glmlaunch.launch.workers import PATIENCE_BEFORE_A_LOAD_S, first_obstacle, in_use, worker_gpus
 from glmlaunch.models.weights import EXTRA_SHARD, Weights, open_weights
-
-CREDENTIAL = "api-key"
 
 
 @dataclass(frozen=True)
@@ -82,7 +81,6 @@ class Launcher:
         self._selection = selection
         self._weights: dict[tuple[str, ...], Weights | BadInput] = {}
         self._fresh_devices = False
-        self._measuring: set[Target] = set()
         self._prepared: dict[Target, Prepared] = {}
 
     @cached_property
@@ -139,7 +137,7 @@ class Launcher:
         return all(worker.is_free for worker in rpc.ask_all(self.profile.workers))
 
     @cached_property
-    def _local_gpus(self) -> tuple[Gpu, ...]:
+    def local_gpus(self) -> tuple[Gpu, ...]:
         return local_gpus(self.build, fresh=self._fresh_devices)
 
     @cached_property
@@ -155,6 +153,15 @@ class Launcher:
         checked = checked_settings(settings, self.build.table, self.home.environ)
         return target.with_overlay(extended(target.overlay, checked, target.rung, self.build.table))
 
+    @cached_property
+    def bare_command(self) -> Command:
+        """The profile's command on a rung of no account, for what all its launches share. It opens no model."""
+        target, table = Target(Rung(4096, 0, "f16", "f16", PLAIN)), self.build.table
+        flags = chosen_flags(self.profile, target, self.flags, table, self.home.environ)
+        return build_command(
+            self.profile, target.rung, flags, binary=self.binary, table=table, devices=(), env=self.env
+        )
+
     def history(self, target: Target) -> History:
         """With the records of every variant of its rung, any of which can be the same launch."""
         return self.records.history(target.rung)
@@ -165,7 +172,7 @@ class Launcher:
             prepared = self._prepare(target)
             if self._lost_gpus(prepared, self.profile.trust_reported) and self._look_again():
                 prepared = self._prepare(target)
-            self._prepared[target] = prepared if target in self._measuring else self._as_first_measured(prepared)
+            self._prepared[target] = prepared
         return replace(self._prepared[target], target=target)
 
     def _look_again(self) -> bool:
@@ -173,26 +180,16 @@ class Launcher:
         if self._fresh_devices:
             return False
         self._fresh_devices, self._prepared = True, {}
-        self.__dict__.pop("_local_gpus", None)
+        self.__dict__.pop("local_gpus", None)
         return True
 
-    def _as_first_measured(self, prepared: Prepared) -> Prepared:
-        """The first release used an integrated GPU beside a card. Such a rung stays so until it passes without."""
-        local = self._local_gpus if prepared.setup.gpus else ()
-        if choice.default_gpus(local) == choice.of_first_backend(local) or self._decide(prepared).admitted:
-            return prepared
-        with_integrated = self._prepare(prepared.target, with_integrated=True)
-        return with_integrated if self._decide(with_integrated).admitted else prepared
-
     def decide(self, target: Target) -> Decision:
-        return self._decide(self.prepare(target))
-
-    def _decide(self, prepared: Prepared) -> Decision:
+        prepared = self.prepare(target)
         setup, trust = prepared.setup, self.profile.trust_reported
         history = self.history(prepared.target)
-        if any(record.reported for record in history.passes(trust)):
+        if trust and history.has_reported_pass:
             setup = setup.model_copy(update={"build": self.build.files(md5=True)})
-        return decide(history, setup, self.build.table, trust_reported=trust)
+        return decide(history, setup, self.build.table, trust_reported=trust, overlay=prepared.target.overlay)
 
     def mtp_problem(self, target: Target) -> Mismatch | None:
         return mtp_problem(self.build, self.prepare(target).head) if target.rung.speculation.has_mtp else None
@@ -211,8 +208,7 @@ class Launcher:
         return prepared
 
     def measurable(self, target: Target) -> Prepared:
-        """`loadable`, on the devices that a new measurement gets, whose workers must be free."""
-        self._measuring.add(target)
+        """`loadable`, with its files looked at afresh. Its workers must be free."""
         self._prepared.pop(target, None)
         if not all(worker.is_free for worker in self.workers):
             # The server that had one may have been stopped for this measurement.
@@ -253,7 +249,7 @@ class Launcher:
         chosen, now = device_choice(prepared.setup, self.build.table), prepared.setup.gpus
         for record in reversed(self.history(prepared.target).passes(trust_reported)):
             if device_choice(record.setup, self.build.table) == chosen:
-                unused = [gpu for gpu in self._local_gpus if gpu.integrated and gpu not in now] if now else []
+                unused = [gpu for gpu in self.local_gpus if gpu.integrated and gpu not in now] if now else []
                 return record.setup.gpus if choice.is_one_gone(record.setup.gpus, now, unused) else ()
         return ()
 
@@ -270,7 +266,7 @@ class Launcher:
         binary = ["--binary", self.other_binary] if self.other_binary and command == "probe" else []
         typed, plain = list(self.flags), target.with_overlay(Overlay())
         # A tag can be typed only once a record has it. It then stands for the flags in its overlay.
-        is_recorded = target.overlay in self.history(target).overlays
+        is_recorded = bool(self.history(target).of(target.overlay).records)
         if is_recorded and target != plain and self.variant(target) == target:
             typed = [flag for flag in typed if self.variant(plain, [flag]) == plain]
         flags = [word for flag in typed for word in secrets.shown_flag(flag, BY_NAME).words]
@@ -290,19 +286,18 @@ class Launcher:
             raise opened
         return opened
 
-    def _gpus(self, named: str | None, with_integrated: bool) -> tuple[Gpu, ...]:
+    def _gpus(self, named: str | None) -> tuple[Gpu, ...]:
         """Those in `--device`, or else the workers' and then this machine's."""
         if named == "none":
             return ()
         if named is None:
-            local = choice.of_first_backend if with_integrated else choice.default_gpus
-            return (*self._worker_gpus, *local(self._local_gpus))
+            return (*self._worker_gpus, *choice.default_gpus(self.local_gpus))
         remote = self._worker_gpus if rpc.BACKEND in named else ()
-        if not set(named.split(",")) <= {gpu.device for gpu in (*remote, *self._local_gpus)}:
+        if not set(named.split(",")) <= {gpu.device for gpu in (*remote, *self.local_gpus)}:
             self._look_again()
-        return choice.named_gpus(named, (*remote, *self._local_gpus))
+        return choice.named_gpus(named, (*remote, *self.local_gpus))
 
-    def _prepare(self, target: Target, *, with_integrated: bool = False) -> Prepared:
+    def _prepare(self, target: Target) -> Prepared:
         table = self.build.table
         flags = chosen_flags(self.profile, target, self.flags, table, self.home.environ)
         varied = chosen_variables(target, self.flags, table)
@@ -310,11 +305,11 @@ class Launcher:
         named = Command((), self.binary, tuple(flags), self.env, table).value(Setting.DEVICE)
         if named is not None and not any(rpc.BACKEND in value for flag in flags for value in flag.values):
             profile = replace(profile, workers=())
-        gpus = self._gpus(named, with_integrated)
+        gpus = self._gpus(named)
         command = build_command(
             profile,
             target.rung,
-            [*flags, *self._credential()],
+            flags,
             binary=self.binary,
             table=table,
             devices=[gpu.device for gpu in gpus],
@@ -342,7 +337,7 @@ class Launcher:
             gpus=gpus,
             check_output=self.profile.check_output,
         )
-        return Prepared(target, command, setup.sealed(self.home.salt, table), weights)
+        return Prepared(target, command, setup.sealed(self.home.salt, table, profile.private_words), weights)
 
     def _weights_of(self, command: Command, target: Target) -> tuple[Weights, ...]:
         """Open every GGUF that the command names."""
@@ -357,10 +352,3 @@ class Launcher:
         if needy and command.value(Setting.DRAFT_MODEL) is None:
             raise BadInput(f"+{needy[0]} needs a draft model.", "Name one with --model-draft in the profile's [args].")
         return tuple(weights)
-
-    def _credential(self) -> list[Flag]:
-        """The key file that a unit's LoadCredential provides."""
-        folder = self.home.environ.get("CREDENTIALS_DIRECTORY")
-        path = os.path.join(folder, CREDENTIAL) if folder else ""
-        provided = os.path.isfile(path) and Path(path).read_bytes().strip()
-        return [Flag(self.build.table.spelling(Setting.API_KEY_FILE), (path,))] if provided else []

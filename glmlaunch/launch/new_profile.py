@@ -17,6 +17,7 @@ from glmlaunch.engine.llamacpp.flags import BY_NAME
 from glmlaunch.errors import BadInput, ErrorKind, NotNow
 from glmlaunch.home import Home
 from glmlaunch.home.template import Draft, as_args, as_path
+from glmlaunch.launch.access import is_local
 from glmlaunch.launch.launcher import Launcher
 from glmlaunch.models.download import local_model
 from glmlaunch.models.weights import Weights, open_weights
@@ -92,7 +93,10 @@ def init_profile(
     weights = typed_model(home, model, progress)
     checked += _encoder_flags(weights, checked, table)
     draft = replace(draft, model=as_path(weights.path, home.environ), args=as_args(checked, table))
-    launcher_for(home, name, draft)
+    if not is_local(host := launcher_for(home, name, draft).profile.host):
+        notes.append(
+            f"On {host} the server starts only with an API key, or with open_to_network = true in the profile."
+        )
     return home.create_profile(name, draft.to_toml()), notes
 
 

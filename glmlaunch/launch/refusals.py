@@ -8,12 +8,13 @@ import os
 import textwrap
 from collections.abc import Sequence
 
+from glmlaunch.core.flags import Setting
 from glmlaunch.core.measurement import ALLOCATION_CAUSES, Summary
 from glmlaunch.core.rung import PLAIN, Rung
 from glmlaunch.core.target import Target, targets_for
 from glmlaunch.errors import ErrorKind, GlmlaunchError, Mismatch, Refused
-from glmlaunch.gate.decision import rung_distance
-from glmlaunch.gate.differences import Difference, build_differences
+from glmlaunch.gate.decision import Decision, rung_distance
+from glmlaunch.gate.differences import Difference, build_differences, is_same_gpu
 from glmlaunch.launch.launcher import Launcher
 from glmlaunch.text import mib
 
@@ -76,6 +77,18 @@ def vetoed(launcher: Launcher, target: Target, audit: Summary) -> Refused:
     return Refused(describe_failure(audit), f"{offer}\n{again}", kind=ErrorKind.AUDIT_FAILED)
 
 
+def wrong_answers(target: Target, decision: Decision) -> str:
+    assert decision.fidelity
+    found = decision.fidelity
+    how = f": far from those of {found.against} ({found.describe()})" if found.against else ""
+    return f"An audit found that the answers of {target.label} are wrong{how}."
+
+
+def suspect(launcher: Launcher, target: Target, decision: Decision) -> Refused:
+    hint = f"Choose another rung. Only its exact name starts this one: {launcher.command_line('serve', target)}"
+    return Refused(wrong_answers(target, decision), hint, kind=ErrorKind.AUDIT_FAILED)
+
+
 def changed(
     launcher: Launcher, target: Target, nearest: Summary, found: Sequence[Difference], *, whole: bool = False
 ) -> GlmlaunchError:
@@ -86,13 +99,27 @@ def changed(
     if "build" in files:
         head += _versions(nearest.setup.version, launcher.build.version)
     damage = [damaged.problem for damaged in launcher.history(target).damaged[-1:]]
-    hint = _probe(launcher, target, "Go back to that, or measure")
+    hint = _keep_devices(launcher, target, nearest, found) or _probe(launcher, target, "Go back to that, or measure")
     lines = [*head, *(f"  {difference}" for difference in found), *damage]
     if not whole and len(found) > 1 and _height([*lines, hint]) > _MOST_LINES:
         see = f"All {len(found)} differences: {launcher.command_line('verify', target)}"
         rows = _fitting([*head, *damage, see, hint], [f"  {row}" for row in _in_brief(found)])
         lines = [*head, *rows, *damage, see]
     return Mismatch("\n".join(lines), hint) if files else Refused("\n".join(lines), hint, kind=ErrorKind.SETUP_DIFFERS)
+
+
+def _keep_devices(launcher: Launcher, target: Target, nearest: Summary, found: Sequence[Difference]) -> str | None:
+    """The hint for a launch that was measured on GPUs which are all here, and are not the ones that it gets now."""
+    then = nearest.setup.gpus
+    if not then or any(difference.part != "gpu" for difference in found):
+        return None
+    here = {gpu.device: gpu for gpu in launcher.local_gpus}
+    if not all(is_same_gpu(gpu, here.get(gpu.device)) for gpu in then):
+        return None
+    line = f'{launcher.build.table.spelling(Setting.DEVICE)} = "{",".join(gpu.device for gpu in then)}"'
+    now = " and ".join(gpu.device for gpu in launcher.prepare(target).setup.gpus) or "the CPU"
+    probe = launcher.command_line("probe", target)
+    return f"To keep that launch, put this line under [args] in the profile: {line}\nOr try it on {now} alone: {probe}"
 
 
 def _versions(then: str, now: str) -> list[str]:

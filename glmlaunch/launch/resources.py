@@ -10,14 +10,22 @@ from glmlaunch.errors import ErrorKind, NotNow
 from glmlaunch.host import ports
 from glmlaunch.host.gpu import Reading
 from glmlaunch.host.processes import describe
+from glmlaunch.launch.launcher import Launcher
 from glmlaunch.text import mib
 
 
-def require_address(host: str, port: int, leaving: Collection[int] = ()) -> None:
+def require_address(launcher: Launcher, leaving: Collection[int] = ()) -> None:
     """`leaving` are the PIDs of a server that will be stopped first."""
-    for one in ports.hosts(host):
-        holder = ports.holder(one, port)
-        if holder and holder.pid not in leaving and not (holder.pid is None and _listens(leaving, one, port)):
+    port = launcher.profile.port
+    for one in ports.hosts(launcher.profile.host):
+        holder = ports.holder(one, port, launcher.build.engine.socket_option)
+        if holder and not holder.listens and not leaving:
+            raise NotNow(
+                f"{ports.address(one, port)} is still held by a connection that is open, or has just ended.",
+                "Try again in a minute, or choose another port.",
+                kind=ErrorKind.PORT,
+            )
+        if holder and holder.listens and holder.pid not in leaving and (holder.pid or not _listens(leaving, one, port)):
             raise NotNow(
                 f"{ports.address(one, port)} is taken by {describe(holder.pid)}.",
                 "Stop that process, or choose another port.",

@@ -7,6 +7,7 @@ from functools import cached_property
 
 from glmlaunch.core.measurement import Summary
 from glmlaunch.core.target import Target
+from glmlaunch.engine.overlays import keeps_output
 from glmlaunch.errors import GlmlaunchError
 from glmlaunch.gate.decision import Decision
 from glmlaunch.gate.speed import Contender, Goal, fastest, why_fastest
@@ -22,6 +23,7 @@ class State(Enum):
     CHANGED = auto()  # it has passed only in other setups
     FAILED = auto()  # a failed probe decides
     VETOED = auto()  # its last audit failed
+    SUSPECT = auto()  # it answers wrongly by an audit with --against, and was not asked for by its exact name
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,19 @@ class Standing:
     def failed_fidelity(self) -> bool:
         """An audit with --against can say so of a target that stays admitted."""
         return bool(self.decision.fidelity and self.decision.fidelity.failed)
+
+    @property
+    def why_not_picked(self) -> str | None:
+        """Why an admitted launch is started only by its exact name. Every automatic choice asks this."""
+        if self.failed_fidelity:
+            return "an audit found its answers wrong, so it is chosen only by name"
+        if not keeps_output(self.target.overlay, self.launcher.build.table):
+            return "its settings could change the model's output, so it is chosen only by name"
+        return None
+
+    @property
+    def may_be_picked(self) -> bool:
+        return self.admitted and self.why_not_picked is None
 
     @property
     def prepared(self) -> Prepared:
@@ -67,6 +82,8 @@ class Standing:
             return refusals.known_failure(launcher, target, self.record)
         if self.state is State.VETOED and decision.audit:
             return refusals.vetoed(launcher, target, decision.audit)
+        if self.state is State.SUSPECT:
+            return refusals.suspect(launcher, target, decision)
         if self.state is State.CHANGED and decision.nearest:
             return refusals.changed(launcher, target, decision.nearest, decision.differences)
         return self.obstacle
@@ -91,7 +108,9 @@ def assess_exactly(launcher: Launcher, target: Target) -> Standing:
         decision = launcher.decide(target)
     except GlmlaunchError as error:
         return Standing(launcher, target, State.UNLOADABLE, obstacle=refusals.as_change(launcher, target, error))
-    return Standing(launcher, target, _state(decision), decision)
+    standing = Standing(launcher, target, _state(decision), decision)
+    is_suspect = target.automatic and standing.admitted and standing.failed_fidelity
+    return replace(standing, state=State.SUSPECT) if is_suspect else standing
 
 
 def _state(decision: Decision) -> State:
@@ -109,17 +128,18 @@ def _best_tuned(launcher: Launcher, target: Target) -> Standing | None:
     if own and own[-1].outcome == "fail":
         return None
     goals = {record.variant: record.tuning.goal for record in history.records if record.tuning and record.overlay}
-    standings = (assess_exactly(launcher, target.with_overlay(overlay)) for overlay in goals)
-    admitted = {standing.target: standing for standing in standings if standing.admitted}
+    picked = replace(target, automatic=True)
+    standings = [assess_exactly(launcher, picked.with_overlay(overlay)) for overlay in goals]
+    admitted = {standing.target: standing for standing in standings if standing.may_be_picked}
     if not admitted:
-        return None
+        return next((standing for standing in standings if standing.state is State.SUSPECT), None)
     winner = fastest([standing.contender for standing in admitted.values()], Goal(list(goals.values())[-1])).target
     return replace(admitted[winner], target=winner.because(f"the best of tune's variants of {target.rung}"))
 
 
 def _assess_open(launcher: Launcher, target: Target) -> Standing:
     """The fastest admitted speculation. If none is admitted, the one whose refusal says the most."""
-    options = candidates(launcher, target)
+    options = [replace(option, automatic=True) for option in candidates(launcher, target)]
     if len(options) == 1 and options[0].name and not target.name:
         return assess(launcher, options[0].because("the profile's named rung for this triple"))
     standings = [assess(launcher, option) for option in options]

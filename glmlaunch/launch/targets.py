@@ -83,7 +83,7 @@ def _only_measured(launcher: Launcher) -> Target:
         overlay = overlays.pop() if len(overlays) == 1 else Overlay()
         target = target_for(launcher.profile, rungs[0]) if len(rungs) == 1 else Target(rungs[0].triple)
         why = "the only measured rung" if len(rungs) == 1 else "no choice is saved"
-        return target.with_overlay(overlay).because(why)
+        return replace(target, overlay=overlay, automatic=True).because(why)
     measured = list(map(str, rungs))
     hint = (
         f"Measured: {', '.join(measured[:8])}.\nName one, or save it: {line('use', name, measured[0])}"

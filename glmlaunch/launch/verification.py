@@ -41,7 +41,7 @@ class Verification:
 def verify(launcher: Launcher, rung: str | Rung | Target | None = None, *, deep: bool = False) -> Verification:
     """`deep` also hashes the weights whole."""
     standing = assess(launcher, resolve(launcher, rung))
-    advice = {"mtp_unmeasured": _mtp_unmeasured} | ({"deep": _deep} if deep else {})
+    advice = {"stored_secrets": _stored_secrets, "mtp_unmeasured": _mtp_unmeasured} | ({"deep": _deep} if deep else {})
     before, after = (
         [run_check(name, standing, partial(check, standing)) for name, check in table.items()]
         for table in (_ADMISSION, advice)
@@ -138,6 +138,14 @@ def _unchanged(standing: Standing, *parts: Part) -> Result:
     if compared.reported and parts == ("model",) and not compared.setup.weights:
         return "skipped", "the reported record has no hashes of the model"
     return "pass", f"as {'reported' if compared.reported else 'measured'}"
+
+
+def _stored_secrets(standing: Standing) -> Result:
+    launcher = standing.launcher
+    if not (paths := launcher.records.with_clear_secrets()):
+        return "pass", "no record holds one"
+    mask = launcher.home.command_line("profile", "mask", launcher.profile.name)
+    return "warn", "\n".join(["These records hold values that may be secret:", *map(str, paths), f"Mask them: {mask}"])
 
 
 def _mtp_unmeasured(standing: Standing) -> Result:

@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from glmlaunch.core.secrets import scrubbed
+from glmlaunch.core.secrets import scrubbed, without
 from glmlaunch.errors import BadInput, ErrorKind, GlmlaunchError, NotNow, did_you_mean
 from glmlaunch.host.files import file_error
 from glmlaunch.models.hub import HubReference, find_in_cache, model_files, quant_of
@@ -63,11 +63,11 @@ def download(
     reference: HubReference, environ: Mapping[str, str], progress: Progress = SILENT, sidecars: Iterable[str] = ()
 ) -> Path:
     """Fetch every shard into the cache, and a file for each mark in `sidecars`. Returns the first shard."""
-    from huggingface_hub import HfApi
+    from huggingface_hub import HfApi, get_token
 
-    api = HfApi(endpoint=environ.get("HF_ENDPOINT"), token=environ.get("HF_TOKEN") or None)
+    api = HfApi(endpoint=environ.get("HF_ENDPOINT"), token=environ.get("HF_TOKEN", "").strip() or None)
     cache = reference.cache(environ)
-    with _hub_errors(reference, cache):
+    with _hub_errors(reference, cache, str(api.token or get_token() or "")):
         files = _wanted(api, reference, environ, sidecars)
         left = sum(file.bytes_left for file in files)
         _require_space(reference, left, files[0].blob.parent)
@@ -181,8 +181,8 @@ def _fetch_blob(api: HfApi, repo: str, file: _File, meter: _Meter) -> None:
 
 
 @contextlib.contextmanager
-def _hub_errors(reference: HubReference, cache: Path) -> Iterator[None]:
-    """The library's errors as refusals, and none of its own progress bars."""
+def _hub_errors(reference: HubReference, cache: Path, token: str) -> Iterator[None]:
+    """The library's errors as refusals, and none of its own progress bars. An error can quote the token."""
     from huggingface_hub import errors
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
@@ -208,5 +208,5 @@ def _hub_errors(reference: HubReference, cache: Path) -> Iterator[None]:
     except Exception as error:
         if isinstance(error, OSError) and error.errno:
             raise file_error("write to", cache, error) from None
-        why = scrubbed(str(error).strip().partition("\n")[0]) or type(error).__name__
+        why = scrubbed(without(token.split(), str(error)).strip().partition("\n")[0]) or type(error).__name__
         raise NotNow(f"Can't download {reference}: {why.rstrip('.')}.", _AGAIN, kind=ErrorKind.DOWNLOAD) from None

@@ -51,7 +51,7 @@ class Frontier:
         model, sample = self.launcher.model, Target(Rung(4096, 0, "f16", "f16", PLAIN))
         head = model.number("attention.key_length")
         head = head or model.number("embedding_length") // max(model.number("attention.head_count"), 1)
-        if self.launcher.prepare(sample).command.value(Setting.FLASH_ATTENTION) in ("off", "0", "false") or head % 32:
+        if self.launcher.prepare(sample).command.is_off(Setting.FLASH_ATTENTION) or head % 32:
             return [("f16", "f16")]
         return [*((name, name) for name in _USUAL_KV_TYPES), *((r.cache_type_k, r.cache_type_v) for r in known)]
 

@@ -7,10 +7,12 @@ from glmlaunch.core.measurement import Fidelity, Task
 from glmlaunch.core.passage import GROSS_KLD, Passage, fidelity
 from glmlaunch.engine.answers import require_logits
 from glmlaunch.engine.client import BadOutput, Client, Completion
+from glmlaunch.errors import GlmlaunchError
 from glmlaunch.home.references import Reference, References
 from glmlaunch.launch.launcher import Launcher, Prepared
 from glmlaunch.probe.encoding import probed_task
 from glmlaunch.probe.forcing import TOP_TOKENS, Ask, asking, compose, follow
+from glmlaunch.probe.judging import fail_less_precise
 
 # Twice this is 6% of what a quick probe decodes.
 POSITIONS = 24
@@ -56,6 +58,8 @@ class OutputCheck:
         self.window = prepared.command.window
         self.fidelity: Fidelity | None = None
         self.notes: list[str] = []
+        # How far the reference lies from this more precise launch, where that is more than rounding.
+        self._overruled: Fidelity | None = None
         self._first: Passage | None = None
         self._last_answer = Completion({})
 
@@ -81,7 +85,17 @@ class OutputCheck:
             # One token a request has probabilities on every build, which a new reference needs.
             self._first = follow(ask, reference.passage, **({"run": 1} if self._outranks(reference) else {}))
         _require_variety(client, self._first)
-        if reference:
+        if reference and self._outranks(reference) and fidelity(reference.passage, self._first, "").failed:
+            # Of two that disagree, the more precise launch is the judge.
+            found = fidelity(self._first, reference.passage, self.prepared.target.label)
+            self._overruled = found.model_copy(update={"failed": True})
+            self._first = short_passage(ask, self.window, client.chat_tokens(QUESTION))
+            self.notes.append(
+                f"The reference, {self._name(reference)}, is less precise and far from this launch "
+                f"({found.describe()}). Its KV type may ruin this model. If the build has changed since then, "
+                "read some of this launch's answers before you trust it."
+            )
+        elif reference:
             self._judge(reference.passage, self._first, self._name(reference), self._departure(reference))
 
     def _after(self, client: Client) -> None:
@@ -104,18 +118,25 @@ class OutputCheck:
         """Once the probe has passed. Returns whether this launch became the reference."""
         assert self._first
         if self.reference:
-            wanted = self.fidelity is not None and self._outranks(self.reference)
+            wanted = bool(self.fidelity or self._overruled) and self._outranks(self.reference)
         else:
             wanted = len(self._first.tokens) == POSITIONS
         # A build that is only on trial must not become the measure of the one in use.
         if not (wanted and any(self._first.tops)) or (self.launcher.other_binary and not self.renew):
             return False
-        self.references.add(reference_of(self.launcher, self.prepared, self._first), alone=self.renew)
+        try:
+            if self._overruled and (failed := fail_less_precise(self.launcher, self.prepared, self._overruled)):
+                self.notes.append(f"These agreed with that reference, and now count as failed: {', '.join(failed)}.")
+            self.references.add(reference_of(self.launcher, self.prepared, self._first), alone=self.renew)
+        except GlmlaunchError as error:
+            # The probe's own record is worth more, and has a rescue of its own.
+            self.notes.append(f"It did not become the reference for this model's output. {error.message}")
+            return False
         self.fidelity = Fidelity()
         return True
 
     def _outranks(self, reference: Reference) -> bool:
-        return self.prepared.target.rung.kv_bits > reference.kv_bits
+        return self.prepared.target.rung.kv_bits > reference.kv_bits and not self.references.is_held
 
     def _asking(self, client: Client) -> Ask:
         plain = asking(client)
@@ -139,7 +160,8 @@ class OutputCheck:
         return reference.label_for(self.launcher.profile.name, self.prepared.setup.version)
 
     def _departure(self, reference: Reference) -> str:
-        return f"its output is far from the reference, {self._name(reference)}"
+        damage = "the model's file changed in place and may be damaged: " if self.references.is_held else ""
+        return f"{damage}its output is far from the reference, {self._name(reference)}"
 
     def _inspect(self, client: Client, prompt: Sequence[int] | str, answer: Completion) -> None:
         """NaN deep in the window shows as one token over and over. A sound model can write that too."""

@@ -102,9 +102,9 @@ def measure(launcher: Launcher, target: Target, options: Options, progress: Prog
         warnings += soak.warnings
     session.require_measured_weights()
     if output and not failure:
-        warnings += output.notes
         if output.keep():
             progress.note(f"{target.label} is now the reference for this model's output.")
+        warnings += output.notes
     for warning in warnings:
         progress.warn(f"{target.label}: {warning}")
     memory = with_projection(session.memory(), forecast)

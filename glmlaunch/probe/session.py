@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 
+from glmlaunch.core.command import is_same_window
 from glmlaunch.core.flags import Flag, Setting
 from glmlaunch.core.measurement import (
     Audit,
@@ -187,7 +188,7 @@ class Session:
         props = client.get("/props")
         with well_formed():
             window, slots = props["default_generation_settings"]["n_ctx"], props.get("total_slots", self.command.slots)
-        if window < self.window or slots != self.command.slots:
+        if not is_same_window(self.window, window) or slots != self.command.slots:
             ran, asked = f"{slots} x {window:,} tokens", f"{self.command.slots} x {self.window:,}"
             trained = self.prepared.weights[0].training_ctx
             why = f"; the model was trained on {trained:,}" if 0 < trained < self.window else ""

@@ -1,73 +1,64 @@
 """Whether a launch has become slower, as after an upgrade. Only runs of the same request are compared. Pure."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
 
-from glmlaunch.core.measurement import PROMPT_KINDS, Sample
+from glmlaunch.core.measurement import Phase, Speed
 from glmlaunch.core.stats import Ratio, speed_ratio
+from glmlaunch.gate.speed import is_clear
 
-Phase = Literal["decode", "prefill", "decode at depth"]
 PHASES: tuple[Phase, ...] = ("decode", "prefill")
 # Only a full probe times it.
 AT_DEPTH: Phase = "decode at depth"
-# The samples of one load.
-Load = Sequence[Sample]
 
 TOLERATED = 0.85
-# Two loads of one launch have been seen to differ by a quarter, and over threefold on a machine that became busy.
-_BEYOND_ANY_NOISE = 1 / 5
-
-
-def runs_by_request(samples: Iterable[Sample], phase: Phase) -> dict[str, list[float]]:
-    """Speeds, keyed by what was asked."""
-    runs: dict[str, list[float]] = {}
-    for sample in samples:
-        if phase == "prefill" and sample.workload == "prefill" and sample.prefill_tps:
-            runs.setdefault(str(sample.prompt_tokens), []).append(sample.prefill_tps)
-        elif phase == "decode" and sample.workload in PROMPT_KINDS and sample.decode_tps:
-            runs.setdefault(f"{sample.workload} {sample.tokens}", []).append(sample.decode_tps)
-        elif phase == AT_DEPTH and sample.workload == "depth" and sample.decode_tps:
-            runs.setdefault(f"{sample.depth} {sample.tokens}", []).append(sample.decode_tps)
-    return runs
-
-
-def ratio(old: Load, new: Load, phase: Phase) -> Ratio | None:
-    """New over old. None where they have no request in common."""
-    return speed_ratio(runs_by_request(new, phase), runs_by_request(old, phase))
+# Two loads of one launch have been seen to differ over threefold, on a machine that became busy.
+_NEEDS_NO_SECOND_LOAD = 1 / 5
 
 
 @dataclass(frozen=True)
 class Change:
-    """One phase's speed, new over old. `is_certain` where noise between loads can't explain a loss."""
+    """One phase's speed, new over old. It `is_repeated` where every pairing of two loads a side shows a loss."""
 
     phase: Phase
     ratio: Ratio
-    is_certain: bool
+    is_repeated: bool
+
+    @property
+    def may_be_loss(self) -> bool:
+        return self.ratio.value < TOLERATED
 
     @property
     def is_loss(self) -> bool:
-        return self.ratio.value < TOLERATED
+        return self.may_be_loss and is_clear(self.ratio)
+
+    @property
+    def is_certain(self) -> bool:
+        """Whether a busy moment can't explain the loss."""
+        is_huge = self.ratio.significant and self.ratio.value < _NEEDS_NO_SECOND_LOAD
+        return self.is_loss and (self.is_repeated or is_huge)
 
     def __str__(self) -> str:
         return f"{self.phase} is {1 - self.ratio.value:.0%} slower"
 
 
-def changes(old: Sequence[Load], new: Sequence[Load]) -> list[Change]:
+def changes(old: Sequence[Speed], new: Sequence[Speed]) -> list[Change]:
     """One for each phase in which the loads can be compared."""
     found = []
     for phase in (*PHASES, AT_DEPTH):
-        pooled = ratio([sample for load in old for sample in load], [sample for load in new for sample in load], phase)
-        if pooled is None:
-            continue
-        pairs = [each.value for one in old for other in new if (each := ratio(one, other, phase))]
-        # Two loads differ more than the runs within one, so a loss must show in every pairing of two loads a side.
-        repeated = len(pairs) >= 4 and max(pairs) < 1
-        found.append(Change(phase, pooled, pooled.significant and (repeated or pooled.value < _BEYOND_ANY_NOISE)))
+        if pooled := speed_ratio(_pooled(new, phase), _pooled(old, phase)):
+            ratios = (speed_ratio(other.runs(phase), one.runs(phase)) for one in old for other in new)
+            pairs = [ratio.value for ratio in ratios if ratio]
+            found.append(Change(phase, pooled, len(pairs) >= 4 and max(pairs) < 1))
     return found
 
 
-def is_comparable(old: Sequence[Load], new: Sequence[Load]) -> bool:
+def _pooled(loads: Sequence[Speed], phase: Phase) -> dict[str, list[float]]:
+    runs = [load.runs(phase) for load in loads]
+    return {key: [speed for each in runs for speed in each.get(key, ())] for one in runs for key in one}
+
+
+def is_comparable(old: Sequence[Speed], new: Sequence[Speed]) -> bool:
     """Whether every phase that the new loads timed has a request in common with the old ones."""
-    timed = {phase for phase in PHASES for load in new if runs_by_request(load, phase)}
+    timed = {phase for phase in PHASES for load in new if load.runs(phase)}
     return timed <= {change.phase for change in changes(old, new)}

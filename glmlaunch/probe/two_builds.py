@@ -19,8 +19,7 @@ class Pair:
 
     @property
     def losses(self) -> list[Change]:
-        """With one run a side there is no interval, so such a loss is not held back."""
-        return [one for one in self.changes if one.is_loss and (one.ratio.significant or one.ratio.low is None)]
+        return [one for one in self.changes if one.is_loss]
 
     def to_json(self) -> dict[str, Any]:
         ratios = {change.phase: asdict(change.ratio) for change in self.changes}
@@ -28,10 +27,8 @@ class Pair:
         return {**self.new.to_json(), "old": self.old.to_json(), **figures, "slower": bool(self.losses)}
 
 
-def paired(launcher: Launcher, old: Row, new: Row) -> Pair:
-    records = [each.record for each in (old, new) if each.record and each.record.passed]
-    loads = [launcher.records.read(new.rung, record.id).samples for record in records]
-    return Pair(old, new, tuple(changes(loads[:1], loads[1:])))
+def paired(old: Row, new: Row) -> Pair:
+    return Pair(old, new, tuple(changes([old.speed], [new.speed])))
 
 
 def side_by_side(new: Launcher, probed: Sequence[Row], *, whole_ladder: bool) -> list[Pair]:
@@ -44,13 +41,11 @@ def side_by_side(new: Launcher, probed: Sequence[Row], *, whole_ladder: bool) ->
         before = row(old, target)
         # A stale row's figures are not those of the build in use.
         is_current = before.status != "stale"
-        pairs.append(
-            paired(new, before, after) if is_current else Pair(Row(target, "stale", reason=before.reason), after)
-        )
+        pairs.append(paired(before, after) if is_current else Pair(Row(target, "stale", reason=before.reason), after))
     return pairs
 
 
-def before_and_after(launcher: Launcher, outdated: Sequence[Row], probed: Sequence[Row]) -> list[Pair]:
+def before_and_after(outdated: Sequence[Row], probed: Sequence[Row]) -> list[Pair]:
     """`outdated` are the stale rows from before the probes. Any other rung has nothing beside it."""
     earlier = {each.target: each for each in outdated}
-    return [paired(launcher, earlier.get(each.target, Row(each.target, "unmeasured")), each) for each in probed]
+    return [paired(earlier.get(each.target, Row(each.target, "unmeasured")), each) for each in probed]

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from glmlaunch.core.measurement import Measurement, Summary
+from glmlaunch.core.measurement import Measurement, Speed, Summary
 from glmlaunch.core.target import Target
 from glmlaunch.errors import ErrorKind, GlmlaunchError, NotNow, RunFailed
 from glmlaunch.gate.differences import is_same_machine
@@ -13,7 +13,7 @@ from glmlaunch.launch.standing import assess_exactly
 from glmlaunch.probe.batch import Prefixed
 from glmlaunch.probe.output import checks_output
 from glmlaunch.probe.run import Options, measure
-from glmlaunch.probe.slowdown import AT_DEPTH, Change, Load, changes, is_comparable
+from glmlaunch.probe.slowdown import AT_DEPTH, Change, changes, is_comparable
 from glmlaunch.progress import Progress
 
 _MOST_RELOADS = 2
@@ -40,21 +40,22 @@ class Upgrade:
         admitting = self._admitting(old)
         model = admitting or (passes[-1] if passes else None)
         self.options = options.like(old.records.read(target.rung, model.id)) if model else options
-        self.old_loads: list[Load] = [self._samples(admitting)] if admitting else []
-        self.new_loads: list[Load] = []
+        self.old_loads = [admitting.speed] if admitting else []
+        self.new_loads: list[Speed] = []
         self.old_runs = True
 
     def require_right_answers(self) -> None:
         """Probes the new build, unless it has passed with its output set against the reference."""
         references = References(self.new.home, self.setup, self.new.build.table)
         checks = checks_output(self.new.prepare(self.target))
-        if checks and references.best() is None:
-            # A home from before there were references. Only the build in use can give one.
+        reference = references.best()
+        if checks and (reference is None or reference.kv_bits < self.target.rung.kv_bits):
+            # Only the build in use can give a reference that may judge this launch.
             self._load_old()
         record = self._admitting(self.new)
         if record and not (checks and references.best() and self._missed_reference(record, references)):
             self.progress.note(f"{self.target.label} has already passed on {self.new.binary}.")
-            self.new_loads.append(self._samples(record))
+            self.new_loads.append(record.speed)
         else:
             self._load_new(self.options, recorded=True)
 
@@ -63,7 +64,7 @@ class Upgrade:
         for _ in range(_MOST_RELOADS if reload else 0):
             found = changes(self.old_loads, self.new_loads)
             # A quick load can't settle a doubt at depth, and a full one can take an hour.
-            losses = [one for one in found if one.is_loss and (one.is_certain or one.phase != AT_DEPTH)]
+            losses = [one for one in found if one.may_be_loss and (one.is_certain or one.phase != AT_DEPTH)]
             is_open = bool(losses) or not is_comparable(self.old_loads, self.new_loads)
             if not is_open or any(loss.is_certain for loss in losses) or not self.old_runs:
                 break
@@ -75,16 +76,16 @@ class Upgrade:
 
     def _missed_reference(self, record: Summary, references: References) -> bool:
         """A pass against a reference that has been renewed since says nothing."""
-        return record.fidelity is None or references.is_newer_than(self.new.records.path(self.target.rung, record.id))
+        taken = reference.taken if (reference := references.best()) else None
+        return record.fidelity is None or bool(
+            taken and taken > self.new.records.read(self.target.rung, record.id).time
+        )
 
     def _admitting(self, launcher: Launcher) -> Summary | None:
         """Another machine's speed says nothing about a build."""
         standing = assess_exactly(launcher, self.target)
         is_own = standing.admitted and not standing.record.reported
         return standing.record if is_own and is_same_machine(standing.record.setup, self.setup) else None
-
-    def _samples(self, record: Summary) -> Load:
-        return self.old.records.read(self.target.rung, record.id).samples
 
     def _measure(self, launcher: Launcher, which: str, options: Options) -> tuple[Measurement, str]:
         self.make_room()
@@ -104,12 +105,12 @@ class Upgrade:
             self.old_runs = False
             self.progress.warn(f"The pinned build could not be run for comparison: {problem}.")
         else:
-            self.old_loads.append(measurement.samples)
+            self.old_loads.append(measurement.speed)
         return self.old_runs
 
     def _load_new(self, options: Options, *, recorded: bool) -> None:
         measurement, log = self._measure(self.new, "new", options)
-        self.new_loads.append(measurement.samples)
+        self.new_loads.append(measurement.speed)
         if not (recorded or measurement.failure):
             return
         record = self.new.records.add(measurement, log)

@@ -1,8 +1,6 @@
 """Copy a build into the home, and make sure that the copy loads nothing from where it came from."""
 
-import contextlib
 import errno
-import hashlib
 import os
 import re
 import shutil
@@ -19,7 +17,7 @@ from glmlaunch.engine.llamacpp.log import error_line
 from glmlaunch.engine.server import ChildServer
 from glmlaunch.engine.strings import search
 from glmlaunch.errors import BadInput, ErrorKind, GlmlaunchError, NotNow
-from glmlaunch.home import Home
+from glmlaunch.home import Home, own_files
 from glmlaunch.host import ports
 from glmlaunch.host.files import file_error, replace_file
 from glmlaunch.host.processes import mapped_files
@@ -33,24 +31,36 @@ _START_TIMEOUT_S = 120
 
 
 def build_id(build: Build) -> str:
-    content = "\n".join(f"{file.role} {file.sha256}" for file in build.files())
-    return hashlib.sha256(content.encode()).hexdigest()[:16]
+    return own_files.build_name((file.role, file.sha256) for file in build.files())
 
 
 def make_copy(source: Launcher, progress: Progress = SILENT) -> str:
     """Copy the build that `source` runs, unless a sound copy is there. Returns its name under builds/."""
     name = build_id(source.build)
     folder = source.home.pinned_binary(name).parent.parent
-    with contextlib.suppress(GlmlaunchError):
+    if is_sound(Launcher(source.home, source.profile, selection=Selection(build=name))):
         _verify(source, name, progress)
         return name
     try:
-        replace_file(folder.parent / ".gitignore", b"*\n")
+        if not (ignore := folder.parent / ".gitignore").exists():
+            replace_file(ignore, b"*\n")
         _write(_contents(source.build), folder, progress)
     except OSError as error:
         raise file_error("copy the build to", folder, error) from None
-    _verify(source, name, progress)
+    try:
+        _verify(source, name, progress)
+    except GlmlaunchError:
+        shutil.rmtree(folder)
+        raise
     return name
+
+
+def is_sound(pinned: Launcher) -> bool:
+    """Whether its copy is there, and is the build that it is named for."""
+    try:
+        return build_id(pinned.build) == pinned.pinned
+    except GlmlaunchError:
+        return False
 
 
 def _own_folders(build: Build) -> set[str]:
@@ -91,7 +101,7 @@ def _with_companions(libraries: dict[str, str]) -> dict[str, str]:
 
 def _write(contents: dict[str, str], folder: Path, progress: Progress) -> None:
     """The folder gets its name only when it is whole. Each file keeps its real name, with links for the others."""
-    draft = folder.with_name(f".{folder.name}.{os.urandom(4).hex()}")
+    draft = own_files.unfinished_name(folder)
     total, done = sum(map(os.path.getsize, set(map(os.path.realpath, contents.values())))), 0
     try:
         for place, source in contents.items():
@@ -104,7 +114,9 @@ def _write(contents: dict[str, str], folder: Path, progress: Progress) -> None:
                 done += file.stat().st_size
             if link != file:
                 link.symlink_to(file.name)
-        shutil.rmtree(folder, ignore_errors=True)
+        if os.path.lexists(folder):
+            aside = folder.rename(folder.with_name(f"{draft.name[1:]}-changed"))
+            progress.warn(f"The earlier copy was changed. It is now {aside}, and yours to delete.")
         draft.rename(folder)
     finally:
         shutil.rmtree(draft, ignore_errors=True)

@@ -4,14 +4,13 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from glmlaunch.core.target import Target
-from glmlaunch.engine.overlays import keeps_output
 from glmlaunch.errors import ErrorKind, Refused
 from glmlaunch.gate.speed import Goal, fastest, why_fastest
-from glmlaunch.host import machine
-from glmlaunch.launch.ladder import Row, ladder
+from glmlaunch.host.memory import ram_room
+from glmlaunch.launch.ladder import Row, ladder, selected_launch
 from glmlaunch.launch.launcher import Launcher
 from glmlaunch.launch.resources import vram_available
-from glmlaunch.launch.standing import assess
+from glmlaunch.launch.standing import Standing, assess_exactly
 from glmlaunch.text import mib
 
 
@@ -35,8 +34,8 @@ class Wish:
 
 def choose(launcher: Launcher, wish: Wish, leaving: Collection[int] = ()) -> Target:
     """`leaving` are the PIDs of servers whose memory counts as free."""
-    admitted = admitted_rows(launcher)
-    faults = {row.target: _fault(launcher, row, wish, leaving) for row in admitted}
+    admitted = [assess_exactly(launcher, row.target) for row in admitted_rows(launcher)]
+    faults = {each.target: _fault(each, wish, leaving) for each in admitted}
     fitting = [row for row in admitted if not faults[row.target]]
     if not fitting:
         lines = [f"  {target.typed}: {fault}" for target, fault in faults.items()]
@@ -48,14 +47,14 @@ def choose(launcher: Launcher, wish: Wish, leaving: Collection[int] = ()) -> Tar
     if len(fitting) == 1:
         return fitting[0].target.because(f"the only admitted rung{wish.limits}")
     among = f"of {len(fitting)} admitted rungs{wish.limits}"
-    contenders = [assess(launcher, row.target).contender for row in fitting]
+    contenders = [each.contender for each in fitting]
     if wish.longest:
-        longest, second = sorted((each.rung.ctx for each in contenders), reverse=True)[:2]
-        contenders = [each for each in contenders if each.rung.ctx == longest]
+        longest, second = sorted((each.window for each in contenders), reverse=True)[:2]
+        contenders = [each for each in contenders if each.window == longest]
         if longest > second:
             return contenders[0].target.because(f"the longest {among}: {longest:,} tokens against {second:,}")
         among = f"at the longest context {among}"
-    winner = fastest(contenders, wish.goal)
+    winner = fastest(contenders, wish.goal, selected_launch(launcher))
     return winner.target.because(f"the fastest {among}: {why_fastest(winner, contenders, wish.goal)}")
 
 
@@ -74,31 +73,26 @@ def admitted_rows(launcher: Launcher) -> list[Row]:
     )
 
 
-def _fault(launcher: Launcher, row: Row, wish: Wish, leaving: Collection[int]) -> str | None:
-    if not keeps_output(row.target.overlay, launcher.build.table):
-        return "its settings could change the model's output, so it is chosen only by name"
-    if wish.min_ctx and row.rung.ctx < wish.min_ctx:
-        return f"its context is {row.rung.ctx:,}"
+def _fault(standing: Standing, wish: Wish, leaving: Collection[int]) -> str | None:
+    if standing.why_not_picked:
+        return standing.why_not_picked
+    if wish.min_ctx and (window := standing.prepared.command.window) < wish.min_ctx:
+        return f"one request gets a context of {window:,}"
     if wish.headroom_mib is None:
         return None
-    left = _headroom(launcher, row, leaving)
+    left = _headroom(standing, leaving)
     if left is None:
         return "its memory was not measured"
     return f"it leaves {mib(left)}" if left < wish.headroom_mib else None
 
 
-def _headroom(launcher: Launcher, row: Row, leaving: Collection[int]) -> int | None:
+def _headroom(standing: Standing, leaving: Collection[int]) -> int | None:
     """What would be left on the fullest GPU; without a GPU, of RAM."""
-    gpus, memory = launcher.prepare(row.target).setup.gpus, row.memory
-    if memory is None:
-        return None
+    gpus, memory, need = standing.prepared.setup.gpus, standing.record.memory, standing.decision.need_mib
     if not gpus:
-        held = sum(machine.proc_mib(f"/proc/{pid}/status", "RssAnon") or 0 for pid in leaving)
-        free = machine.free_ram_mib()
-        return None if free is None or memory.ram_mib is None else free + held - memory.ram_mib
-    need = launcher.decide(row.target).need_mib
+        return None if memory.ram_mib is None else ram_room(leaving).resident_mib - memory.ram_mib
     if not any(need):
         return None
     # Where the driver can't say what the running server holds, what was free at the probe stands in.
-    devices = zip(vram_available(launcher.build, gpus, leaving), memory.devices, gpus, need, strict=False)
+    devices = zip(vram_available(standing.launcher.build, gpus, leaving), memory.devices, gpus, need, strict=False)
     return min((then.free_mib or gpu.total_mib if now is None else now) - peak for now, then, gpu, peak in devices)

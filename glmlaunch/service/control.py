@@ -7,11 +7,11 @@ from collections.abc import Iterator
 
 from glmlaunch.errors import ErrorKind, GlmlaunchError, NotNow
 from glmlaunch.launch.launcher import Launcher
+from glmlaunch.launch.timing import Timing
 from glmlaunch.progress import SILENT, Progress
 from glmlaunch.service.guardian import Guardian, starting
 from glmlaunch.service.managed import Service
 from glmlaunch.service.stops import last_stop
-from glmlaunch.service.timing import Timing
 from glmlaunch.text import duration
 
 # Each look at the unit starts a systemctl. The job's end is seen at once.
@@ -58,7 +58,7 @@ def start(service: Service, timeout_s: float, progress: Progress = SILENT, load_
     error = service.manager.failure(("start", service.unit), complaint)
     if error.kind == ErrorKind.DENIED:
         raise _denied(service, error)
-    ending = last_stop(after)
+    ending = last_stop(after.state)
     return ending.message if ending else error.message
 
 

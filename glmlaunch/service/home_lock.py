@@ -1,14 +1,12 @@
-"""Changing the saved choice: one caller at a time, and no copy of a build left behind."""
+"""Changing a home's choices, builds or profiles: one caller at a time."""
 
 import contextlib
 import fcntl
 import os
-import shutil
 import time
 from collections.abc import Iterator
 
-from glmlaunch.engine.process import Server
-from glmlaunch.errors import ErrorKind, GlmlaunchError, NotNow
+from glmlaunch.errors import ErrorKind, NotNow
 from glmlaunch.home import Home
 from glmlaunch.host.files import file_error
 from glmlaunch.progress import SILENT, Progress
@@ -27,10 +25,7 @@ def changing(home: Home, progress: Progress = SILENT) -> Iterator[None]:
     try:
         _acquire(folder, progress)
         os.set_inheritable(folder, True)
-        try:
-            yield
-        finally:
-            _remove_unused_builds(home, progress)
+        yield
     finally:
         os.close(folder)
 
@@ -50,18 +45,3 @@ def _acquire(folder: int, progress: Progress) -> None:
         except OSError:
             # NFS can't lock a folder. Each write is still whole.
             return None
-
-
-def _remove_unused_builds(home: Home, progress: Progress) -> None:
-    """A choice that can't be read might name any copy, so then all stay. So does one that a server runs."""
-    builds = home.path / "builds"
-    with contextlib.suppress(OSError, GlmlaunchError):
-        copies = [path for path in builds.iterdir() if path.is_dir() and not path.is_symlink()]
-        selections = [home.selection(path.stem) for path in (home.path / "selected").glob("*.toml")]
-        used = {choice.build for each in selections for choice in (each, each.previous) if choice}
-        used |= {server.pinned_build(builds) for server in Server.everywhere()}
-        for copy in copies:
-            if copy.name not in used:
-                shutil.rmtree(copy)
-                if not copy.name.startswith("."):
-                    progress.note(f"Removed the copy {copy.name}, which no choice refers to.")

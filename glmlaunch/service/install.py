@@ -14,22 +14,26 @@ from pathlib import Path
 
 from glmlaunch.core.flags import Flag, Role, Setting, spelled
 from glmlaunch.core.profile import Profile, absolute
+from glmlaunch.core.variables import API_KEY, API_KEY_FILE
 from glmlaunch.engine.llamacpp.flags import BY_NAME
 from glmlaunch.errors import BadInput, ErrorKind, GlmlaunchError
 from glmlaunch.home import Home, operator
+from glmlaunch.home.unit_settings import KEY, VARIABLES, config_folder, may_exist, settings_file
 from glmlaunch.host import ports, unitsyntax
 from glmlaunch.host.files import file_error, replace_file
 from glmlaunch.host.systemd import Manager
+from glmlaunch.launch.access import require_startable
 from glmlaunch.launch.admission import admit
 from glmlaunch.launch.launcher import Launcher
-from glmlaunch.service.managed import Service, config_folder, settings_file
-from glmlaunch.service.timing import Timing
+from glmlaunch.launch.timing import Timing
+from glmlaunch.service.managed import Service
 from glmlaunch.service.unitfile import GPU_GROUPS, ORIGIN, UnitSpec, render
 
 _PRIVATE_TMP = re.compile(r"(/var)?/tmp/[^/]+")
 _RUNTIME_FOLDER = re.compile(r"/run/(glmlaunch(?:/[\w.-]+)*)")
 _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 FIRST_OPEN_PORT = 1024
+_FIRST_WITH_CREDENTIALS = 247
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,7 @@ class Unit:
     @property
     def folder(self) -> Path:
         """An instance's own file wins over a template, so each profile keeps its own times and paths."""
-        return config_folder(self.manager) / "systemd" / self.manager.scope
+        return config_folder(self.manager.environ, user=self.manager.user) / "systemd" / self.manager.scope
 
     def install(self) -> None:
         if not self.manager.user and os.geteuid():
@@ -216,17 +220,36 @@ def _path_settings(read: list[str], written: list[str]) -> Iterable[str]:
             yield f"ReadWritePaths={unitsyntax.word(f'-{folder}')}"
 
 
+def _require_closed(launcher: Launcher) -> None:
+    """A unit can be written before its build is there, so every other obstacle is only a warning."""
+    try:
+        require_startable(launcher)
+    except GlmlaunchError as error:
+        if error.kind == ErrorKind.API_KEY:
+            raise
+
+
 def _warnings(launcher: Launcher, manager: Manager, variables: dict[str, str]) -> Iterable[str]:
     home, profile = launcher.home, launcher.profile
-    env_file, key_file = (settings_file(manager, profile.name, suffix) for suffix in (".env", ".key"))
-    secrets = profile.private_variables | ({"LLAMA_API_KEY"} & set(home.environ))
+    env_file, key_file = (settings_file(home.environ, profile.name, end, user=manager.user) for end in (VARIABLES, KEY))
+    secrets = profile.private_variables | ({API_KEY, API_KEY_FILE} & set(home.environ))
     with contextlib.suppress(OSError):
         variables = variables | unitsyntax.parse_environment_file(env_file.read_text(errors="replace"))
-    if lacking := secrets - variables.keys() - ({"LLAMA_API_KEY"} if os.path.exists(key_file) else set()):
+    if lacking := secrets - variables.keys() - ({API_KEY} if os.path.exists(key_file) else set()):
         yield (
             f"The unit holds only what is known to be a setting, so it lacks {', '.join(sorted(lacking))}. "
             f"Set that in {env_file}, or put the API key alone in {key_file}."
         )
+    if os.path.lexists(key_file) and (manager.version() or _FIRST_WITH_CREDENTIALS) < _FIRST_WITH_CREDENTIALS:
+        raise BadInput(
+            f"systemd {manager.version()} can't pass {key_file} to a unit. That needs {_FIRST_WITH_CREDENTIALS}.",
+            f"Write the key as {API_KEY}=KEY into {env_file}, and remove the key file.",
+            kind=ErrorKind.API_KEY,
+        )
+    is_hidden = any(may_exist(path) and not os.access(path, os.R_OK) for path in (env_file, key_file))
+    if is_hidden:
+        variables = {API_KEY: "known to the unit alone"} | variables
+    _require_closed(Launcher(home.with_environment(home.environ | variables), profile.name))
     try:
         admit(Launcher(home.with_environment({"PATH": _SYSTEM_PATH} | variables), profile.name), strict=False)
     except GlmlaunchError as error:

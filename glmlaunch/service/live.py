@@ -11,9 +11,10 @@ from glmlaunch.core.setup import Gpu
 from glmlaunch.engine.activity import Slot, Totals
 from glmlaunch.home.records import Records
 from glmlaunch.host import gpu as host_gpu
-from glmlaunch.host.processes import describe
+from glmlaunch.host.processes import describe, usage
 from glmlaunch.service.expected import Curve, decode_curve, prefill_curve
 from glmlaunch.service.observer import Look, Observer
+from glmlaunch.service.stall import STARVED_SHARE
 
 # A second of live traffic is far noisier than a probe, and with drafts the speed depends on the text.
 SLOWER_SHARE = 0.5
@@ -79,13 +80,14 @@ class Meter:
         self.observer = observer
         self.looks: deque[Look] = deque()
         self.totals: Totals | None = None
+        self._starved_share = 0.0
 
     def sample(self) -> Look:
         """One look at an idle server, and a second or more of them at a busy one."""
         if self.observer.sleeps_after_s is not None and not self.looks:
             # Only its use of the CPU tells whether it may be asked.
             time.sleep(2 * _PAUSE_S)
-        began = time.monotonic()
+        began, before = time.monotonic(), usage(self.observer.server.pid)
         look = self.observer.look(_ANSWER_S, with_totals=True)
         self.totals = look.totals
         while True:
@@ -98,6 +100,7 @@ class Meter:
             look = self.observer.look(_ANSWER_S)
         while self.looks[0].at < look.at - _PREFILL_MEMORY_S:
             self.looks.popleft()
+        self._starved_share = look.usage.starved_s(before, spent_s) / max(spent_s, _SHORTEST_SAMPLE_S)
         return look
 
     def live(self, records: Records | None, record: Summary | None) -> Live:
@@ -113,7 +116,8 @@ class Meter:
             prefill = Pace.against(curve, *found, window or 0)
         if found := decode_speed(self.looks):
             decode = Pace.against(decode_curve(record) if record else Curve(), *found, window or 0)
-        slower = look.usage.is_stopped or any(pace.is_slow for pace in (prefill, decode) if pace)
+        is_starved = (look.has_work or bool(look.blocked)) and self._starved_share > STARVED_SHARE
+        slower = look.usage.is_stopped or is_starved or any(pace.is_slow for pace in (prefill, decode) if pace)
         gpus = record.setup.gpus if record else ()
         return Live(
             asleep=look.asleep,
@@ -131,7 +135,7 @@ class Meter:
             acceptance=totals.acceptance if totals else None,
             measured_acceptance=record.speed.acceptance if record else None,
             slower=slower,
-            causes=tuple(causes(self.looks, gpus, self.observer.server.pid)) if slower else (),
+            causes=tuple(causes(self.looks, gpus, self.observer.server.pid, self._starved_share)) if slower else (),
         )
 
 
@@ -172,7 +176,7 @@ def prefill_speed(looks: Sequence[Look]) -> tuple[float, int | None] | None:
     return ((last.prefilled or 0) - (first.prefilled or 0)) / (ended - began), last.tokens
 
 
-def causes(looks: Sequence[Look], gpus: Sequence[Gpu], pid: int) -> Iterator[str]:
+def causes(looks: Sequence[Look], gpus: Sequence[Gpu], pid: int, starved_share: float = 0) -> Iterator[str]:
     first, last = _recent(looks)[0], looks[-1]
     if last.usage.is_stopped:
         yield f"the process is stopped; resume it with kill -CONT {pid}"
@@ -185,5 +189,5 @@ def causes(looks: Sequence[Look], gpus: Sequence[Gpu], pid: int) -> Iterator[str
     seconds = last.at - first.at
     if seconds and (faults := (last.usage.major_faults - first.usage.major_faults) / seconds) > _PAGING_FAULTS_PER_S:
         yield f"paging: it waits for the disk {faults:,.0f} times a second"
-    if seconds and (share := (last.usage.queued_s - first.usage.queued_s) / seconds) > _QUEUED_SHARE:
-        yield f"other processes or a CPU limit: it waits for a core {min(share, 1):.0%} of the time"
+    if starved_share > _QUEUED_SHARE:
+        yield f"other processes or a CPU limit: it waits for a core {min(starved_share, 1):.0%} of the time"

@@ -1,5 +1,6 @@
 """A profile's installed unit: finding it, and seeing the profile as the unit sees it."""
 
+import contextlib
 import os
 import re
 import time
@@ -7,22 +8,22 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from glmlaunch.core.variables import API_KEY
 from glmlaunch.engine.process import Server
-from glmlaunch.errors import BadInput, ErrorKind, RunFailed
+from glmlaunch.errors import BadInput, ErrorKind, GlmlaunchError, RunFailed
 from glmlaunch.home import Home
+from glmlaunch.home.unit_settings import KEY, may_exist, settings_file
 from glmlaunch.host import ports
-from glmlaunch.host.cache import xdg_folder
 from glmlaunch.host.processes import family
 from glmlaunch.host.systemd import Manager, UnitState
 from glmlaunch.host.unitsyntax import parse_environment_file
 from glmlaunch.launch.launcher import Launcher
 from glmlaunch.progress import Progress
 from glmlaunch.service.ledger import Ledger
+from glmlaunch.service.running import noted_server
 from glmlaunch.service.stops import last_stop
 from glmlaunch.text import duration
 
-# Below /etc or ~/.config. It holds secrets, so it is outside every home, which may be in git.
-SETTINGS_FOLDER = "glmlaunch.d"
 _POLL_S = 0.2
 # Time for a `serve` that was started a moment ago to show up, before a failed unit counts as the answer.
 _GRACE_S = 3
@@ -34,15 +35,6 @@ def unit_name(profile: str) -> str:
 
 def watcher_name(profile: str) -> str:
     return f"glmlaunch-watch@{profile}.service"
-
-
-def config_folder(manager: Manager) -> Path:
-    """What %E stands for."""
-    return xdg_folder(manager.environ, "XDG_CONFIG_HOME", ".config") if manager.user else Path("/etc")
-
-
-def settings_file(manager: Manager, profile: str, suffix: str) -> Path:
-    return config_folder(manager) / SETTINGS_FOLDER / f"{profile}{suffix}"
 
 
 @dataclass(frozen=True)
@@ -138,8 +130,13 @@ class Service:
         known = self.environment
         shell = self.home.environ
         variables = (shell if known.unreadable else {"PATH": shell.get("PATH", os.defpath)}) | known.variables
-        if known.unreadable or _may_exist(settings_file(self.manager, self.profile, ".key")):
-            variables.setdefault("LLAMA_API_KEY", "known to the unit alone")
+        key_file = settings_file(shell, self.profile, KEY, user=self.manager.user)
+        if known.unreadable or (may_exist(key_file) and not os.access(key_file, os.R_OK)):
+            variables.setdefault(API_KEY, "known to the unit alone")
+        # As systemd sets it. It tells the key file of a user unit from that of a system unit.
+        variables["CREDENTIALS_DIRECTORY"] = f"/run/{'user/none' if self.manager.user else 'credentials'}/none"
+        if self.manager.user and "XDG_CONFIG_HOME" in shell:
+            variables.setdefault("XDG_CONFIG_HOME", shell["XDG_CONFIG_HOME"])
         return self.home.with_environment(variables)
 
     @property
@@ -159,19 +156,14 @@ class Service:
         return any(os.path.realpath(named[:end]) == os.path.realpath(self.home.path) for end in ends)
 
 
-def _may_exist(path: Path) -> bool:
-    try:
-        path.stat()
-    except OSError as error:
-        return isinstance(error, PermissionError)
-    return True
-
-
 def running_server(home: Home, profile: str, service: Service | None) -> Server | None:
     """The unit's, or else one that was started by hand."""
     if service and service.state.pid:
         return service.server
-    return Server.of(home.profile(profile))
+    with contextlib.suppress(GlmlaunchError):
+        if server := Server.of((service.seen_home if service else home).profile(profile)):
+            return server
+    return noted_server(Ledger.of(home, profile))
 
 
 def ledger_of(home: Home, profile: str, service: Service | None, pid: int | None = None) -> Ledger:
@@ -183,16 +175,17 @@ def ledger_of(home: Home, profile: str, service: Service | None, pid: int | None
 
 def await_process(launcher: Launcher, service: Service | None, timeout_s: float, progress: Progress) -> int:
     """The PID of the unit, or of a server that was started by hand, once there is one."""
+    is_own_address = launcher.profile == launcher.home.profile(launcher.profile.name)
     profile, began = launcher.profile, time.monotonic()
     where = ports.address(profile.host, profile.port)
     while True:
         if service and service.state.pid:
             return service.state.pid
-        if server := Server.of(profile):
+        if server := running_server(launcher.home, profile.name, None) if is_own_address else Server.of(profile):
             return server.pid
         waited_s = time.monotonic() - began
         if service and service.state["ActiveState"] == "failed" and waited_s > min(_GRACE_S, timeout_s):
-            stop = last_stop(service)
+            stop = last_stop(service.state)
             raise RunFailed(f"{service.unit} has failed: {stop.message if stop else 'unknown why'}", service.log_hint)
         if waited_s > timeout_s:
             raise RunFailed(

@@ -1,6 +1,7 @@
 """Look at a running server without disturbing it: no completion, and nothing that wakes it or keeps it awake."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -10,8 +11,8 @@ from glmlaunch.engine.client import RequestFailed
 from glmlaunch.engine.process import Server
 from glmlaunch.host.processes import Usage, usage
 
-# A server that is `answering` wants a key that we lack.
-Health = Literal["ok", "loading", "answering", "silent", "error"]
+# A server that is `answering` wants a key that we lack. It is `unknown` where it listens, and we could not ask.
+Health = Literal["ok", "loading", "answering", "silent", "error", "unknown"]
 
 _HEALTH: dict[int, Health] = {503: "loading", 401: "answering"}
 _NO_SUCH_ROUTE = (401, 403, 404, 501)
@@ -26,6 +27,7 @@ class Look:
     """A server at one moment. `slots` and `totals` are None where they were not asked for or not given.
 
     `blocked` names a route that gave no answer in time, although /health did. `waited_s` is how long they all took.
+    `transfers` says that it is writing or reading a file, and has got further with it.
     """
 
     at: float
@@ -35,8 +37,13 @@ class Look:
     asleep: bool = False
     blocked: str | None = None
     waited_s: float = 0
+    transfers: bool = False
     slots: tuple[Slot, ...] | None = None
     totals: Totals | None = None
+
+    @property
+    def is_up(self) -> bool:
+        return self.health in ("ok", "answering")
 
     @property
     def has_work(self) -> bool:
@@ -51,8 +58,15 @@ class Observer:
     Only one observer may `ask_when_overdue`: two would each take the other's question for a missed sleep.
     """
 
-    def __init__(self, server: Server, fallback_key: str | None = None, *, ask_when_overdue: bool = False) -> None:
-        self.server, self.ask_when_overdue = server, ask_when_overdue
+    def __init__(
+        self,
+        server: Server,
+        fallback_key: str | None = None,
+        *,
+        ask_when_overdue: bool = False,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.server, self.ask_when_overdue, self.clock = server, ask_when_overdue, clock
         # It keeps no connection, so it needs no closing.
         self.client = server.client(timeout_s=1, fallback_key=fallback_key)
         self.lacks: set[str] = set()
@@ -68,23 +82,31 @@ class Observer:
 
     def look(self, timeout_s: float, *, with_totals: bool = False) -> Look:
         """/metrics is asked only `with_totals` or for lack of /slots, since each scrape resets its speed gauges."""
-        began = time.monotonic()
+        began, before, deadline = self.clock(), self._usage, time.monotonic() + timeout_s
         look = Look(began, self._usage, self._is_computing(), self._health(timeout_s))
-        if look.health in ("ok", "answering"):
-            look = self._with_work(look, began + timeout_s, with_totals)
-        computing, now = self._is_computing() or look.computing, time.monotonic()
-        return replace(look, at=now, usage=self._usage, computing=computing, waited_s=now - began)
+        if look.is_up:
+            look = self._with_work(look, deadline, with_totals)
+        computing, now = self._is_computing() or look.computing, self.clock()
+        transfers = self._usage.transferred > before.transferred and self.server.has_a_file_open()
+        return replace(look, at=now, usage=self._usage, computing=computing, waited_s=now - began, transfers=transfers)
 
     def _is_computing(self) -> bool:
         """Since the last time that this was asked."""
         before, before_at = self._usage, self._usage_at
         self._usage, self._usage_at = usage(self.server.pid), time.monotonic()
-        return self._usage.cpu_s - before.cpu_s >= max(_COMPUTING_S, _COMPUTING_SHARE * (self._usage_at - before_at))
+        wanted_s = self._usage.cpu_s - before.cpu_s
+        if wanted_s:
+            # One that gets little of the CPU computes all the same.
+            main = str(self.server.pid)
+            wanted_s += self._usage.queued_s.get(main, 0) - before.queued_s.get(main, 0)
+        return wanted_s >= max(_COMPUTING_S, _COMPUTING_SHARE * (self._usage_at - before_at))
 
     def _health(self, timeout_s: float) -> Health:
         try:
             self.client.get("/health", timeout_s=timeout_s)
         except RequestFailed as error:
+            if error.unsent and self.server.is_listening():
+                return "unknown"
             return _HEALTH.get(error.status, "error") if error.status else "silent"
         return "ok"
 
@@ -103,8 +125,8 @@ class Observer:
             if look.slots is None or with_totals:
                 route = "/metrics"
                 look = replace(look, totals=Totals.parse(str(self._ask(route, deadline))))
-        except RequestFailed:
-            look = replace(look, blocked=route)
+        except RequestFailed as error:
+            look = replace(look, health="unknown") if error.unsent else replace(look, blocked=route)
         self._quiet_since, self._had_work = time.monotonic(), look.has_work or look.blocked is not None
         return look
 

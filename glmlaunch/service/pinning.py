@@ -3,11 +3,13 @@
 import contextlib
 import functools
 from collections.abc import Sequence
+from datetime import UTC, datetime
 
 from glmlaunch.core.selection import Selection
 from glmlaunch.core.target import Target
 from glmlaunch.errors import BadInput, ErrorKind, GlmlaunchError, RunFailed
 from glmlaunch.host.lock import measuring_lock
+from glmlaunch.launch.access import require_startable
 from glmlaunch.launch.admission import Launch, admit
 from glmlaunch.launch.launcher import Launcher
 from glmlaunch.launch.standing import assess, assess_exactly
@@ -15,8 +17,8 @@ from glmlaunch.launch.targets import selected_target
 from glmlaunch.probe.run import Options
 from glmlaunch.probe.slowdown import Change
 from glmlaunch.probe.upgrade import Upgrade
-from glmlaunch.service import control, ledger
-from glmlaunch.service.builds import build_id, make_copy
+from glmlaunch.service import control
+from glmlaunch.service.builds import build_id, is_sound, make_copy
 from glmlaunch.service.choose import admitted_rows
 from glmlaunch.service.switch import Switch
 
@@ -24,11 +26,8 @@ from glmlaunch.service.switch import Switch
 def pin(switch: Switch) -> Launch:
     """A pin that is in place stays where it is. One whose copy is gone or damaged is made again."""
     current = switch.launcher()
-    if current.pinned and _is_sound(current):
-        since = ledger.counting_since(switch.home, switch.profile)
-        launch = switch.to_selection(current.selection, _selected(current))
-        ledger.count_since(switch.home, switch.profile, since)
-        return launch
+    if current.pinned and is_sound(current):
+        return switch.to_selection(current.selection, _selected(current), is_new=False)
     source = _source(switch)
     try:
         target = _admitted(source, _selected(source))
@@ -49,6 +48,7 @@ def update(switch: Switch, options: Options, *, stop_unit: bool = False, accept_
             f"{switch.profile} is not pinned.", f"Pin its measured build first: {line}", kind=ErrorKind.NOT_PINNED
         )
     target = _selected(current)
+    require_startable(current)
     is_new = build_id(source.build) != current.pinned
     if not is_new and assess_exactly(source, target).admitted:
         return _move_to(switch, source, target)
@@ -72,7 +72,7 @@ def update(switch: Switch, options: Options, *, stop_unit: bool = False, accept_
 
 
 def _require_speed(switch: Switch, target: Target, changes: Sequence[Change], accept_slower: bool) -> None:
-    losses = [change for change in changes if change.is_loss]
+    losses = [change for change in changes if change.may_be_loss]
     said = " and ".join(map(str, losses))
     if any(loss.is_certain for loss in losses) and not accept_slower:
         raise RunFailed(
@@ -99,7 +99,7 @@ def unpin(switch: Switch) -> GlmlaunchError | None:
     except GlmlaunchError as error:
         if switch.restart:
             raise
-        switch.home.save_selection(switch.profile, selection)
+        switch.home.save_selection(switch.profile, selection.made_at(datetime.now(UTC)))
         return error
     earlier = saved.previous and saved.previous.with_build(None)
     previous = None if earlier == selection.current else earlier
@@ -124,13 +124,6 @@ def _selected(launcher: Launcher) -> Target:
     return assess(launcher, target).target if target else admitted_rows(launcher)[0].target
 
 
-def _is_sound(pinned: Launcher) -> bool:
-    try:
-        return build_id(pinned.build) == pinned.pinned
-    except GlmlaunchError:
-        return False
-
-
 def _admitted(launcher: Launcher, target: Target) -> Target:
     if error := assess(launcher, target).refusal:
         raise error
@@ -149,6 +142,6 @@ def _measured_copy(switch: Switch) -> Launcher | None:
     for binary in sorted(switch.home.path.glob("builds/[!.]*/bin/llama-server")):
         with contextlib.suppress(GlmlaunchError, ValueError):
             copy = switch.launcher(saved.then(saved.current.with_build(binary.parents[1].name)))
-            if _is_sound(copy) and assess(copy, _selected(copy)).admitted:
+            if is_sound(copy) and assess(copy, _selected(copy)).admitted:
                 return copy
     return None

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from glmlaunch.launch.admission import Launch
 from glmlaunch.service.ledger import FAULTS
 from glmlaunch.service.live import Live
 from glmlaunch.service.status import Running, Status
 
 _MIB = 2**20
+_HEALTHY = {"ok": True, "answering": True, "unknown": None}
 _HELP = {
     "running": "Whether the profile's server process exists.",
     "healthy": "Whether the server answers /health.",
@@ -62,8 +62,8 @@ def exposition(statuses: Sequence[Status]) -> str:
 def _points(status: Status) -> Iterator[Point]:
     running = status.running
     yield "running", {}, running is not None
-    yield "healthy", {}, running is not None and running.health in ("ok", "answering")
-    yield "restart_admitted", {}, isinstance(status.restart, Launch)
+    yield "healthy", {}, _HEALTHY.get(running.health, False) if running else False
+    yield "restart_admitted", {}, status.is_admitted
     yield "fallback", {}, running is not None and running.fallback is not None
     # A series that starts at zero lets increase() see the first one.
     for cause in () if status.ledger.is_hidden else dict.fromkeys([*FAULTS, *status.ledger.totals]):

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from glmlaunch.core import variables
+from glmlaunch.core.command import is_same_window
 from glmlaunch.core.flags import Setting
 from glmlaunch.core.overlay import Overlay
-from glmlaunch.core.target import Target, targets_for
+from glmlaunch.core.rung import Rung
+from glmlaunch.core.target import Target, target_for, targets_for
 from glmlaunch.engine.build import is_own_library
 from glmlaunch.engine.llamacpp.flags import BY_NAME
 from glmlaunch.engine.process import Server
@@ -18,7 +20,6 @@ from glmlaunch.launch.launcher import Launcher
 from glmlaunch.service.ledger import Ledger, Run
 
 _DELETED = " (deleted)"
-_WINDOW_STEP = 256
 
 
 @dataclass(frozen=True)
@@ -29,8 +30,16 @@ class Change:
     how: str
 
 
-def running_target(launcher: Launcher, server: Server) -> Target | None:
-    """Where names or variants share the rung, the server's flags and variables tell which one runs."""
+def running_target(launcher: Launcher, server: Server, run: Run | None) -> Target | None:
+    """As `serve` noted it. Of a server that it did not start, the flags and variables tell."""
+    if run and run.record:
+        name, rung = launcher.profile.rung_name(run.name or ""), Rung.parse(run.target.partition("@")[0])
+        named = target_for(launcher.profile, rung, name) if name else Target(rung)
+        return named.with_overlay(Overlay.from_stored(run.overlay))
+    return _guessed_target(launcher, server)
+
+
+def _guessed_target(launcher: Launcher, server: Server) -> Target | None:
     rung = server.rung
     if rung is None:
         return None
@@ -57,9 +66,15 @@ def run_of(ledger: Ledger, server: Server) -> Run | None:
     return None
 
 
+def noted_server(ledger: Ledger) -> Server | None:
+    """The newest that `serve` became and that still runs, on whatever address it was given."""
+    running = (run for run in reversed(ledger.runs) if run.cause is None and began_before(run.pid, run.started))
+    return next(filter(None, (Server.under(run.pid) for run in running)), None)
+
+
 def wrong_window(run: Run | None, window: int | None) -> str | None:
     """Says so if the server has another window than `serve` gave it. It may round that up."""
-    if run is None or not run.window or not window or 0 <= window - run.window < _WINDOW_STEP:
+    if run is None or not run.window or not window or is_same_window(run.window, window):
         return None
     return (
         f"The server has a window of {window:,} tokens, and {run.target} was measured with {run.window:,}: "

@@ -98,7 +98,9 @@ def become(home: Home, launch: Launch) -> NoReturn:
 
 
 def _run(launch: Launch) -> Run:
-    run = Run(os.getpid(), time.time(), launch.target.label, launch.command.window)
+    target = launch.target
+    run = Run(os.getpid(), time.time(), target.label, launch.command.window, target.name, target.overlay.stored)
+    run.record = launch.measurement.id
     if launch.fallback:
         run.instead_of, run.why = launch.fallback.instead_of.typed, launch.fallback.why
     return run

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from glmlaunch.core.flags import Setting
 from glmlaunch.engine.process import Server
 from glmlaunch.launch.launcher import Launcher
+from glmlaunch.launch.timing import Timing
 from glmlaunch.service.expected import Curve, image_s, prefill_curve
 from glmlaunch.service.observer import Look
-from glmlaunch.service.timing import Timing
 from glmlaunch.text import duration
 
 BATCHES = 5
@@ -20,6 +20,8 @@ _MOST_SLOWDOWN = 16
 _BATCH_WAIT_S = 0.25
 # A server that was told to end closes its port first.
 _SHUTDOWN_S = 10
+# A server that waits for a CPU for this share of the time is reported as slow.
+STARVED_SHARE = 0.75
 
 
 def batch_s(prefill: Curve, batch: int, window: int) -> float:
@@ -58,14 +60,17 @@ class Patience:
 
 
 class Judge:
-    """Takes one look after another, and tells when the server has stood still for too long."""
+    """Takes one look after another, and tells when the server has stood still for too long.
+
+    The time in which it waited for a CPU does not count. `is_starved` says that this was most of the last look's.
+    """
 
     def __init__(self, patience: Patience, began: float) -> None:
         self.patience = patience
         self._moved_at, self._still_looks = began, 0
         self._last: Look | None = None
         self._marks: object = None
-        self._was_up = False
+        self.was_up = self.is_starved = False
 
     def left_s(self, now: float) -> float:
         """How long the next look may wait for an answer."""
@@ -75,7 +80,11 @@ class Judge:
     def verdict(self, look: Look, *, is_listening: bool = True) -> str | None:
         """How it hangs, once it has for long enough."""
         fault = self._fault(look, is_listening)
-        self._last, self._was_up = look, self._was_up or look.health == "ok"
+        if self._last and (elapsed_s := look.at - self._last.at):
+            starved_s = look.usage.starved_s(self._last.usage, elapsed_s)
+            self._moved_at += starved_s
+            self.is_starved = self._still_looks > 0 and starved_s > STARVED_SHARE * elapsed_s
+        self._last, self.was_up = look, self.was_up or look.is_up
         if fault is None:
             self._moved_at, self._still_looks = look.at, 0
             return None
@@ -96,10 +105,10 @@ class Judge:
     def _fault(self, look: Look, is_listening: bool) -> str | None:
         if look.usage.is_stopped:
             return "its process was stopped"
-        if look.health == "loading" or self._reads_weights(look):
+        if look.health in ("loading", "unknown") or look.transfers or self._reads_weights(look):
             return None
         if look.health in ("silent", "error"):
-            is_loading = not self._was_up and (look.computing or not is_listening)
+            is_loading = not self.was_up and (look.computing or not is_listening)
             return None if is_loading or self._logs(look) else "it did not answer"
         if look.blocked:
             return f"it answered /health and not {look.blocked}"

@@ -5,12 +5,9 @@ import signal
 import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from glmlaunch.errors import Mismatch, NotNow, Refused
-
-if TYPE_CHECKING:
-    from glmlaunch.service.managed import Service
+from glmlaunch.host.systemd import UnitState
 
 # systemd forgets how a run ended when it starts the next, so the unit notes it in its cache folder.
 NOTE_NAME = "last-stop"
@@ -22,6 +19,8 @@ _GATE_EXITS = {
 }
 _CODES = {"1": "exited", "2": "killed", "3": "dumped"}
 _FIRST_SYSTEMD_EXIT = 200
+# The last two are Ctrl-C and a terminal that was closed.
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
 @dataclass(frozen=True)
@@ -50,8 +49,7 @@ def read_note(folder: Path) -> Note | None:
         return None
 
 
-def last_stop(service: "Service") -> Stop | None:
-    state = service.state
+def last_stop(state: UnitState) -> Stop | None:
     place = state.environment.get(NOTE_VARIABLE)
     note = read_note(Path(place).parent) if place else None
     noted, ago_s = (note.ending, max(time.time() - note.time, 0)) if note else (("", "", ""), None)
@@ -74,11 +72,16 @@ def last_stop(service: "Service") -> Stop | None:
     return Stop(cause, message, ago_s)
 
 
-def explain(result: str, code: str, status: str) -> tuple[str, str]:
-    """The cause and its words, from systemd's $SERVICE_RESULT, $EXIT_CODE and $EXIT_STATUS."""
+def explain(result: str, code: str, status: str, *, was_up: bool = False) -> tuple[str, str]:
+    """The cause and its words, from systemd's $SERVICE_RESULT, $EXIT_CODE and $EXIT_STATUS.
+
+    A server that `was_up` exits with 1 only at a second signal to stop, and times out only when it is being stopped.
+    """
     number = int(status) if status.isdecimal() else None
     if result == "oom-kill":
         return "oom", "the kernel's OOM killer ended it: RAM ran out"
+    if was_up and (result == "timeout" or (code, number) == ("exited", 1)):
+        return "stopped", "it was told to stop, and was ended before it had finished its work"
     if result == "timeout":
         return "timeout", "it did not start or stop in time"
     if code == "exited" and number in _GATE_EXITS:
@@ -87,19 +90,16 @@ def explain(result: str, code: str, status: str) -> tuple[str, str]:
         return "setup", f"systemd could not set the process up (status {number})"
     if code in ("killed", "dumped"):
         name = signal.Signals(number).name if number in set(signal.Signals) else f"SIG{status}"
-        if name != "SIGTERM":
+        if name not in (each.name for each in _STOP_SIGNALS):
             return "crash", f"crashed or was killed: {name}"
-    elif code == "exited" and number not in (0, 128 + signal.SIGTERM):
+    elif code == "exited" and number not in (0, *(128 + each for each in _STOP_SIGNALS)):
         return "crash", f"crashed: the server exited with status {status}"
     if not code and result != "success":
         return "setup", f"systemd could not start it ({result})"
     return "stopped", "it was told to stop" if result == "success" else "it was stopped before it had made a token"
 
 
-def explain_exit(status: int) -> tuple[str, str]:
+def explain_exit(status: int, *, was_up: bool) -> tuple[str, str]:
     """`explain`, from a status of wait(2)."""
     code = os.waitstatus_to_exitcode(status)
-    if -code in (signal.SIGINT, signal.SIGHUP):
-        # Ctrl-C during the load, or a terminal that was closed.
-        code = 0
-    return explain("success", "killed" if code < 0 else "exited", str(abs(code)))
+    return explain("success", "killed" if code < 0 else "exited", str(abs(code)), was_up=was_up)

@@ -1,7 +1,8 @@
 """Save a choice, and restart on it in a way that can't leave the operator without a server."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
 from functools import cached_property
 
 from glmlaunch.core.flags import Flag
@@ -14,12 +15,12 @@ from glmlaunch.launch.admission import Launch, admit
 from glmlaunch.launch.launcher import Launcher
 from glmlaunch.launch.standing import assess
 from glmlaunch.launch.targets import axis_overrides, resolve
+from glmlaunch.launch.timing import Timing
 from glmlaunch.progress import SILENT, Progress
-from glmlaunch.service import control, home_lock, ledger
+from glmlaunch.service import control, home_lock
 from glmlaunch.service.guardian import Guardian, starting, stopping, writing
 from glmlaunch.service.managed import Service, running_server
 from glmlaunch.service.running import run_of, running_target
-from glmlaunch.service.timing import Timing
 
 
 def select(
@@ -60,7 +61,7 @@ class Switch:
     def leaving(self) -> set[int]:
         """The processes whose port and memory count as free. A restart ends none that was started by hand."""
         pids = {pid for service in (self.service, self.other) if service for pid in service.pids}
-        by_hand = None if self.restart else running_server(self.seen_home, self.profile, self.service)
+        by_hand = None if self.restart else running_server(self.home, self.profile, self.service)
         return pids | (family(by_hand.pid) if by_hand else set())
 
     @cached_property
@@ -101,7 +102,7 @@ class Switch:
             target = admit(Launcher(self.seen_home, self.profile, flags=flags), target, strict=False).target
         launch = self._admitted(launcher, target)
         choice = Choice.of(launch.target, launcher.selection.build)
-        return self._apply(launcher.selection.then(choice), launch)
+        return self._apply(launcher.selection.then(choice).made_at(datetime.now(UTC)), launch)
 
     def back(self) -> Launch:
         launcher = self.launcher()
@@ -112,10 +113,18 @@ class Switch:
                 f"Name a rung: {self.home.command_line('use', self.profile, 'RUNG')}",
                 kind=ErrorKind.NO_PREVIOUS,
             )
-        return self.to_selection(launcher.selection.then(previous))
+        launch = self.to_selection(launcher.selection.then(previous))
+        if launcher.pinned and not previous.build:
+            again = self.home.command_line("use", self.profile, "--previous")
+            warning = f"The previous choice was not pinned, so the pin is now off. To get it back: {again}"
+            self.progress.warn(warning)
+            return replace(launch, warnings=(*launch.warnings, warning))
+        return launch
 
-    def to_selection(self, selection: Selection, target: Target | None = None) -> Launch:
-        return self._apply(selection, self._admitted(self.launcher(selection), target))
+    def to_selection(self, selection: Selection, target: Target | None = None, *, is_new: bool = True) -> Launch:
+        """A choice that `is_new` starts its count of crashes again."""
+        launch = self._admitted(self.launcher(selection), target)
+        return self._apply(selection.made_at(datetime.now(UTC)) if is_new else selection, launch)
 
     def _admitted(self, launcher: Launcher, target: Target | None) -> Launch:
         launch = admit(launcher, target, strict=self.restart, leaving=self.leaving)
@@ -131,8 +140,9 @@ class Switch:
         return launch
 
     def _restart(self, service: Service, selection: Selection, launch: Launch) -> None:
-        saved, way_back = self.home.selection(self.profile), self._way_back(service)
-        since = ledger.counting_since(self.home, self.profile)
+        saved = self.home.selection(self.profile)
+        # With the crashes that were counted, so that a fallback that ran comes back.
+        way_back = self._way_back(service).made_at(saved.chosen)
         units = [each for each in (service, self.other) if each]
         for each in units:
             control.clear_start_limit(each)
@@ -149,7 +159,7 @@ class Switch:
             except GlmlaunchError as error:
                 if error.kind == ErrorKind.DENIED:
                     guardian.dismiss()
-                    self._put_back(saved, since)
+                    self.home.save_selection(self.profile, saved)
                     raise
                 problem = error.message
             except KeyboardInterrupt:
@@ -159,7 +169,7 @@ class Switch:
             if problem:
                 self.progress.warn(f"{launch.target.label} did not come up: {problem}")
                 failure = self._roll_back(
-                    service, way_back, since, f"{self.profile} {launch.target.label} did not come up: {problem}"
+                    service, way_back, f"{self.profile} {launch.target.label} did not come up: {problem}"
                 )
             guardian.dismiss()
         if failure:
@@ -173,11 +183,12 @@ class Switch:
         """What really runs, which is not the saved choice after a `use` without --restart."""
         launcher, server = self.launcher(), service.server
         saved = launcher.selection
-        target = running_target(launcher, server) if server else None
+        run = run_of(service.ledger, server) if server else None
+        target = running_target(launcher, server, run) if server else None
         if server is None or target is None:
             return saved
         build = server.pinned_build(self.home.path / "builds")
-        if (run := run_of(service.ledger, server)) and run.instead_of:
+        if run and run.instead_of:
             # A fallback is nobody's choice, and the next start finds it again.
             return saved.then(saved.with_build(build))
         running = Choice.of(target, build)
@@ -216,16 +227,11 @@ class Switch:
         steps += [starting(each) for each in self._before(service) if each.state.is_wanted]
         return Guardian(steps, self.home.environ)
 
-    def _put_back(self, selection: Selection, since: float) -> None:
-        """With the crashes that were counted, so that a fallback that ran comes back."""
-        self.home.save_selection(self.profile, selection)
-        ledger.count_since(self.home, self.profile, since)
-
-    def _roll_back(self, service: Service, way_back: Selection, since: float, failure: str) -> GlmlaunchError:
+    def _roll_back(self, service: Service, way_back: Selection, failure: str) -> GlmlaunchError:
         failure = failure.rstrip(".")
         back = []
         try:
-            self._put_back(way_back, since)
+            self.home.save_selection(self.profile, way_back)
             control.stop(service, self.progress)
             for each in self._before(service):
                 # The operator's --timeout was meant for the new rung.

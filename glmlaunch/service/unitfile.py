@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from glmlaunch.service import timing
-from glmlaunch.service.managed import SETTINGS_FOLDER, unit_name, watcher_name
+from glmlaunch.home.unit_settings import SETTINGS_FOLDER
+from glmlaunch.launch import timing
+from glmlaunch.launch.timing import Timing
+from glmlaunch.service.managed import unit_name, watcher_name
 from glmlaunch.service.stops import NOTE_NAME
-from glmlaunch.service.timing import Timing
-from glmlaunch.text import duration
 
 GPU_GROUPS = ("video", "render")
 ORIGIN = "Written by `glmlaunch unit`. Make your own changes with `systemctl edit`, and they outlive the next one."
@@ -78,7 +78,6 @@ def render(spec: UnitSpec) -> dict[str, str]:
 
 def _server(spec: UnitSpec) -> list[str]:
     name, times = spec.profile, spec.timing
-    load = "an assumed load of 3m" if times.load_s is None else f"the measured load of {duration(times.load_s)}"
     systemctl = "systemctl --user" if spec.user else "+systemctl"
     return [
         "[Unit]",
@@ -93,7 +92,7 @@ def _server(spec: UnitSpec) -> list[str]:
         "Type=exec",
         *([] if spec.user else [DEVICE_NODES]),
         f"ExecStart={spec.program} serve {name} --wait {times.patience_s} --home {spec.home}",
-        f"# Active only after a first token. This allows for {load} and {times.size / 1e9:.1f} GB from a cold disk.",
+        f"# Active only after a first token. This allows for {times.basis}.",
         f"ExecStartPost={spec.program} wait {name} --timeout {times.ready_s} --home {spec.home}",
         "# Only starts that never got this far count towards the start limit.",
         f"ExecStartPost=-{systemctl} reset-failed %n",

@@ -7,12 +7,12 @@ from glmlaunch.errors import ErrorKind, GlmlaunchError, RunFailed
 from glmlaunch.home import Home
 from glmlaunch.host.systemd import notify_status
 from glmlaunch.launch.launcher import Launcher
+from glmlaunch.launch.timing import Timing
 from glmlaunch.progress import SILENT, Progress
 from glmlaunch.service.fallback import next_launch
 from glmlaunch.service.managed import Service, await_process, ledger_of
 from glmlaunch.service.readiness import Ready, ServerEnded, await_token
 from glmlaunch.service.running import run_of, wrong_window
-from glmlaunch.service.timing import Timing
 
 
 class _ToSystemd(Progress):
@@ -81,10 +81,13 @@ def _require_window(home: Home, profile: str | None, service: Service | None, re
     except GlmlaunchError:
         return
     ledger = ledger_of(home, name, service and service.now(), ready.server.pid)
-    if difference := wrong_window(run_of(ledger, ready.server), ready.window):
-        raise RunFailed(
-            difference, "Take that change out, or probe the rung that it makes.", kind=ErrorKind.SETUP_DIFFERS
-        )
+    run = run_of(ledger, ready.server)
+    if difference := wrong_window(run, ready.window):
+        hint = "Remove the context override, or probe that context size."
+        raise RunFailed(difference, hint, kind=ErrorKind.SETUP_DIFFERS)
+    # Under another user the file would change its owner, and the unit could no longer write it.
+    if run and (service is None or "INVOCATION_ID" in home.environ):
+        ledger.mark_up(run)
 
 
 def _refusal(home: Home, profile: str | None) -> GlmlaunchError | None:

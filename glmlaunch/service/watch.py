@@ -2,10 +2,13 @@
 
 import signal
 import time
+from collections.abc import Callable
 
+from glmlaunch.core.variables import API_KEY
 from glmlaunch.engine.process import Server
 from glmlaunch.errors import BadInput, ErrorKind, NotNow, RunFailed
 from glmlaunch.home import Home
+from glmlaunch.host.clock import AwakeClock
 from glmlaunch.host.processes import Handle, describe, usage
 from glmlaunch.launch.launcher import Launcher
 from glmlaunch.progress import SILENT, Progress
@@ -22,6 +25,12 @@ _LOOKS_PER_STALL = 6
 _SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 0.5, 15
 _TERM_S = 5
 _KILL_S = 60
+_BLIND = (
+    "The server offers this user neither /slots nor /metrics, so only /health and the process's state "
+    "are judged. Turn one of them on in the profile, or set LLAMA_API_KEY."
+)
+_UNASKED = "The server listens, and no request could be sent to it. Until one can, only its process's state is judged."
+_STARVED = "The server is slow: it waits for a CPU most of the time. That time does not count as standing still."
 
 
 def watch(
@@ -45,10 +54,19 @@ def watch(
         _require_permission(process)
         patience = Patience.of(launcher, server, stall_s)
         progress.note(f"Watching PID {server.pid} on {server.address}. {_terms(patience)}")
-        hang = _await_hang(server, process, patience, home.environ.get("LLAMA_API_KEY"), progress)
+        clock = AwakeClock()
+        observer = Observer(server, home.environ.get(API_KEY), ask_when_overdue=True, clock=clock)
+        judge = Judge(patience, clock())
+        judge.was_up = run.was_up
+        hang = _await_hang(observer, judge, process, lambda: ledger.mark_up(run), progress)
         if hang is None:
             if not has_unit and (status := process.exit_status()) is not None:
-                ledger.record(run, *explain_exit(status))
+                ledger.record(run, *explain_exit(status, was_up=judge.was_up))
+            return server.pid
+        if usage(server.pid).is_leaving or (judge.was_up and server.is_listening() is False):
+            progress.note(f"Ending PID {server.pid}: it was told to stop, and has not ended by itself.")
+            ledger.record(run, "stopped", "it was told to stop, and `watch` ended it when it did not")
+            _end(process)
             return server.pid
         # Both come first, since systemd stops the watcher as soon as the server is gone.
         progress.note(f"Ending PID {server.pid}: {hang}.")
@@ -86,24 +104,27 @@ def _require_permission(process: Handle) -> None:
         ) from None
 
 
-def _await_hang(server: Server, process: Handle, patience: Patience, key: str | None, progress: Progress) -> str | None:
+def _await_hang(
+    observer: Observer, judge: Judge, process: Handle, note_up: Callable[[], None], progress: Progress
+) -> str | None:
     """How it hangs, or None once it has ended."""
-    pause_s = min(max(patience.stall_s / _LOOKS_PER_STALL, _SHORTEST_PAUSE_S), _LONGEST_PAUSE_S)
-    observer = Observer(server, key, ask_when_overdue=True)
-    judge, has_warned = Judge(patience, time.monotonic()), False
+    pause_s = min(max(judge.patience.stall_s / _LOOKS_PER_STALL, _SHORTEST_PAUSE_S), _LONGEST_PAUSE_S)
+    said: set[str] = set()
     while True:
         # A request that is given up could miss the one moment between two batches in which it is answered.
-        look = observer.look(max(judge.left_s(time.monotonic()), pause_s))
+        look = observer.look(max(judge.left_s(observer.clock()), pause_s))
+        if look.is_up and not judge.was_up:
+            judge.was_up = True
+            note_up()
         if process.has_ended():
             return None
-        if hang := judge.verdict(look, is_listening=look.health != "silent" or server.is_listening() is not False):
+        is_listening = look.health != "silent" or observer.server.is_listening() is not False
+        if hang := judge.verdict(look, is_listening=is_listening):
             return hang
-        if observer.is_blind and not has_warned:
-            has_warned = True
-            progress.warn(
-                "The server offers this user neither /slots nor /metrics, so only /health and the process's state "
-                "are judged. Turn one of them on in the profile, or set LLAMA_API_KEY."
-            )
+        warnings = {_BLIND: observer.is_blind, _UNASKED: look.health == "unknown", _STARVED: judge.is_starved}
+        for warning in {text for text, applies in warnings.items() if applies} - said:
+            said.add(warning)
+            progress.warn(warning)
         if process.has_ended(max(pause_s - look.waited_s, _SHORTEST_PAUSE_S / 5)):
             return None
 

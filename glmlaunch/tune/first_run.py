@@ -11,17 +11,21 @@ from glmlaunch.core.rung import PLAIN
 from glmlaunch.core.target import Target
 from glmlaunch.engine.llamacpp.flags import BY_NAME
 from glmlaunch.errors import BadInput, ErrorKind, Refused, RunFailed
-from glmlaunch.gate.speed import AGENT_TURN_TOKENS, Goal
+from glmlaunch.gate.speed import AGENT_TURN_TOKENS, Contender, Goal
 from glmlaunch.home import Home
+from glmlaunch.host.lock import measuring_lock
+from glmlaunch.launch.access import require_startable
 from glmlaunch.launch.launcher import Launcher
 from glmlaunch.launch.new_profile import binary_on_path, find_binary, init_profile, typed_model
-from glmlaunch.launch.standing import Standing, State, assess_selected
+from glmlaunch.launch.resources import require_address
+from glmlaunch.launch.standing import Standing, State, assess_exactly, assess_selected
 from glmlaunch.planner.frontier import Frontier, Kv
 from glmlaunch.planner.predict import Planner
 from glmlaunch.planner.recommend import USUAL_CTX, by_precision, kv_with_room
 from glmlaunch.probe.batch import Prefixed
 from glmlaunch.probe.run import Options, probe
 from glmlaunch.progress import Progress
+from glmlaunch.service.switch import select
 from glmlaunch.text import duration
 from glmlaunch.tune import run
 from glmlaunch.tune.results import Results
@@ -68,28 +72,45 @@ def profile_for(home: Home, name: str, model: str, binary: str | None, port: int
     return profile.name
 
 
-def chosen_before(launcher: Launcher, request: Request) -> Standing | None:
+def select_tested(launcher: Launcher, request: Request, progress: Progress) -> None:
+    """Do what is left to do until the selected launch is tuned, admitted and tested at its full window."""
+    before = _chosen_before(launcher, request)
+    if before and before.admitted and not all(record.quick for record in before.decision.passes):
+        return
+    # A taken port or a missing key is better known now than after the tune.
+    require_startable(launcher)
+    require_address(launcher)
+    with measuring_lock(launcher.home.environ):
+        if before and _probe_again(before, progress):
+            return
+        winner = _tune_and_probe(launcher, request, progress)
+    select(launcher.home, launcher.profile.name, winner, progress=progress)
+
+
+def _chosen_before(launcher: Launcher, request: Request) -> Standing | None:
     """The launch that an earlier run selected, if it is admitted or only stale, and is what is asked for now."""
     standing = assess_selected(launcher)
     if standing is None or standing.state not in (State.ADMITTED, State.CHANGED):
         return None
     tuning = _tuning_of(standing)
     other_goal = request.goal and tuning and tuning.goal != request.goal
-    return None if other_goal or request.ctx not in (None, standing.target.rung.ctx) else standing
+    return None if other_goal or request.ctx not in (None, standing.prepared.command.window) else standing
 
 
-def probe_again(standing: Standing, progress: Progress) -> bool:
+def _probe_again(standing: Standing, progress: Progress) -> bool:
     """After a rebuild or another change, or after only a quick probe. Returns whether it passed."""
     if not standing.admitted:
         progress.note("The build, model or flags have changed, so the launch is tested again.")
     return _full_probe(standing.launcher, standing.target, Options(tuning=_tuning_of(standing)), progress)
 
 
-def tune_and_probe(launcher: Launcher, request: Request, progress: Progress) -> Target:
+def _tune_and_probe(launcher: Launcher, request: Request, progress: Progress) -> Target:
     """The winner, which has passed a full probe. The caller holds `measuring_lock`."""
     search = _search(launcher, request, progress)
     cell = search.cells[0]
     plain = search.frontier.best(cell.ctx, cell.kv, PLAIN).target
+
+    window = launcher.prepare(plain).command.window
 
     def full_probe_s() -> float:
         winner = Results(search).winners.get("fastest")
@@ -98,20 +119,30 @@ def tune_and_probe(launcher: Launcher, request: Request, progress: Progress) -> 
     tuning_s = sum(run.step_s(search, step, _TUNING) for step in search.pending())
     takes = max(min(tuning_s + full_probe_s(), request.budget_s), full_probe_s())
     progress.note(
-        f"Tuning {launcher.profile.name} for {search.wishes.goal}, with a context of {cell.ctx:,} and the "
+        f"Tuning {launcher.profile.name} for {search.wishes.goal}, with a context of {window:,} and the "
         f"KV type {plain.rung.kv}. That should take about {duration(takes)}, of a budget of "
         f"{duration(request.budget_s)}. Ctrl-C keeps what was measured."
     )
     if search.lacks_agent_window:
         progress.warn(f"An agent's turn needs {AGENT_TURN_TOKENS:,} tokens, so decode decides. Try --ctx 16k.")
     run.tune(search, _TUNING, request.budget_s, progress, full_probe_s)
-    for _ in range(_MOST_FULL_PROBES):
+    return tested_winner(search, Options(), progress).target
+
+
+def tested_winner(search: Search, options: Options, progress: Progress) -> Contender:
+    """The fastest launch that has passed at its full window. The caller holds `measuring_lock`."""
+    launcher, tested = search.launcher, list[Target]()
+    while len(tested) < _MOST_FULL_PROBES:
         if (winner := Results(search).winners.get("fastest")) is None:
             break
+        if any(not record.quick for record in winner.passes):
+            return winner
         tuning = Tuning(goal=search.wishes.goal.value, baseline=winner.is_baseline)
-        is_probed = any(not record.quick for record in winner.passes)
-        if is_probed or _full_probe(launcher, winner.target, Options(tuning=tuning), progress):
-            return winner.target
+        if winner.target in tested:
+            break
+        tested.append(winner.target)
+        if _full_probe(launcher, winner.target, replace(options, quick=False, tuning=tuning), progress):
+            return assess_exactly(launcher, winner.target).contender
     see = launcher.home.command_line("rungs", launcher.profile.name, "--all")
     raise RunFailed(f"No launch of {launcher.profile.name} passed.", f"Try a smaller --ctx, or see why: {see}")
 
@@ -132,7 +163,8 @@ def _tuning_of(standing: Standing) -> Tuning | None:
 
 def _search(launcher: Launcher, request: Request, progress: Progress) -> Search:
     trained = launcher.model.training_ctx or USUAL_CTX
-    wanted = request.ctx or min(USUAL_CTX, trained)
+    window = request.ctx or min(USUAL_CTX, trained)
+    wanted = launcher.bare_command.context_for(window)
     contexts = [wanted]
     while request.ctx is None and contexts[-1] // 2 >= _SHORTEST_CTX:
         contexts.append(contexts[-1] // 2)
@@ -148,14 +180,14 @@ def _search(launcher: Launcher, request: Request, progress: Progress) -> Search:
     search = Search(launcher, replace(wishes, contexts=[ctx], kv_types=[kv]), progress)
     if not search.cells:
         raise Refused(
-            f"A context of {ctx:,} exceeds the model's {trained:,} tokens."
-            if ctx > trained
-            else f"With a context of {ctx:,} the model exceeds this machine's memory.",
+            f"A context of {window:,} exceeds the model's {trained:,} tokens."
+            if window > trained
+            else f"With a context of {window:,} the model exceeds this machine's memory.",
             f"Try a smaller --ctx or quant. See: {launcher.home.command_line('plan', launcher.profile.name)}",
             kind=ErrorKind.TOO_LARGE,
         )
     if ctx < wanted:
-        progress.note(f"There is no room for a context of {wanted:,}, so it is {ctx:,}.")
+        progress.note(f"There is no room for a context of {window:,}, so it is {window * ctx // wanted:,}.")
     return search
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from typing import Any
 
 from glmlaunch.gate.speed import Contender, Goal
 
@@ -26,8 +27,12 @@ class Point:
     draft_kv: str | None = None
     offload: int | None = None
 
+    @classmethod
+    def of(cls, stored: Mapping[str, Any]) -> "Point":
+        return cls(**{each.name: stored.get(each.name) for each in fields(cls)})
+
     @property
-    def choices(self) -> frozenset[tuple[str, object]]:
+    def choices(self) -> frozenset[tuple[str, Any]]:
         values = ((each.name, getattr(self, each.name)) for each in fields(self))
         return frozenset((name, value) for name, value in values if value is not None)
 

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from glmlaunch.core.flags import Setting
 from glmlaunch.core.stats import Ratio
 from glmlaunch.core.target import Target
 from glmlaunch.engine.llamacpp.expert_memory import is_pinned
@@ -17,13 +16,13 @@ from glmlaunch.tune.search import Search
 
 
 def longest(contenders: Sequence[C], goal: Goal) -> C:
-    ctx = max(one.rung.ctx for one in contenders)
-    return fastest([one for one in contenders if one.rung.ctx == ctx], goal)
+    window = max(one.window for one in contenders)
+    return fastest([one for one in contenders if one.window == window], goal)
 
 
 def beats(one: Contender, other: Contender, goal: Goal) -> bool:
     """In every respect: context, KV precision, speed and VRAM."""
-    mine, theirs = ((each.rung.ctx, each.rung.kv_bits, -(each.record.memory.vram_mib or 0)) for each in (one, other))
+    mine, theirs = ((each.window, each.rung.kv_bits, -(each.record.memory.vram_mib or 0)) for each in (one, other))
     no_worse = all(a >= b for a, b in zip(mine, theirs, strict=True))
     return no_worse and fastest([other, one], goal) is not other
 
@@ -65,11 +64,11 @@ def _speedup(launcher: Launcher, one: Contender, others: Sequence[Contender], go
 
 
 class Results:
-    """The admitted launches of a search, ranked for its goal."""
+    """The admitted launches of a search, ranked for its goal. One that was just `chosen` stands as the fastest."""
 
-    def __init__(self, search: Search) -> None:
+    def __init__(self, search: Search, chosen: Contender | None = None) -> None:
         self.launcher, self.goal = search.launcher, search.wishes.goal
-        self.selected = selected_launch(self.launcher)
+        self.selected = chosen.target if chosen else selected_launch(self.launcher)
         by_cell = [found for cell in search.cells if (found := search.contenders(cell))]
         self.picks = [fastest(found, self.goal, self.selected) for found in by_cell]
         every = [one for found in by_cell for one in found]
@@ -78,7 +77,7 @@ class Results:
         self.all = sorted(every, key=lambda one: (-one.rung.ctx, -one.rung.kv_bits, -one.score(ranked_by, self.depth)))
         self.winners: dict[str, Contender] = {}
         if every:
-            self.winners["fastest"] = fastest(self.all, self.goal, self.selected)
+            self.winners["fastest"] = chosen or fastest(self.all, self.goal, self.selected)
             self.winners["longest"] = longest(self.picks, self.goal)
 
     def beaten_by(self, one: Contender) -> Contender | None:
@@ -92,9 +91,8 @@ class Results:
         return self.launcher.home.command_line("use", self.launcher.profile.name, one.target.typed)
 
     def to_json(self) -> dict[str, Any]:
-        # `paste` is from when a winner with flags of its own had to be written into the profile.
         winners = {
-            what: {"rung": str(one.rung), "target": one.target.typed, "use": self.use_command(one), "paste": None}
+            what: {"rung": str(one.rung), "target": one.target.typed, "use": self.use_command(one)}
             for what, one in self.winners.items()
         }
         found = self.speedup(self.winners["fastest"]) if self.winners else None
@@ -108,10 +106,8 @@ class Results:
         } | winners
 
     def _row(self, one: Contender) -> dict[str, Any]:
-        table, rival, found = self.launcher.build.table, self.beaten_by(one), self.speedup(one)
-        sizes = [flag.values[0] for flag in one.target.overlay.settings if flag.name in table.names(Setting.UBATCH)]
+        rival, found = self.beaten_by(one), self.speedup(one)
         return Row(one.target, "ok", True, one.target.is_same(self.selected), one.record).to_json() | {
-            "ubatch": int(sizes[-1]) if sizes else None,
             "best_variant": one in self.picks,
             "beaten_by": rival.target.typed if rival else None,
             "agent_turn_s": agent_turn_s(one.record.speed),

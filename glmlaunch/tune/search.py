@@ -126,7 +126,9 @@ class Search:
     def tuning(self, step: Step) -> Tuning:
         again = step.proposal.again if step.proposal else None
         is_baseline = step.proposal is None or bool(again and again.contender and again.contender.is_baseline)
-        return Tuning(goal=self.wishes.goal.value, baseline=is_baseline, room_mib=self._room_mib)
+        point = step.proposal.point if step.proposal else Point(fitted=bool(step.forecast.target.overlay) or None)
+        chosen = dict(sorted(point.choices))
+        return Tuning(goal=self.wishes.goal.value, baseline=is_baseline, room_mib=self._room_mib, point=chosen)
 
     def pending(self) -> list[Step]:
         """The loads that would pay as things stand, best first. Each load changes those after it."""
@@ -178,9 +180,7 @@ class Search:
 
     def _contender(self, target: Target) -> Contender | None:
         standing = assess_exactly(self.launcher, target)
-        if not standing.admitted or standing.record.reported or standing.failed_fidelity:
-            return None
-        return standing.contender if overlays.keeps_output(target.overlay, self.launcher.build.table) else None
+        return standing.contender if standing.may_be_picked and not standing.record.reported else None
 
     def _targets(self, cell: Cell) -> Iterator[Target]:
         for rung in filter(cell.holds, self.launcher.records.rungs()):
@@ -205,9 +205,10 @@ class Search:
             is_baseline = any(tuning.baseline for tuning in ours)
             has_baseline |= is_baseline
             # After a failed allocation the planner knows better, so the point gets another placement.
-            if ours and decision.record and (is_baseline or not _ran_out(decision.record)):
+            points = [Point.of(tuning.point) for tuning in ours if tuning.point is not None]
+            if (points or is_baseline) and decision.record and (is_baseline or not _ran_out(decision.record)):
                 contender = self._contender(target)
-                point = settings.point_of(target, self.launcher.build.table, is_baseline=is_baseline)
+                point = points[0] if points else Point(fitted=bool(target.overlay) or None)
                 trials.append(Trial(point, contender, failed=contender is None))
         return trials, loads, has_baseline
 

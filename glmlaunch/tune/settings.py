@@ -1,13 +1,11 @@
-"""A point in the server's words, and the point that a measured launch stands for."""
+"""A point in the server's words."""
 
 from collections.abc import Collection
 from dataclasses import replace
-from typing import Any
 
 from glmlaunch.core.command import Command
 from glmlaunch.core.flags import Flag, FlagTable, Setting
 from glmlaunch.core.rung import MTP, PLAIN, Spec
-from glmlaunch.core.target import Target
 from glmlaunch.engine.llamacpp.expert_memory import OFFLOAD_VARIABLE, PINNED
 from glmlaunch.errors import BadInput, did_you_mean
 from glmlaunch.tune.axes import AXES
@@ -18,15 +16,15 @@ EVERY_AXIS = "all"
 BATCH = "batch"
 VARIABLE = [*(axis.name for axis in AXES if axis.settings), BATCH]
 
-# The fields that are the value of a setting, with their type.
-_VALUES: dict[str, tuple[tuple[str, ...], type]] = {
-    "cpu_share": ((Setting.EXPERT_CACHE_CPU_SHARE,), float),
-    "ubatch": ((Setting.UBATCH,), int),
-    "threads": ((Setting.THREADS,), int),
-    "batch_threads": ((Setting.BATCH_THREADS,), int),
-    "p_min": ((Setting.DRAFT_THRESHOLD,), float),
-    "draft_kv": ((Setting.DRAFT_K_TYPE, Setting.DRAFT_V_TYPE), str),
-    "offload": ((OFFLOAD_VARIABLE,), int),
+# The fields that are the value of a setting.
+_VALUES: dict[str, tuple[str, ...]] = {
+    "cpu_share": (Setting.EXPERT_CACHE_CPU_SHARE,),
+    "ubatch": (Setting.UBATCH,),
+    "threads": (Setting.THREADS,),
+    "batch_threads": (Setting.BATCH_THREADS,),
+    "p_min": (Setting.DRAFT_THRESHOLD,),
+    "draft_kv": (Setting.DRAFT_K_TYPE, Setting.DRAFT_V_TYPE),
+    "offload": (OFFLOAD_VARIABLE,),
 }
 
 
@@ -59,7 +57,7 @@ def spec_of(point: Point) -> Spec:
 
 def flags_of(point: Point, command: Command) -> list[Flag]:
     """All but the placement and the cache's size, which the planner works out. `command` has the profile's flags."""
-    values = {name: getattr(point, field) for field, (names, _) in _VALUES.items() for name in names}
+    values = {name: getattr(point, field) for field, names in _VALUES.items() for name in names}
     if point.ubatch and point.ubatch > command.batch:
         values[Setting.BATCH] = point.ubatch
     if point.cache is not None and command.number(Setting.EXPERT_CACHE, 0):
@@ -71,23 +69,6 @@ def flags_of(point: Point, command: Command) -> list[Flag]:
     elif point.pinned:
         flags.append(Flag(table.spelling(Setting.NO_MMAP)))
     return flags
-
-
-def point_of(target: Target, table: FlagTable, *, is_baseline: bool) -> Point:
-    if is_baseline:
-        return Point(fitted=bool(target.overlay) or None)
-    given = {table.canonical(flag.name): "".join(flag.values) for flag in target.overlay.settings}
-
-    def value(name: str) -> str | None:
-        return given.get(table.canonical(name))
-
-    read: dict[str, Any] = {field: kind(text) for field, (names, kind) in _VALUES.items() if (text := value(names[0]))}
-    if size := value(Setting.EXPERT_CACHE):
-        read["cache"] = 0.0 if size == "0" else 1.0 if target.rung.n_cpu_moe == "all" else 0.5
-    if value(Setting.LOAD_MODE) == PINNED or value(Setting.NO_MMAP) is not None:
-        read["pinned"] = True
-    spec = target.rung.speculation
-    return Point(draft=spec.draft_length if spec.has_mtp else None, **read)
 
 
 def _name(name: str, table: FlagTable) -> str:

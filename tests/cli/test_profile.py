@@ -170,11 +170,11 @@ def test_prune_takes_only_what_decides_nothing(measured, home):
     add(("-ub", "3"))
     assert [each.record.id for each in needless_records(home, "p")] == going
 
-    (measured.home / "measurements/gone/512-0-f16+none").mkdir(parents=True)
-    before, files = standings(measured, "p"), set(measured.records("*/*/*"))
+    home.records("gone").add(today, "its log")
+    before, files = standings(measured, "p"), set(measured.records("p/*/*"))
     shown = measured.run("profile", "prune", code=2).err
     assert f"p {PLAIN}: 2 outdated records" in shown
-    assert "measurements/gone (0 records), whose profile is gone" in shown
+    assert "measurements/gone (1 record), whose profile is gone" in shown
     assert measured.run("profile", "prune", "--yes", "--json").json["orphans"] == ["gone"]
     assert sorted(path.stem for path in files - set(measured.records("*/*/*"))) == sorted(going * 2)
     assert standings(measured, "p") == before

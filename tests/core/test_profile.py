@@ -120,3 +120,16 @@ def test_init_writes_a_profile_once_and_stores_no_secret(box, new_server, tiny_g
 def test_init_writes_nothing_for_a_wrong_path(box, new_server):
     assert "absent" in box.run("init", "p", "--binary", new_server, "--model", "nowhere.gguf", code=2).err
     assert not (box.home / "profiles").exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("a." * 30_000 + "a = 1", "over 64 dots"),
+        ("".join(f'rungs.r{n} = "{n + 1}/0/f16"\n' for n in range(5000)), "5,000 rungs"),
+    ],
+    ids=["dots", "rungs"],
+)
+def test_a_profile_that_would_take_gigabytes_or_minutes_is_refused(box, text, said):
+    box.profile("/b", "/m", top=text)
+    assert said in box.run("rungs", code=2).err

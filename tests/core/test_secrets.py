@@ -1,5 +1,6 @@
 """A value is shown or stored only where it is known to be a setting."""
 
+import json
 import shutil
 import subprocess
 
@@ -77,3 +78,42 @@ def test_a_record_with_a_value_in_clear_admits_what_it_did(box, new_server, tiny
     path.write_text(record.model_copy(update={"setup": as_first_released}).to_toml())
     box.profile(new_server, tiny_glm, tables=env_table(KNOB=now))
     assert leaks(box, box.run("serve", RUNG, "--dry-run", code=code).text, box.run("report").text) == [path]
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["--token", SECRET],
+        [f"--api-key={SECRET}"],
+        [f"Authorization: Bearer {SECRET}"],
+        [f"x --password '{SECRET}'"],
+        ["${MY_TOKEN}"],
+    ],
+)
+def test_a_wrappers_secret_is_masked(box, old_server, tiny_qwen, words):
+    wrapper = ["sh", "-c", f'echo "$*"; shift {len(words)}; exec "$@"', "sh", *words]
+    box.profile(old_server, tiny_qwen, top=f"wrapper = {json.dumps(wrapper)}")
+    box.env["MY_TOKEN"] = SECRET
+    box.probe(RUNG)
+    shown = [box.run(*command.split()).text for command in ("show --json", "serve --dry-run", "report", "unit")]
+    assert leaks(box, *shown, box.run("export", "shell", code=2).text) == []
+
+
+def test_secrets_of_an_old_record_are_named_never_copied_and_masked_by_one_command(box, old_server, tiny_qwen):
+    box.profile(old_server, tiny_qwen, tables=env_table(KNOB=SECRET))
+    box.probe(RUNG)
+    (path,) = box.records()
+    record = Measurement.from_toml(path.read_bytes(), path)
+    in_clear = {
+        name: getattr(record, name).model_copy(update={"env": {"KNOB": SECRET}}) for name in ("setup", "command")
+    }
+    path.write_text(record.model_copy(update=in_clear).to_toml())
+    path.with_suffix(".log").write_text(f"KNOB is {SECRET}")
+    assert str(path) in box.run("verify", "--json").json["checks"]["stored_secrets"]["detail"]
+    box.run("profile", "copy", "p", "q")
+    assert sorted(leaks(box)) == [path.with_suffix(".log"), path]
+    assert box.run("profile", "mask", "--json").json["records"] == [str(path)]
+    assert leaks(box) == []
+    for name in "pq":
+        checks = box.run("verify", name, "--json").json["checks"]
+        assert (checks["measurement"]["status"], checks["stored_secrets"]["status"]) == ("pass", "pass")

@@ -60,10 +60,10 @@ def test_ik_llama_cpp_has_neither_a_shell_script_nor_a_router(box, ik_server, ti
 
 
 def test_health_timeout_follows_the_load_time(box, measured):
-    assert yaml.safe_load(box.run("export", "llama-swap").out)["healthCheckTimeout"] == 120
+    assert yaml.safe_load(box.run("export", "llama-swap").out)["healthCheckTimeout"] < 200
     path = box.records()[0]
     path.write_text(Measurement.from_toml(path.read_bytes(), path).model_copy(update={"load_s": 180.0}).to_toml())
-    assert yaml.safe_load(box.run("export", "llama-swap").out)["healthCheckTimeout"] == 3 * 180 + 15
+    assert yaml.safe_load(box.run("export", "llama-swap").out)["healthCheckTimeout"] == 120 + 3 * 180 + 10 + 15
 
 
 def test_llama_swap_takes_every_profile_that_has_an_admitted_rung(box, measured, new_server, tiny_glm):

@@ -128,7 +128,7 @@ def test_speculation_must_be_faster_beyond_noise(runs, winner):
 
 HERE, TWIN = changed(machine="here"), changed(machine="there")
 SMALLER = changed(system={"RAM": "16 GiB"})
-KILLED = Failure(cause="crash", message="the server was killed (SIGKILL)")
+KILLED = Failure(cause="crash", message="the server was killed (SIGKILL)", signal=9)
 MACHINES = {
     "a failure here outweighs a roomier pass elsewhere": (
         [record(1, setup=TWIN), record(2, "kv-cache", free=15000, setup=HERE)],

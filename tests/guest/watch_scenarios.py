@@ -1,4 +1,4 @@
-"""Hangs and fallbacks under a real systemd. Runs only inside a guest, after release_scenarios.py, in this order."""
+"""Hangs and fallbacks under a real systemd. Runs only inside a guest, in this order."""
 
 import json
 import signal
@@ -7,13 +7,37 @@ from pathlib import Path
 
 import psutil
 import pytest
-from machine import CARD_MIB, HOME, NARROW, TAKEN, WIDE, drop_in, glmlaunch, main, sh, status, sudo_glmlaunch, until
+from machine import (
+    CARD_MIB,
+    HOME,
+    NARROW,
+    PAYLOAD,
+    TAKEN,
+    WIDE,
+    drop_in,
+    glmlaunch,
+    main,
+    set_up,
+    sh,
+    status,
+    sudo_glmlaunch,
+    until,
+)
 
 STALL_S = 2
+ON_A_CARD = f"""--n-gpu-layers = 99
+--prio = 1
+[env]
+GGML_BACKEND_PATH = "{PAYLOAD}/emulated/libggml-emulated.so"
+GGML_EMULATED_GPUS = "G:Card:{CARD_MIB}"
+GGML_EMULATED_TAKEN = "{TAKEN}"
+"""
 
 
 @pytest.fixture(scope="module", autouse=True)
-def installed_again():
+def installed_twice():
+    TAKEN.write_text("0")
+    set_up(WIDE, NARROW, more=ON_A_CARD)
     profile = HOME / "profiles/main.toml"
     profile.write_text(f'fallback = ["{NARROW}"]\n{profile.read_text()}')
     Path("/etc/glmlaunch.d/main.env").write_text(f"GLMLAUNCH_STALL={STALL_S}\n")
@@ -21,7 +45,7 @@ def installed_again():
     drop_in(main.name, "[Unit]\nStartLimitIntervalSec=1d\nStartLimitBurst=2\n[Service]\nRestartSec=1\n")
     # The rungs were measured with the UBATCH of the operator's shell, which sudo forgets.
     assert "UBATCH stays as in the installed unit" in sudo_glmlaunch("unit", "main", "--install").stderr
-    main.restart()
+    main.systemctl("enable", "--now")
 
 
 def test_the_watcher_starts_with_the_server_and_both_are_hardened(running):

@@ -10,11 +10,13 @@ from pathlib import Path
 
 import pytest
 
-from glmlaunch.core.measurement import Measurement
+from glmlaunch.core.measurement import Failure, Measurement
 from glmlaunch.core.rung import Rung
+from glmlaunch.core.schema import FORMAT
 from glmlaunch.engine.llamacpp.known import known_flags
 from glmlaunch.errors import NotNow
 from glmlaunch.home import Home
+from glmlaunch.home.records import read_measurement
 from glmlaunch.home.references import References
 from glmlaunch.launch.launcher import Launcher
 
@@ -35,7 +37,7 @@ def add_again(box):
         (lambda text: "", "damaged"),
         (lambda text: "\0" * 100, "not valid TOML"),
         (lambda text: f"<<<<<<< HEAD\n{text}", "not valid TOML"),
-        (lambda text: text.replace("format = 1", "format = 3"), "newer than this glmlaunch"),
+        (lambda text: text.replace(f"format = {FORMAT}", f"format = {FORMAT + 1}"), "newer than this glmlaunch"),
     ],
     ids=["cut", "edited", "empty", "zeros", "conflict", "newer"],
 )
@@ -114,6 +116,21 @@ def test_a_home_of_each_format_opens_whole(box, folder):
         stored = tomllib.loads(path.read_text())
         del stored["format"], stored["checksum"]
         assert holds(Measurement.from_toml(path.read_bytes(), path).model_dump(mode="json"), stored)
+
+
+def test_what_old_files_only_hinted_at_is_filled_in_as_they_are_read(box):
+    home = Home(RELEASED[1], environ=box.env)
+    assert home.selection("p").chosen.timestamp() == pytest.approx(home.selection_path("p").stat().st_mtime)
+    (record,) = (
+        home.records("p").read(rung, each)
+        for rung in [Rung.parse("256/0/f16+none")]
+        for each in home.records("p").ids(rung)
+    )
+    killed = Failure(cause="crash", message="the server was killed (SIGKILL), as the kernel does when RAM runs out")
+    (path := box.path / "old.toml").write_text(
+        record.model_copy(update={"outcome": "fail", "failure": killed}).to_toml()
+    )
+    assert read_measurement(path, home.salt).failure.signal == 9
 
 
 def test_format_2_keeps_its_overlay_its_worker_and_its_reference(box):

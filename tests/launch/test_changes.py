@@ -107,9 +107,9 @@ def test_a_harmless_file_that_has_become_broken_exits_2(measured, flag):
 
 def test_tools_on_an_open_address_need_a_key(measured):
     words = ("serve", PLAIN, "--host", "0.0.0.0", "--dry-run", "--", "--ui-mcp-proxy")
-    assert "won't listen" in measured.run(*(word for word in words if word != "--dry-run"), code=2).err
-    assert "won't listen" not in measured.run(*words, env={"LLAMA_API_KEY": "k"}).err
-    assert "won't listen" not in measured.run(*words, "--allow-unauthenticated-tools").err
+    for more in ((), ("--allow-unauthenticated-tools",)):
+        assert "could run commands" in measured.run(*words, *more, code=2).err
+    measured.run(*words, env={"LLAMA_API_KEY": "k"})
 
 
 @pytest.fixture

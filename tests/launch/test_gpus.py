@@ -49,7 +49,7 @@ def test_an_integrated_gpu_is_used_only_without_a_card(box, on, gpus, chosen):
 
 
 @pytest.mark.slow
-def test_a_first_release_rung_keeps_its_integrated_gpu_until_it_is_probed_again(box, on):
+def test_a_first_release_rung_on_a_card_and_an_integrated_gpu_is_told_both_ways_on(box, on):
     on(CARD_AND_INTEGRATED, '--device = "Emu0,Emu1"')
     box.probe(RUNG)
     rewrite_record(
@@ -58,12 +58,15 @@ def test_a_first_release_rung_keeps_its_integrated_gpu_until_it_is_probed_again(
         gpus=lambda gpus: tuple(gpu.model_copy(update={"integrated": False}) for gpu in gpus),
     )
     on(CARD_AND_INTEGRATED)
+    refusal = box.run("serve", RUNG, "--dry-run", code=2).err
+    assert '--device = "Emu0,Emu1"' in refusal and f"on Emu1 alone: glmlaunch probe p {RUNG}" in refusal
+    on(CARD_AND_INTEGRATED, '--device = "Emu0,Emu1"')
     assert devices(box) == "Emu0,Emu1"
-    assert "can be faster on the card alone" in box.run("serve", RUNG, "--dry-run").err
+
+    on(CARD_AND_INTEGRATED)
 
     box.probe(RUNG)
     assert devices(box) == "Emu1"
-    assert "faster" not in box.run("serve", RUNG, "--dry-run").err
 
 
 @pytest.mark.parametrize(("then_mib", "code"), [(255, 0), (128, 2)], ids=["by 1 MiB", "by half"])

@@ -106,9 +106,9 @@ def test_a_key_works_and_shows_nowhere(box, any_server, tiny_qwen):
     assert key not in shown and not [path for path in written if key.encode() in path.read_bytes()]
 
 
-def test_an_open_address_without_a_key_warns(measured):
+def test_a_typed_open_address_needs_a_key_too(measured):
     words = ("serve", PLAIN, "--dry-run", "--json", "--host", "0.0.0.0")
-    assert "without an API key" in measured.run(*words).json["warnings"][0]
+    assert "without an API key" in measured.run(*words, code=2).json["error"]["message"]
     assert measured.run(*words, env={"LLAMA_API_KEY": "k"}).json["warnings"] == []
 
 

@@ -51,14 +51,13 @@ def test_a_value_that_the_projection_rejects_exits_2(measured):
 
 @pytest.mark.parametrize(("host", "code"), [("127.0.0.1:1", 2), ("[::1]", 2), ("http://x", 2), ("::1", 0), ("::", 0)])
 def test_a_host_is_an_address_alone(measured, host, code):
-    measured.run("serve", PLAIN, "--dry-run", "--host", host, code=code)
+    measured.run("serve", PLAIN, "--dry-run", "--host", host, code=code, env={"LLAMA_API_KEY": "k"})
 
 
-@pytest.mark.parametrize(("text", "warns"), [("", True), ("# none yet\n\n", True), ("# ours\nkey\n", False)])
-def test_a_key_file_counts_only_with_a_key_in_it(measured, text, warns):
+@pytest.mark.parametrize(("text", "code"), [("", 2), ("# none yet\n\n", 2), ("# ours\nkey\n", 0)])
+def test_a_key_file_counts_only_with_a_key_in_it(measured, text, code):
     (keys := measured.path / "keys").write_text(text)
-    result = measured.run("serve", PLAIN, "--dry-run", "--host", "0.0.0.0", "--", "--api-key-file", keys)
-    assert ("without an API key" in result.err) == warns
+    measured.run("serve", PLAIN, "--dry-run", "--host", "0.0.0.0", "--", "--api-key-file", keys, code=code)
 
 
 @pytest.mark.parametrize("words", [("--api_key", SECRET), ("--api-key", f"-{SECRET}"), (f"--api-key=-{SECRET}",)])

@@ -190,3 +190,65 @@ def test_a_profiles_sampling_does_not_reach_a_measurement(box, any_server, tiny_
     sampling = '--samplers = "xtc"\n--xtc-probability = 1\n--logit-bias = "700+100"'
     box.profile(any_server, tiny_qwen, args=f"--spec-draft-p-min = 0\n{sampling}")
     assert box.probe(MTP, "--tokens", "64")[0]["acceptance"] == greedy["acceptance"]
+
+
+def ruined_by_q4(tensors):
+    """One huge channel in each key, which no query reads, leaves q4_0 no bits for the others."""
+    for name, values in tensors.items():
+        if name.endswith("attn_k.bias"):
+            values[-1] = 10
+        elif "attn_k_norm" in name:
+            values[-1] = 6
+        elif "attn_q_norm" in name:
+            values[:] *= 64
+            values[-1] = 0
+        elif "attn_output" in name:
+            values[:] *= 1000
+
+
+@pytest.fixture
+def fragile(box, new_server, tiny_glm):
+    box.profile(new_server, spoiled(box.path / "fragile.gguf", tiny_glm, ruined_by_q4))
+    return box
+
+
+def test_the_more_precise_launch_is_the_judge_and_the_other_is_judged_again(fragile):
+    fragile.probe(Q4)
+    assert f"now count as failed: {Q4}" in fragile.run("probe", F16, *QUICK).err
+    assert f"more precise {F16}" in fragile.run("serve", Q4, "--dry-run", code=2).err.replace("\n", " ")
+    assert fragile.run("use", "--fastest", "--json").json["rung"] == F16
+    assert F16 in failure(fragile, Q4)["message"]
+
+
+@pytest.mark.slow
+def test_a_launch_that_an_audit_found_wrong_starts_only_by_its_exact_name(fragile, new_server):
+    box, long_q4 = fragile, "1024/0/q4_0+none"
+    box.profile(new_server, box.path / "fragile.gguf", top="check_output = false")
+    box.probe(long_q4)
+    box.run("audit", long_q4, "--against", F16, "--only", "fidelity", code=4)
+    assert box.run("rungs", "--json").json[0]["status"] == "suspect"
+    for words in ((), ("1024/0/q4_0",)):
+        assert "Only its exact name" in box.run("serve", *words, "--dry-run", code=2).err
+    assert "are wrong" in box.run("serve", long_q4, "--dry-run").err
+    box.probe(F16)
+    assert "less precise" in box.run("audit", F16, "--against", long_q4, "--only", "fidelity").out
+    assert {box.run("use", wish, "--json").json["rung"] for wish in ("--fastest", "--longest")} == {F16}
+
+
+def test_a_model_that_was_damaged_in_place_is_held_to_its_old_reference(box, new_server, tiny_glm):
+    box.profile(new_server, model := spoiled(box.path / "model.gguf", tiny_glm, lambda _: None))
+    box.probe(Q8)
+    before = references(box)
+    spoiled(model, tiny_glm, lambda tensors: tensors["output.weight"][::2].fill(0))
+    for rung in (Q8, F16):
+        assert "changed in place" in failure(box, rung)["message"]
+    assert references(box) == before
+    box.probe(F16, "--renew-reference")
+    box.probe(Q8)
+
+
+def test_a_reference_that_cannot_be_written_costs_no_record(box, new_server, tiny_glm):
+    box.profile(new_server, tiny_glm)
+    (box.home / "references").touch()
+    assert "did not become the reference" in box.run("probe", F16, *QUICK).err
+    box.run("serve", "--dry-run")

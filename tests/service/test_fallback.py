@@ -1,5 +1,6 @@
 import os
 import time
+from datetime import UTC, datetime
 
 import pytest
 
@@ -23,7 +24,8 @@ def would_serve(box, *words, code=0):
 @pytest.fixture
 def chosen(small):
     small.run("use", LARGE)
-    os.utime(small.home / "selected/p.toml", (0, 0))
+    home = small.launcher().home
+    home.save_selection("p", home.selection("p").made_at(datetime(2020, 1, 1, tzinfo=UTC)))
     return small
 
 
@@ -47,8 +49,9 @@ def test_a_typed_rung_never_falls_back(chosen):
     assert would_serve(chosen, LARGE)["rung"] == LARGE
 
 
-def test_use_clears_the_count(chosen):
+def test_use_clears_the_count_and_a_checkout_of_the_choice_does_not(chosen):
     crash(chosen, LARGE, ago_s=1)
+    os.utime(chosen.home / "selected/p.toml")
     assert f"{LARGE}: crashed or hung 3 times" in chosen.run("rungs").out
     chosen.run("use", LARGE)
     assert would_serve(chosen)["rung"] == LARGE

@@ -47,6 +47,7 @@ def test_condas_build_loads_nothing_from_its_prefix(box, old_server, tiny_qwen):
     assert any("libmkl_core" in path for path in mapped)
     assert not [path for path in mapped if path.startswith(str(old_server.parent.parent))]
     box.run("pin", "--off")
+    box.run("profile", "prune", "--yes")
     assert not copies(box)
 
 
@@ -58,7 +59,7 @@ def test_only_a_measured_build_is_pinned(measured, build_copy):
     assert not (measured.home / "builds").exists()
 
 
-def test_update_moves_after_a_pass_and_unused_copies_go(measured, build_copy):
+def test_update_moves_after_a_pass_and_unused_copies_stay_until_a_prune(measured, build_copy):
     box = measured
     box.run("use", SMALL)
     first = box.run("pin", "--json").json["build"]
@@ -67,6 +68,8 @@ def test_update_moves_after_a_pass_and_unused_copies_go(measured, build_copy):
     assert copies(box) == {first, second} and first != second and len(box.records()) == 3
     assert box.run("use", "--previous", "--json").json["build"] == first
     box.run("use", LARGE)
+    assert copies(box) == {first, second}
+    box.run("profile", "prune", "--yes")
     assert copies(box) == {first}
 
 

@@ -3,7 +3,10 @@ import socket
 
 import pytest
 
+from glmlaunch.core.measurement import Memory
+from glmlaunch.core.rung import Rung
 from glmlaunch.engine.process import Server
+from glmlaunch.host.ports import free_port
 from glmlaunch.host.systemd import Manager, UnitState
 from glmlaunch.service.managed import Service
 from glmlaunch.service.stops import explain
@@ -118,3 +121,43 @@ def test_why_a_unit_stopped(ending, cause):
 def test_a_rung_on_the_units_command_line_is_noticed(box, words, rung):
     line = f"{{ path=/g ; argv[]=/g serve p {words} ; ignore_errors=no ; pid=0 }}"
     assert Service(None, "p", Manager(False, {}), UnitState({"ExecStart": [line]})).fixed_rung == rung
+
+
+def test_a_server_on_another_port_and_with_another_shells_key_raises_no_alarm(small, old_server, tiny_qwen):
+    small.profile(old_server, tiny_qwen, top=f'host = "${{WHERE}}"\ndefault = "{SMALL}"', args="--batch-size = 64")
+    small.port = free_port()
+    with small.serving("--port", small.port, env={"WHERE": "127.0.0.1"}) as (server, _):
+        found = small.run("status", "--json").json
+        assert (found["pid"], found["restart"]["admitted"]) == (server.pid, None)
+        assert small.run("wait", "--json", env={"WHERE": "127.0.0.1"}).json["pid"] == server.pid
+
+
+def test_the_peak_is_that_of_the_record_that_admitted_the_server(small):
+    with small.serving(SMALL):
+        before = small.run("status", "--json").json["peak_ram_mib"]
+        records, rung = small.launcher().records, Rung.parse(SMALL)
+        newer = records.read(rung, records.ids(rung)[0])
+        records.add(newer.model_copy(update={"memory": Memory(ram_mib=before + 500)}), "")
+        assert small.run("status", "--json").json["peak_ram_mib"] == before
+
+
+def test_a_prompt_cache_that_fills_is_no_excess(box, old_server, tiny_glm):
+    box.profile(old_server, tiny_glm, args="--batch-size = 64")
+    box.probe("1024/0/f16+none")
+    with box.serving() as (_, client):
+        for first in range(300, 312):
+            client.complete([first] * 800, 1, cache_prompt=True)
+        found = box.run("status", "--json").json
+        assert found["ram_mib"] > found["peak_ram_mib"] and found["ram_excess_mib"] == 0
+        assert "exceeded" not in box.run("status").out
+
+
+def test_a_server_starts_again_at_once_after_a_request(box, every_server, tiny_glm):
+    box.profile(every_server, tiny_glm, args="--batch-size = 64")
+    box.probe(SMALL)
+    for _ in range(2):
+        with box.serving(), socket.create_connection(("127.0.0.1", box.port)) as connection:
+            # The side that closes first keeps the port for a minute.
+            connection.sendall(b"GET /health HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n")
+            assert b"200" in connection.makefile("rb").read()
+            assert "is taken by PID" in box.run("serve", code=75).err

@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from glmlaunch.host.unitsyntax import parse_environment_file
-from glmlaunch.service import timing
-from glmlaunch.service.timing import Timing
+from glmlaunch.launch import timing
+from glmlaunch.launch.timing import Timing
 from glmlaunch.service.unitfile import templates
 from tests.service.conftest import exposure, setting
 

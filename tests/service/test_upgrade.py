@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from glmlaunch.core.measurement import Sample
+from glmlaunch.core.measurement import Sample, Speed
 from glmlaunch.demo.model import write_tiny
 from glmlaunch.probe.slowdown import changes, is_comparable
 from tests.service.test_pin import rebuild
@@ -14,12 +14,12 @@ from tests.support.box import QUICK
 RUNG, OTHER = "256/0/f16+none", "512/0/f16+none"
 
 
-def load(decode_tps, prefill_tps=1000, tokens=256):
+def load(decode_tps, prefill_tps=1000, tokens=256, more=()):
     runs = {"code": 1.0, "prose": 1.01 + decode_tps % 3 / 200, "copy": 0.99}
     timed = {"depth": 9, "prompt_tokens": 9, "prompt_ms": 1, "tokens": tokens}
     samples = [Sample(workload=kind, decode_ms=255_000 / decode_tps / by, **timed) for kind, by in runs.items()]
     prefill = {"depth": 2048, "prompt_tokens": 2048, "tokens": 1, "decode_ms": 0}
-    return [*samples, Sample(workload="prefill", prompt_ms=2_048_000 / prefill_tps, **prefill)]
+    return Speed.of([*samples, *more, Sample(workload="prefill", prompt_ms=2_048_000 / prefill_tps, **prefill)])
 
 
 @pytest.mark.parametrize(
@@ -42,7 +42,7 @@ def test_a_loss_counts_once_noise_cannot_explain_it(old, new, certain):
 def test_a_loss_only_at_depth_counts():
     def deep(tps):
         timed = {"depth": 4096, "prompt_tokens": 1, "prompt_ms": 1, "tokens": 64}
-        return [*load(31), *(Sample(workload="depth", decode_ms=63_000 / tps + run, **timed) for run in range(3))]
+        return load(31, more=[Sample(workload="depth", decode_ms=63_000 / tps + run, **timed) for run in range(3)])
 
     (loss,) = (change for change in changes([deep(20)], [deep(2)]) if change.is_loss)
     assert (loss.phase, loss.is_certain) == ("decode at depth", True)

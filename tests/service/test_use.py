@@ -39,7 +39,7 @@ def test_wishes_choose_among_admitted_rungs_and_say_why(measured):
     assert chosen["rung"] == fastest["rung"] and "tok/s against" in chosen["why"]
     assert "512 tokens against 256" in box.run("use", "--longest").out
     assert box.run("use", "--min-ctx", "300", "--headroom", "1", "--json").json["rung"] == LARGE
-    assert "its context is 512" in box.run("use", "--min-ctx", "64k", code=2).err
+    assert "one request gets a context of 512" in box.run("use", "--min-ctx", "64k", code=2).err
     assert "it leaves" in box.run("use", "--headroom", 10**9, code=2).err
 
 

@@ -12,6 +12,7 @@ from glmlaunch.engine.process import Server
 from glmlaunch.service.observer import Observer
 from glmlaunch.service.stall import BATCHES, Patience
 from tests.service.conftest import SMALL, in_background, long_prompt
+from tests.support import shim
 from tests.support.box import retime_prompts, until
 from tests.support.models import write_projector
 
@@ -189,3 +190,84 @@ def test_the_stall_allows_for_the_probes_image(box, new_server, tiny_qwen):
     retime_prompts(path, lambda sample: 200_000.0 if sample.workload == "image" else sample.prompt_ms)
     with box.serving() as (process, _):
         assert Patience.of(box.launcher(), Server.under(process.pid)).stall_s == BATCHES * 200
+
+
+@pytest.fixture
+def shimmed(box, old_server, tiny_glm):
+    box.profile(
+        old_server, tiny_glm, args=f'-b = 64\n--slot-save-path = "{box.path}"', tables=f"[env]\n{shim.variables(box)}"
+    )
+    box.probe(SMALL)
+    return box
+
+
+def test_a_server_that_spins_is_ended(shimmed):
+    with shimmed.serving() as (_, client):
+        watcher = watching(shimmed, "--stall", 1)
+        shim.switch(shimmed, "spin")
+        in_background(client.complete, "Hello", 2)
+        assert "answered /health and not /slots" in verdict(watcher)
+
+
+@pytest.mark.slow
+def test_a_slow_save_is_progress(shimmed):
+    with shimmed.serving() as (server, client):
+        client.complete(long_prompt(100), 1, cache_prompt=True)
+        watcher, began = watching(shimmed, "--stall", 0.5), time.monotonic()
+        shim.switch(shimmed, "slow-disk")
+        assert client.post("/slots/0?action=save", {"filename": "slot"})["n_saved"] >= 100
+        assert time.monotonic() - began > 3
+        assert_left_alone(server, watcher)
+
+
+@pytest.mark.parametrize("key", ["hunter2\r", "hunter\n2"])
+def test_a_request_that_cannot_be_sent_is_no_silence(small, key):
+    with small.serving(SMALL) as (server, _):
+        watcher = small.start("watch", "--stall", 0.3, env={"LLAMA_API_KEY": key})
+        watcher.stderr.readline()
+        time.sleep(2)
+        assert_left_alone(server, watcher)
+
+
+@pytest.mark.slow
+def test_a_pause_of_both_in_a_long_batch_does_not_count(shimmed):
+    with shimmed.serving() as (server, client):
+        watcher = watching(shimmed, "--stall", 4)
+        shim.switch(shimmed, "spin")
+        in_background(client.complete, "Hello", 2)
+        time.sleep(1.5)
+        for number, seconds in ((signal.SIGSTOP, 5), (signal.SIGCONT, 1.5)):
+            for process in (watcher, server):
+                process.send_signal(number)
+            time.sleep(seconds)
+        assert (server.poll(), watcher.poll()) == (None, None)
+        verdict(watcher)
+
+
+@pytest.mark.slow
+def test_a_server_that_waits_for_the_cpu_gets_more_time_and_is_called_slow(shimmed, one_cpu, child):
+    with shimmed.serving(preexec_fn=lambda: os.nice(19)) as (server, client):
+        watcher = watching(shimmed, "--stall", 1)
+        child("sh", "-c", "while :; do :; done")
+        shim.switch(shimmed, "spin")
+        in_background(client.complete, "Hello", 2)
+        assert "waits for a CPU" in watcher.stderr.readline()
+        assert "waits for a core" in shimmed.run("status").out
+        time.sleep(4)
+        assert (server.poll(), watcher.poll()) == (None, None)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("signals", [[signal.SIGTERM], [signal.SIGINT], [signal.SIGINT] * 2, [signal.SIGTERM] * 2])
+def test_a_stop_with_a_request_in_flight_is_no_fault(box, every_server, tiny_glm, signals):
+    box.profile(every_server, tiny_glm, args="-b = 256")
+    box.probe("8192/0/f16+none")
+    with box.serving() as (server, client):
+        box.run("wait")
+        watcher = watching(box, "--stall", 1)
+        in_background(client.complete, long_prompt(4000), 4000)
+        for number in signals:
+            time.sleep(0.3)
+            server.send_signal(number)
+        assert watcher.wait() == 0, watcher.stderr.read()
+    assert box.run("status", "--json").json["stops"] == {"stopped": 1}

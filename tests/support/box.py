@@ -62,7 +62,6 @@ class Box:
             "HOME": str(path),
             "LANG": "C.UTF-8",
             "GLMLAUNCH_HOME": str(self.home),
-            "GLMLAUNCH_DEBUG": "1",
             # A model's path that is mistyped reads as a name on Hugging Face.
             "HF_HUB_OFFLINE": "1",
             # Tests run side by side, so each has a lock of its own.
@@ -105,7 +104,7 @@ class Box:
             process = self.start(*words, env=env, **options)
             out, err = process.communicate(input)
             result = Result(process.returncode, out, err)
-        assert "Traceback" not in result.err, result.err
+        assert "Traceback" not in result.err and "glmlaunch has a bug" not in result.err, result.err
         assert code in (None, result.code), f"exit {result.code}\n{result.out}\n{result.err}"
         return result
 

@@ -54,8 +54,8 @@ def test_no_load_is_spent_on_a_context_that_the_server_would_cap(box, new_server
 def test_a_named_micro_batch_is_tried_beside_the_profiles_own(box, old_server, tiny_glm):
     box.profile(old_server, tiny_glm)
     result = box.run("tune", "--ctx", "512", "--ubatch", "32", *SHORT, "--json").json
-    assert {row["ubatch"] for row in result["rungs"]} == {None, 32}
-    (variant,) = (row for row in result["rungs"] if row["ubatch"])
+    assert sorted(row["args"] for row in result["rungs"]) == [[], ["--ubatch-size", "32"]]
+    (variant,) = (row for row in result["rungs"] if row["args"])
     assert "--ubatch-size 32" in box.run("serve", variant["target"], "--dry-run").out
 
 

@@ -42,7 +42,8 @@ class Extent:
 class Baseline:
     """What a launch is set against. `noise` is the baseline against itself, in other batches.
 
-    `advice` says what could lower a loss, and `remark` what else the operator should know.
+    `advice` says what could lower a loss, and `remark` what else the operator should know. One that is
+    `less_precise` than the launch can't fail it.
     """
 
     label: str
@@ -50,6 +51,7 @@ class Baseline:
     noise: Fidelity | None = None
     advice: str = ""
     remark: str = ""
+    less_precise: bool = False
 
 
 class Forcing(Trial):
@@ -65,6 +67,7 @@ class Forcing(Trial):
         super().__init__(agenda)
         self.baseline, self.writes = baseline, writes
         self.found: Fidelity | None = None
+        self.overrules = False
         self.fault: str | None = None
         self.written: Passage | None = None
         self.noise: Fidelity | None = None
@@ -88,6 +91,8 @@ class Forcing(Trial):
                 # One token a request: none is drafted, and a recurrent model never has to go back.
                 seen = follow(_after_prefill(server, text.prompt), text, run=1)
                 self.found = fidelity(text, seen, self.baseline.label)
+                if self.found.failed and self.baseline.less_precise:
+                    self.found, self.overrules = self.found.model_copy(update={"failed": False}), True
             if self.writes and not (self.found and self.found.failed):
                 self._write(server, self.writes)
         except BadOutput as error:
@@ -114,6 +119,9 @@ class Forcing(Trial):
         where = f"against {found.against} at {found.depth:,} tokens"
         if found.failed:
             return Check("fail", f"far more than rounding {where}: {found.describe()}", figures)
+        if self.overrules:
+            doubt = "that launch is the less precise one, so audit it against this"
+            return Check("warn", f"far more than rounding {where}: {found.describe()}; {doubt}", figures)
         if found.kld_mean is None:
             return Check("skipped", "the server gives no log-probabilities", figures)
         is_noise = bool(noise and found.kld_mean <= _NOISE_MARGIN * (noise.kld_mean or 0))

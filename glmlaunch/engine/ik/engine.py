@@ -1,6 +1,7 @@
 """ik_llama.cpp as an `Engine`. What only a probe or a plan needs is imported late, to keep `serve` quick."""
 
 import re
+import socket
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -36,6 +37,7 @@ class Ik:
     projects_gpus = False
     # It takes `none` for a device's name, and crashes on the empty list that is left.
     no_device: str | None = None
+    socket_option: int = socket.SO_REUSEPORT
 
     def read_flags(self, build: "Build", help_text: str) -> Iterable[FlagSpec]:
         from glmlaunch.engine.ik.helptext import read_flags

@@ -1,6 +1,7 @@
 """llama.cpp as an `Engine`. What only a probe or a plan needs is imported late, to keep `serve` quick."""
 
 import re
+import socket
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -27,6 +28,7 @@ class LlamaCpp:
     name = "llama.cpp"
     projects_gpus = True
     no_device: str | None = "none"
+    socket_option: int = socket.SO_REUSEADDR
 
     def read_flags(self, build: "Build", help_text: str) -> Iterable[FlagSpec]:
         return parse_help(help_text)

@@ -96,12 +96,13 @@ def explain_exit(log: str, status: int, *, loaded: bool) -> Failure:
     """Why a server ended by itself. `status` is negative for a signal."""
     if failure := allocation_failure(log):
         return failure
-    if status == -signal.SIGKILL:
-        return Failure(cause="crash", message="the server was killed (SIGKILL), as the kernel does when RAM runs out")
     reason = error_line(_last_lines(log))
     ending = f"ended with {_signal_name(-status)}" if status < 0 else f"exited with status {status}"
+    message = f"the server {ending}{f': {reason}' if reason else ''}"
+    if status == -signal.SIGKILL:
+        message = "the server was killed (SIGKILL), as the kernel does when RAM runs out"
     cause = "crash" if status < 0 or loaded else "load"
-    return Failure(cause=cause, message=f"the server {ending}{f': {reason}' if reason else ''}")
+    return Failure(cause=cause, message=message, signal=-status if status < 0 else None)
 
 
 def _last_lines(log: str) -> str:

@@ -4,15 +4,12 @@ import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
-from glmlaunch.core.flags import Flag, FlagSpec, spelled
+from glmlaunch.core.flags import Flag, FlagSpec, spelled, switch_value
 from glmlaunch.engine.engines import IK, engine_of, engine_with_command
 from glmlaunch.engine.llamacpp.flags import SECRET_FLAGS
 from glmlaunch.errors import BadInput, did_you_mean
 from glmlaunch.importer.read.context import Context
 from glmlaunch.importer.read.invocation import Invocation
-
-TRUTHY = ("on", "enabled", "true", "1")
-FALSEY = ("off", "disabled", "false", "0")
 
 _FLAG = re.compile(r"--?[A-Za-z][\w.-]{0,63}", re.ASCII)
 _ACCUMULATING = (
@@ -109,9 +106,9 @@ class Arguments:
         if spec.opposite and spec.env.replace("LLAMA_ARG_", "LLAMA_ARG_NO_") in env:
             return None
         value = self._context.unknowns.require(env[spec.env])
-        if value in TRUTHY:
+        if switch_value(value, strictly=True):
             return Flag(spec.name)
-        if spec.opposite and value not in FALSEY:
+        if spec.opposite and switch_value(value, strictly=True) is None:
             raise BadInput(f"{self._place}: {spec.env} is neither on nor off.", "Set it to 1 or 0.")
         return Flag(spec.opposite) if spec.opposite else None
 

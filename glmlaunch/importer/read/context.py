@@ -40,6 +40,8 @@ class Context:
         self.secrets = Secrets()
         self.warnings: dict[Note, None] = {}
         self.left_out: dict[Note, None] = {}
+        # What keeps strangers from the file's servers, other than a key of their own.
+        self.guard: str | None = None
         self.used_settings: set[str] = set()
         # The variables that the file itself reads.
         self.expanded: set[str] = set()

@@ -66,7 +66,8 @@ class FoundLaunch(RungFlags):
     """One launch as llama-server would take it. None means that the file does not say.
 
     For a container, `model`, `host` and `port` are as seen inside. The `host_*` fields and the paths in
-    `flags` are always this machine's. With `rungs`, `flags` and `env` hold what all of them share.
+    `flags` are always this machine's. With `rungs`, `flags` and `env` hold what all of them share. `guard` is what
+    kept strangers from it, other than a key of its own.
     """
 
     place: Place
@@ -89,6 +90,7 @@ class FoundLaunch(RungFlags):
     host_address: str | None = None
     host_port: int | None = None
     engine: str = LLAMA_CPP.name
+    guard: str | None = None
 
     def to_json(self) -> dict[str, object]:
         rungs = None if self.rungs is None else [str(entry.rung) for entry in self.rungs]

@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 
 from glmlaunch.core.flags import Flag, Role
 from glmlaunch.core.rung import Spec
-from glmlaunch.core.secrets import looks_secret
+from glmlaunch.core.secrets import hidden_in, looks_secret
 from glmlaunch.core.variables import is_setting
 from glmlaunch.engine.engines import IK
 from glmlaunch.engine.llamacpp.flags import SECRET_FLAGS
@@ -217,7 +217,9 @@ class _Interpretation:
 
     def _wrapper(self) -> tuple[str, ...]:
         words = tuple(map(self.require, self.invocation.wrapper))
-        if any(map(self.context.secrets.found_in, words)):
+        if hidden_in([word for word in words if not re.match(r"\w+=", word)]) or any(
+            map(self.context.secrets.found_in, words)
+        ):
             self.context.leave_out(self.place, "the wrapper, whose words hold a secret")
             return ()
         return words

@@ -23,6 +23,10 @@ def running_command(pid: int, context: Context) -> Invocation:
         words, env, folder, program = process.cmdline(), process.environ(), process.cwd(), process.exe()
         wrapper = (*_scheduling(process), *_memory_policy(place, pid, context))
         contained = not os.path.samefile(f"/proc/{pid}/root", "/")
+        if not os.path.samefile(f"/proc/{pid}/ns/net", "/proc/self/ns/net"):
+            context.guard = "a network namespace of its own"
+        elif "INVOCATION_ID" in env and env.get("SYSTEMD_EXEC_PID") == str(pid):
+            context.guard = "whatever limits its unit sets, which can't be seen from the process"
         replaced = os.readlink(f"/proc/{pid}/exe").endswith(" (deleted)")
     except (psutil.AccessDenied, PermissionError):
         raise BadInput(f"Process {pid} belongs to another user.", "Import it as that user, or with sudo.") from None

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from glmlaunch.core.flags import FlagTable
+from glmlaunch.core.variables import API_KEY, API_KEY_FILE
 from glmlaunch.errors import BadInput, ErrorKind
 from glmlaunch.importer.read import limits, yamltree
 from glmlaunch.importer.read.combinations import Rerun, Run, with_table
@@ -214,4 +215,6 @@ def _reading(kind: Format, launches: list[FoundLaunch], source: str, context: Co
         sorted(Note(note.place, _shown(note.text, context)) for note in notes)
         for notes in (context.warnings, context.left_out)
     )
-    return Reading(kind, launches, warnings, left_out)
+    if kind in ("shell", "llama-swap") and {API_KEY, API_KEY_FILE} & {*context.environ}:
+        context.guard = context.guard or "the API key in this shell's environment"
+    return Reading(kind, [replace(launch, guard=context.guard) for launch in launches], warnings, left_out)

@@ -4,11 +4,10 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 
-from glmlaunch.core.flags import FlagSpec
+from glmlaunch.core.flags import FlagSpec, switch_value
 from glmlaunch.engine.llamacpp.known import known_flags
 from glmlaunch.errors import BadInput
 from glmlaunch.importer.read import limits
-from glmlaunch.importer.read.arguments import FALSEY
 from glmlaunch.importer.read.context import Context
 from glmlaunch.importer.read.found import Place
 from glmlaunch.importer.read.invocation import Invocation
@@ -89,5 +88,5 @@ def _setting(key: str, value: str, place: Place, context: Context) -> Section:
         return {key: (f"--{key}",) if value == "true" else () if value == "false" else (f"--{key}", value)}
     if spec.value_count:
         return {spec.name: (spec.name, value)}
-    flag = spec.opposite if value in FALSEY else spec.name
+    flag = spec.opposite if switch_value(value, strictly=True) is False else spec.name
     return {min(spec.name, spec.opposite or spec.name): (flag,) if flag else ()}

@@ -19,6 +19,7 @@ _ANY_PORT = "0"
 def read_swap(root: Entry, context: Context) -> Iterator[Invocation]:
     for secret in root["apiKeys"].listed:
         context.secrets.add(secret.text or "")
+        context.guard = "llama-swap's apiKeys"
     for name, entry in root.fields.items():
         if name not in ("models", "macros"):
             context.leave_out(entry.place, f"llama-swap's {name}")

@@ -10,6 +10,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
+from glmlaunch.core.flags import is_on
 from glmlaunch.errors import BadInput
 from glmlaunch.host.unitsyntax import parse_environment_file
 from glmlaunch.importer.read import quadlet
@@ -21,6 +22,10 @@ from glmlaunch.importer.read.shell.patterns import unescape
 _LISTS = ("ExecStart", "Environment", "EnvironmentFile", "UnsetEnvironment")
 _CARRIED = (*_LISTS, "WorkingDirectory", "CPUAffinity", "Nice", "NUMAPolicy", "NUMAMask")
 _CARRIED_BY_SECTION = {"Service": _CARRIED, "Container": quadlet.CARRIED}
+_NETWORK_LIMITS = (
+    "IPAddressDeny", "IPIngressFilterPath", "PrivateNetwork", "NetworkNamespacePath", "JoinsNamespaceOf",
+    "RestrictNetworkInterfaces", "BindNetworkInterface",
+)  # fmt: skip
 _SYSTEM_QUADLETS = ("/etc/containers/systemd", "/usr/share/containers/systemd")
 _SYSTEM_FOLDERS = ("/etc/systemd/system", "/run/systemd/system", "/usr/lib/systemd/system", "/lib/systemd/system")
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -106,6 +111,8 @@ class _Unit:
                 continue
             if key not in _CARRIED_BY_SECTION.get(section, ()):
                 self.context.leave_out(setting.place, f"the unit's {key}=")
+            if key in _NETWORK_LIMITS and is_on(setting.value or None):
+                self.context.guard = f"the unit's {key}="
             settings = {"Service": self.settings, "Container": self.container}.get(section, {})
             if setting.value:
                 settings.setdefault(key, []).append(setting)

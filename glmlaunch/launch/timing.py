@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from glmlaunch.launch.launcher import Launcher
+from glmlaunch.text import duration
 
 RESTART_DELAY_S = 10
 STOP_S = 60
@@ -40,6 +41,12 @@ class Timing:
         """From the gate to the first token. A probe usually finds the model in the page cache, and a boot never."""
         load_s = _ASSUMED_LOAD_S if self.load_s is None else self.load_s
         return 10 * math.ceil((_FIXED_S + _LOAD_MARGIN * load_s + self.size / _COLD_BYTES_PER_S) / 10)
+
+    @property
+    def basis(self) -> str:
+        """What `ready_s` allows for, in words."""
+        load = "an assumed load of 3m" if self.load_s is None else f"the measured load of {duration(self.load_s)}"
+        return f"{load} and {self.size / 1e9:.1f} GB from a cold disk"
 
     @property
     def failed_cycle_s(self) -> int:

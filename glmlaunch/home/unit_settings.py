@@ -1,0 +1,52 @@
+"""The files beside a profile's unit that hold its key and its variables. They lie outside the home, and out of git."""
+
+import os
+import shlex
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+from glmlaunch.errors import BadInput, ErrorKind
+from glmlaunch.host.cache import xdg_folder
+from glmlaunch.progress import Progress
+
+SETTINGS_FOLDER = "glmlaunch.d"
+KEY, VARIABLES = ".key", ".env"
+
+
+def config_folder(environ: Mapping[str, str], *, user: bool) -> Path:
+    """What %E stands for in a user unit, or in a system unit."""
+    return xdg_folder(environ, "XDG_CONFIG_HOME", ".config") if user else Path("/etc")
+
+
+def settings_file(environ: Mapping[str, str], profile: str, suffix: str, *, user: bool) -> Path:
+    return config_folder(environ, user=user) / SETTINGS_FOLDER / f"{profile}{suffix}"
+
+
+def may_exist(path: Path) -> bool:
+    """Also where its folder is closed to this user."""
+    try:
+        path.lstat()
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return True
+
+
+def copy_settings(environ: Mapping[str, str], profile: str, new: str, progress: Progress) -> None:
+    """Give a new name the key and variables of a profile. The old files stay: another home can have that name too."""
+    for user in (False, True):
+        for suffix in (KEY, VARIABLES):
+            old, copy = (settings_file(environ, name, suffix, user=user) for name in (profile, new))
+            if not os.path.lexists(old) or os.path.lexists(copy):
+                continue
+            try:
+                with old.open("rb") as source, open(os.open(copy, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+                    shutil.copyfileobj(source, file)
+            except OSError as error:
+                line = shlex.join([*([] if user else ["sudo"]), "cp", "-p", str(old), str(copy)])
+                raise BadInput(
+                    f"{new} needs a copy of {old}, which can hold its API key, and that failed: {error.strerror}.",
+                    f"Copy it yourself, then run this command again: {line}",
+                    kind=ErrorKind.API_KEY,
+                ) from None
+            progress.note(f"Copied {old} to {copy.name}.")
