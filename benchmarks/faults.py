@@ -17,7 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 from benchmarks.harness import Targets, scratch_box
 from glmlaunch.demo.model import write_tiny
 from glmlaunch.engine.client import Client, RequestFailed
-from glmlaunch.service.ledger import FAULTS as BLAMED
+from glmlaunch.service.runs.ledger import FAULTS as BLAMED
 from tests.support import shim
 from tests.support.card import CARD_MIB, LARGE, SharedCard
 

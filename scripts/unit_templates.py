@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from glmlaunch.service.unitfile import templates
+from glmlaunch.service.unit.unitfile import templates
 
 for scope in ("system", "user"):
     folder = Path(__file__).resolve().parent.parent / "systemd" / scope

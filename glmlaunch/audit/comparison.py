@@ -12,7 +12,7 @@ from glmlaunch.core.flags import FlagTable
 from glmlaunch.core.measurement import PROMPT_KINDS, Fidelity, Measurement, Memory, Sample
 from glmlaunch.core.rung import Rung
 from glmlaunch.core.stats import median, speed_ratio
-from glmlaunch.engine.llamacpp.flags import BY_NAME
+from glmlaunch.engine.engines import BY_NAME
 from glmlaunch.errors import BadInput, GlmlaunchError, Refused
 from glmlaunch.gate.differences import Difference, differences, system_differences
 from glmlaunch.gate.speed import is_clear

@@ -11,7 +11,7 @@ from glmlaunch.cli.options import HomeOption, JsonOption, ProfileArgument
 from glmlaunch.errors import BadInput, ErrorKind
 from glmlaunch.home import Home
 from glmlaunch.host.systemd import Manager
-from glmlaunch.service.managed import Service, unit_name
+from glmlaunch.service.unit.managed import Service, unit_name
 
 
 def logs(

@@ -2,6 +2,7 @@
 
 import errno
 import gc
+import logging
 import os
 import signal
 import sys
@@ -13,8 +14,8 @@ import typer
 from typer.core import TyperCommand, TyperGroup
 
 from glmlaunch.cli import output
-from glmlaunch.core.flags import split_words
-from glmlaunch.engine.llamacpp.flags import BY_NAME
+from glmlaunch.core.flags import is_on, split_words
+from glmlaunch.engine.engines import BY_NAME
 from glmlaunch.errors import BadInput, ErrorKind, GlmlaunchError, did_you_mean
 from glmlaunch.version import __version__
 
@@ -139,6 +140,8 @@ def main() -> None:
     words = sys.argv[1:]
     at = words.index("--") if "--" in words else len(words)
     output.prepare_streams()
+    if is_on(os.environ.get("GLMLAUNCH_DEBUG") or None):
+        output.start_debug_log()
     if os.environ.get("_GLMLAUNCH_COMPLETE") == "complete_bash":
         from glmlaunch.cli.bash_words import rejoined
 
@@ -177,8 +180,8 @@ def _answer(words: list[str], server_words: list[str]) -> int:
     except Exception as error:
         if isinstance(error, OSError) and error.errno in _OUTPUT_ERRORS and not error.filename:
             raise
-        if os.environ.get("GLMLAUNCH_DEBUG") and not isinstance(error, GlmlaunchError):
-            raise
+        if not isinstance(error, GlmlaunchError):
+            logging.getLogger(__name__).debug("an error that was not expected", exc_info=True)
         known = _as_known(error)
         output.error(known, as_json)
         return known.exit_code
@@ -187,8 +190,6 @@ def _answer(words: list[str], server_words: list[str]) -> int:
 def _lost_output(error: OSError) -> int:
     from glmlaunch.host.files import file_error
 
-    if error.errno not in _OUTPUT_ERRORS and os.environ.get("GLMLAUNCH_DEBUG"):
-        raise error
     # Python would try the rest again as it ends.
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     if isinstance(error, BrokenPipeError):

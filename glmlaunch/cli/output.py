@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import logging
 import os
 import re
 import sys
@@ -57,6 +58,20 @@ def prepare_streams() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
+
+
+class _MaskedLog(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(secrets.scrubbed(without_secrets(super().format(record))))
+
+
+def start_debug_log() -> None:
+    """On stderr: glmlaunch's own steps, and each answer that httpx gets."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(_MaskedLog("debug %(relativeCreated)7.0f ms %(name)s: %(message)s"))
+    for name, level in (("glmlaunch", logging.DEBUG), ("httpx", logging.INFO)):
+        logging.getLogger(name).addHandler(handler)
+        logging.getLogger(name).setLevel(level)
 
 
 def say(text: str = "") -> None:

@@ -38,8 +38,8 @@ def pin(
     """
     from glmlaunch.cli.progress import showing_progress
     from glmlaunch.home import operator
-    from glmlaunch.service import builds, home_lock, pinning
-    from glmlaunch.service.switch import Switch
+    from glmlaunch.service.choice import builds, home_lock, pinning
+    from glmlaunch.service.choice.switch import Switch
 
     if update and off:
         raise BadInput("--update moves the pin, and --off ends it.", "Give one of them.", kind=ErrorKind.USAGE)

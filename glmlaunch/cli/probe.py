@@ -30,7 +30,7 @@ from glmlaunch.probe.batch import Outcome, jobs_for, probe_all, stale_rows
 from glmlaunch.probe.run import Options
 from glmlaunch.probe.session import DEFAULT_TIMEOUT_S
 from glmlaunch.probe.two_builds import before_and_after, side_by_side
-from glmlaunch.service.control import room_to_measure
+from glmlaunch.service.unit.control import room_to_measure
 from glmlaunch.text import duration, mib, parse_duration
 
 _SOAK = ("after", "requests", "VRAM\nMiB", "RAM\nMiB", "tok/s")

@@ -21,9 +21,9 @@ from glmlaunch.launch.launcher import Launcher
 from glmlaunch.launch.new_profile import typed_model
 from glmlaunch.launch.standing import assess_selected
 from glmlaunch.models.weights import model_name
-from glmlaunch.service import housekeeping, pruning
-from glmlaunch.service.home_lock import changing
-from glmlaunch.service.managed import Service, running_server
+from glmlaunch.service.choice.home_lock import changing
+from glmlaunch.service.unit.managed import Service, running_server
+from glmlaunch.service.upkeep import housekeeping, pruning
 from glmlaunch.text import counted
 
 NameArgument = Annotated[str, typer.Argument(metavar="PROFILE", help="Its name.", autocompletion=complete_profile)]

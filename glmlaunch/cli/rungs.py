@@ -19,7 +19,7 @@ from glmlaunch.launch.launcher import Launcher
 from glmlaunch.launch.refusals import figures
 from glmlaunch.launch.standing import assess
 from glmlaunch.launch.targets import candidates, resolve
-from glmlaunch.service.ledger import crashes
+from glmlaunch.service.runs.ledger import crashes
 from glmlaunch.text import counted, duration, mib
 
 _SHOWN_RECORDS = 10

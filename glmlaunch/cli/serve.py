@@ -22,7 +22,7 @@ from glmlaunch.host.cache import Cache
 from glmlaunch.launch.access import require_key
 from glmlaunch.launch.launcher import Launcher
 from glmlaunch.progress import Progress
-from glmlaunch.service import serving
+from glmlaunch.service.runs import serving
 
 
 class Notes(Progress):

@@ -15,8 +15,8 @@ from glmlaunch.home import Home
 
 if TYPE_CHECKING:
     from glmlaunch.engine.process import Server
-    from glmlaunch.service.live import Meter
-    from glmlaunch.service.status import Status
+    from glmlaunch.service.monitor.live import Meter
+    from glmlaunch.service.monitor.status import Status
 
 _REFRESH_S = 2
 
@@ -33,7 +33,7 @@ def status(
     Without PROFILE, it shows every profile of the home.
     """
     from glmlaunch.cli.status_view import screen
-    from glmlaunch.service.status import status_of
+    from glmlaunch.service.monitor.status import status_of
 
     if sum((watch, prometheus, as_json)) > 1:
         raise BadInput(
@@ -54,7 +54,7 @@ def status(
         documents = [each.to_json() for each in look()]
         output.document({"profiles": documents} if is_overview else documents[0])
     elif prometheus:
-        from glmlaunch.service.prometheus import exposition
+        from glmlaunch.service.monitor.prometheus import exposition
 
         output.verbatim(exposition(look()).rstrip("\n"))
     elif watch:

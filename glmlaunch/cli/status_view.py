@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 from glmlaunch.errors import GlmlaunchError
 from glmlaunch.home import Home
-from glmlaunch.service import fallback
-from glmlaunch.service.ledger import FAULTS
-from glmlaunch.service.live import Live, Pace
-from glmlaunch.service.managed import Service
-from glmlaunch.service.status import Running, Status
-from glmlaunch.service.worker_status import WorkerStatus
+from glmlaunch.service.monitor.live import Live, Pace
+from glmlaunch.service.monitor.status import Running, Status
+from glmlaunch.service.monitor.worker_status import WorkerStatus
+from glmlaunch.service.runs import fallback
+from glmlaunch.service.runs.ledger import FAULTS
+from glmlaunch.service.unit.managed import Service
 from glmlaunch.text import counted, duration, mib
 
 Row = tuple[str, str]

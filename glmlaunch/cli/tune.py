@@ -33,7 +33,7 @@ from glmlaunch.planner.predict import DEFAULT_HEADROOM_MIB
 from glmlaunch.probe.run import Options
 from glmlaunch.probe.session import DEFAULT_TIMEOUT_S
 from glmlaunch.progress import Progress
-from glmlaunch.service.switch import Switch, select
+from glmlaunch.service.choice.switch import Switch, select
 from glmlaunch.text import counted, duration, parse_duration
 from glmlaunch.tune import run
 from glmlaunch.tune.first_run import tested_winner
@@ -78,7 +78,7 @@ def tune(
 ) -> None:
     """Search for the fastest launch, and compare it with `llama-server --fit on`.
 
-    It tries placement, the expert cache, pinned memory, micro-batch, threads and speculation, the likeliest large
+    It tries placement, the expert cache, locked memory, micro-batch, threads and speculation, the likeliest large
     gain first. Run it again to resume: nothing is measured twice.
     """
     place, budget_s = operator.as_owner(Home(home)), parse_duration(budget)

@@ -37,8 +37,8 @@ def unit(
 ) -> None:
     """Print or install the systemd units that serve a profile and watch it, or the unit of an RPC worker."""
     from glmlaunch.home.operator import operating
-    from glmlaunch.service.install import plan_unit
-    from glmlaunch.service.worker_unit import WorkerWish, plan_worker
+    from glmlaunch.service.unit.install import plan_unit
+    from glmlaunch.service.unit.worker_unit import WorkerWish, plan_worker
 
     if worker and (profile or user or watcher):
         raise BadInput(

@@ -16,7 +16,7 @@ from glmlaunch.home import Home
 from glmlaunch.host import ports
 from glmlaunch.launch.admission import Launch
 from glmlaunch.launch.launcher import Launcher
-from glmlaunch.service import serving
+from glmlaunch.service.runs import serving
 from glmlaunch.text import parse_duration
 from glmlaunch.tune import first_run
 from glmlaunch.tune.results import Speedup, speedup_of

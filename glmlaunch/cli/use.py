@@ -24,7 +24,7 @@ from glmlaunch.home import Home
 
 if TYPE_CHECKING:
     from glmlaunch.launch.admission import Launch
-    from glmlaunch.service.switch import Switch
+    from glmlaunch.service.choice.switch import Switch
 
 RestartOption = Annotated[bool, typer.Option("--restart", help="Restart the unit, and go back if it does not come up.")]
 
@@ -65,9 +65,9 @@ def use(
     """
     from glmlaunch.cli.progress import showing_progress
     from glmlaunch.home import operator
-    from glmlaunch.service import home_lock
-    from glmlaunch.service.choose import Wish, choose
-    from glmlaunch.service.switch import Switch
+    from glmlaunch.service.choice import home_lock
+    from glmlaunch.service.choice.choose import Wish, choose
+    from glmlaunch.service.choice.switch import Switch
 
     place = operator.as_owner(Home(home))
     name, typed = profile_and_rung(place, profile, rung)
@@ -107,7 +107,7 @@ def use(
 def _ask(switch: "Switch", as_json: bool) -> Target:
     from glmlaunch.launch.ladder import ladder
     from glmlaunch.launch.refusals import figures
-    from glmlaunch.service.choose import admitted_rows
+    from glmlaunch.service.choice.choose import admitted_rows
 
     switch.require_no_override()
     launcher = switch.launcher()

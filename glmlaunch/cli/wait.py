@@ -37,7 +37,7 @@ def wait(
     the time is up.
     """
     from glmlaunch.cli.progress import showing_progress
-    from glmlaunch.service.waiting import wait_for
+    from glmlaunch.service.monitor.waiting import wait_for
 
     with showing_progress() as progress:
         ready = wait_for(Home(home), profile, pid=pid, timeout_s=timeout, host=host, port=port, progress=progress)

@@ -34,7 +34,7 @@ def watch(
 
     Exits 4 after it has ended one, and 0 when the server ends by itself. `unit` installs it beside the server.
     """
-    from glmlaunch.service.watch import watch as watch_server
+    from glmlaunch.service.monitor.watch import watch as watch_server
 
     # That is how its unit is stopped, and it has nothing to clean up or to complain of.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)

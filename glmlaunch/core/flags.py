@@ -79,6 +79,8 @@ class Setting(enum.StrEnum):
     EMBEDDINGS = enum.auto()
     RERANKING = enum.auto()
     POOLING = enum.auto()
+    ROUTER_PRESET = enum.auto()
+    ROUTER_LIMIT = enum.auto()
 
 
 class Role(enum.Flag):
@@ -108,6 +110,7 @@ class Role(enum.Flag):
     OUTPUT_FILE = enum.auto()
     OUTPUT_FOLDER = enum.auto()
     PATH_LIST = enum.auto()
+    COMMA_LIST = enum.auto()  # its repeats can also be given as one list
     SCALED = enum.auto()  # each path ends in :SCALE
     INPUT = INPUT_FILE | INPUT_FOLDER
     OUTPUT = OUTPUT_FILE | OUTPUT_FOLDER

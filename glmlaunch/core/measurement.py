@@ -81,7 +81,7 @@ class DeviceMemory(Model):
 class Memory(Model):
     """A run's peaks. `ram_mib` has the mapped weights, which the kernel can drop and read again.
 
-    `ram_held_mib` is what it can't: anonymous, pinned and locked memory, without the prompt cache. Of that,
+    `ram_held_mib` is what it can't: anonymous and locked memory, without the prompt cache. Of that,
     `ram_locked_mib` can't be swapped either. `ram_cap` names the cgroup or ulimit that set `ram_free_mib`.
     """
 

@@ -78,6 +78,14 @@ def shown_flag(flag: Flag, table: FlagTable) -> Flag:
     return flag if is_flag_shown(flag, table) else Flag(flag.name, (MASK,))
 
 
+def shown_arguments(words: Sequence[str], table: FlagTable) -> list[str]:
+    """A server's arguments, where they are not yet grouped into flags."""
+    pairs = zip(("-", *words), words, strict=False)
+    return [
+        word if before[:1] != "-" or is_flag_shown(Flag(before, (word,)), table) else MASK for before, word in pairs
+    ]
+
+
 def shown_words(words: Sequence[str], private: Collection[str] = ()) -> list[str]:
     """A wrapper's words. One can set a variable, as `env` does. `private` are words that are known to hold a secret."""
     shown = []

@@ -13,7 +13,7 @@ from glmlaunch.core.command import Command
 from glmlaunch.demo.conda import install_llama_cpp
 from glmlaunch.demo.model import write_tiny
 from glmlaunch.engine.client import Client
-from glmlaunch.engine.llamacpp.flags import BY_NAME
+from glmlaunch.engine.engines import BY_NAME
 from glmlaunch.engine.server import ChildServer
 from glmlaunch.errors import Refused, RunFailed
 from glmlaunch.home import Home

@@ -1,18 +1,23 @@
 """A build of llama-server: the files that it would load now, and what those files can do."""
 
 import hashlib
+import logging
 import os
 import re
+import shlex
 import subprocess
 from collections.abc import Mapping
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from glmlaunch.core.command import WORKING_FOLDER
 from glmlaunch.core.flags import FlagSpec, FlagTable
+from glmlaunch.core.secrets import shown_arguments
 from glmlaunch.core.setup import EXECUTABLE, BuildFile
-from glmlaunch.engine.engines import ENGINES, IK, engine_with_help
-from glmlaunch.engine.llamacpp.log import bad_argument
+from glmlaunch.engine.engines import BY_NAME, ENGINES, IK, engine_with_help
+from glmlaunch.engine.llamacpp.config import applied_keys
+from glmlaunch.engine.log import bad_argument
 from glmlaunch.engine.protocol import Engine
 from glmlaunch.engine.strings import search
 from glmlaunch.errors import BadInput, ErrorKind, NotNow
@@ -21,6 +26,7 @@ from glmlaunch.host.cache import Cache
 from glmlaunch.host.files import file_error
 from glmlaunch.host.hashes import file_hash
 
+log = logging.getLogger(__name__)
 _OWN_LIBRARY = re.compile(r"lib(llama|ggml|mtmd|llava|cpp-httplib)[^/]*\.so[^/]*")
 _ANSWER_TIMEOUT_S = 120
 # The fields of a FlagSpec that --help gives. Its role is not cached, since a new release can change that.
@@ -164,8 +170,17 @@ class Build:
         return str(self._facts["version"])
 
     @property
-    def reads_config(self) -> bool:
-        return bool(self._facts["reads_config"])
+    def system_config(self) -> Path | None:
+        """The file of settings that this build would read, whatever it is told."""
+        return self.engine.system_config if self._facts["reads_config"] else None
+
+    def require_no_system_config(self) -> None:
+        if self.system_config and (keys := applied_keys(self.system_config)):
+            raise BadInput(
+                f"{self.system_config} would change this launch: it sets {', '.join(keys)}.",
+                "llama.cpp has no switch to ignore it. Move those settings into the profile's [args].",
+                kind=ErrorKind.CONFIG,
+            )
 
     @property
     def mtp_architectures(self) -> list[str] | None:
@@ -177,6 +192,7 @@ class Build:
         """Run the binary with flags that make it print and exit."""
         # llama-server parses its variables first, so a bad one would hide the answer.
         clean = {k: v for k, v in (self.env if env is None else env).items() if not k.startswith("LLAMA_")}
+        log.debug("run %s", shlex.join([self.executable, *shown_arguments(arguments, BY_NAME)]))
         try:
             return subprocess.run(
                 [self.executable, *arguments],

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import math
 import os
 import time
@@ -236,6 +237,8 @@ class Client:
 
     @contextlib.contextmanager
     def _errors(self, path: str) -> Iterator[None]:
+        # httpx logs the answer.
+        logging.getLogger(__name__).debug("ask %s%s", self.url, path)
         try:
             yield
         except httpx.TimeoutException:

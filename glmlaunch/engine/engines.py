@@ -1,8 +1,9 @@
 """Which engine a binary, a table or a command line belongs to. The operator never says."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
-from glmlaunch.core.flags import FlagTable
+from glmlaunch.core.flags import FlagSpec, FlagTable, Role
 from glmlaunch.engine.ik.engine import Ik
 from glmlaunch.engine.ik.flags import is_its_command
 from glmlaunch.engine.llamacpp.engine import LlamaCpp
@@ -13,6 +14,20 @@ IK: Engine = Ik()
 ENGINES = {engine.name: engine for engine in (LLAMA_CPP, IK)}
 
 _IK_HELP = ("--run-time-repack", "--mla-use", "--attention-max-batch", "--smart-expert-reduction")
+
+
+def _by_name() -> FlagTable:
+    upstream, fork = (engine.flag_table(()).dialect for engine in (LLAMA_CPP, IK))
+
+    def classify(spec: FlagSpec) -> FlagSpec:
+        known = upstream.classify(spec)
+        return known._replace(role=known.role | fork.classify(spec).role & Role.PATH)
+
+    return FlagTable((), replace(upstream, classify=classify))
+
+
+# For where no build is at hand. It knows by a flag's name what is secret, forbidden or a path on either engine.
+BY_NAME = _by_name()
 
 
 def engine_of(table: FlagTable) -> Engine:

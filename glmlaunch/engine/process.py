@@ -78,7 +78,7 @@ class Server:
 
     @cached_property
     def _engine(self) -> Engine:
-        """Enough to read its command line by, since the two read alike what has no word of the fork's."""
+        """Without flags that only ik_llama.cpp has, both engines parse a command line alike."""
         return engine_with_command("", self.argv)
 
     def values(self, name: str) -> list[str]:

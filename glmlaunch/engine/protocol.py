@@ -1,17 +1,35 @@
 """What differs between the servers that glmlaunch launches."""
 
+import subprocess
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Protocol
+from pathlib import Path
+from typing import NamedTuple, Protocol
 
 from glmlaunch.core.command import Command
-from glmlaunch.core.flags import FlagSpec, FlagTable
+from glmlaunch.core.flags import Flag, FlagSpec, FlagTable
 from glmlaunch.core.rung import Rung
+from glmlaunch.engine.projection import Projection
+from glmlaunch.engine.rungflags import RungFlags
 
-if TYPE_CHECKING:
-    from glmlaunch.engine.build import Build
-    from glmlaunch.engine.llamacpp.devices import Listed
-    from glmlaunch.engine.llamacpp.projection import Projection
-    from glmlaunch.engine.llamacpp.rungflags import RungFlags
+
+class Listed(NamedTuple):
+    """A GPU as a build lists it."""
+
+    device: str
+    name: str
+    total_mib: int
+    free_mib: int
+
+
+class Binary(Protocol):
+    """What an engine needs of a `Build`."""
+
+    executable: str
+
+    @property
+    def paths(self) -> list[tuple[str, str]]: ...
+
+    def ask(self, *arguments: str, env: Mapping[str, str] | None = None) -> subprocess.CompletedProcess[str]: ...
 
 
 class Engine(Protocol):
@@ -27,8 +45,10 @@ class Engine(Protocol):
     no_device: str | None
     # What it sets on its listening socket, which decides whether connections that have ended keep it from its port.
     socket_option: int
+    # A file of settings that its newer builds read, and that no flag switches off.
+    system_config: Path | None
 
-    def read_flags(self, build: "Build", help_text: str) -> Iterable[FlagSpec]:
+    def read_flags(self, build: Binary, help_text: str) -> Iterable[FlagSpec]:
         """The flags that the build takes. Asked once for each build."""
 
     def flag_table(self, specs: Iterable[FlagSpec]) -> FlagTable:
@@ -46,14 +66,19 @@ class Engine(Protocol):
     def require_host(self, host: str) -> None:
         """Refuse a kind of address that no build listens on. A probe would not notice, since it has its own."""
 
-    def read_rung(self, values: Callable[[str], Sequence[str]]) -> "RungFlags":
+    def read_rung(self, values: Callable[[str], Sequence[str]]) -> RungFlags:
         """What a command line says of a rung. `values` gives a word for each time that a flag is passed."""
 
-    def list_devices(self, build: "Build", env: Mapping[str, str]) -> list["Listed"]:
+    def list_devices(self, build: Binary, env: Mapping[str, str]) -> list[Listed]:
         """The GPUs that the build finds now."""
+
+    def fitted_flags(
+        self, command: Command, devices: Sequence[str], free_mib: Sequence[int], timeout_s: float
+    ) -> list[Flag] | None:
+        """The flags for the placement that the server would choose by itself. None if it chooses none."""
 
     def projection_log(self, command: Command, timeout_s: float) -> str:
         """The lines in which the build forecasts its memory, without reading a weight."""
 
-    def parse_projection(self, log: str, devices: Sequence[str], *, shares_model: bool) -> "Projection":
+    def parse_projection(self, log: str, devices: Sequence[str], *, shares_model: bool) -> Projection:
         """`log` comes from `projection_log`. `shares_model` says that the draft is a head of the model."""

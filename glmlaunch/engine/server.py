@@ -1,8 +1,10 @@
 """A llama-server as a child process that can't outlive us."""
 
 import contextlib
+import logging
 import os
 import secrets
+import shlex
 import signal
 import subprocess
 import threading
@@ -18,6 +20,7 @@ from glmlaunch.core.variables import API_KEY
 from glmlaunch.errors import BadInput
 from glmlaunch.host import ports, processes
 
+log = logging.getLogger(__name__)
 _KEPT_HEAD_LINES, _KEPT_TAIL_LINES = 5000, 5000
 _KEPT_LINE_BYTES = 4000
 # The verbosity from which buffer sizes are logged.
@@ -77,6 +80,7 @@ class ChildServer:
         self._watchdog = subprocess.Popen(
             _WATCHDOG, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, process_group=0
         )
+        log.debug("start %s", shlex.join(self.command.masked_argv))
         self.started_at = time.monotonic()
         try:
             self.process = subprocess.Popen(

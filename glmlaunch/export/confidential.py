@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 
 from glmlaunch.core import secrets
 from glmlaunch.core.profile import Profile
-from glmlaunch.engine.llamacpp.flags import BY_NAME
+from glmlaunch.engine.engines import BY_NAME
 from glmlaunch.home import Home
 
 _ANY_USER = r"(?:/var|/usr|/export)?/(?:home|Users)/[^/\s:,'\"]+|/root"

@@ -7,7 +7,6 @@ from glmlaunch.core.command import Command
 from glmlaunch.core.flags import Flag, FlagTable, Role, Setting, is_on
 from glmlaunch.core.secrets import is_shown
 from glmlaunch.core.variables import API_KEY
-from glmlaunch.engine.llamacpp.flags import COMMA_LISTS, router_flags
 from glmlaunch.errors import BadInput
 from glmlaunch.export.admitted import Entry, Export, admitted, comment, own_variables, shown_command, withheld_variables
 from glmlaunch.launch.launcher import Launcher
@@ -18,7 +17,7 @@ _VALUE = re.compile(r"(?![ \t])[^;#\r\n]*(?<![ \t])")
 
 
 def router_preset(launcher: Launcher) -> Export:
-    if not launcher.build.table.get(router_flags("")[0]):
+    if not launcher.build.table.get(Setting.ROUTER_PRESET):
         raise BadInput(f"This build of {launcher.build.engine.name} has no router.", "Export llama-swap instead.")
     found, warnings = admitted(launcher, listens=True)
     entries, sections, problems = [], [], []
@@ -49,7 +48,8 @@ def _header(entry: Entry) -> str:
     own += [Flag(command.table.spelling(Setting.API_KEY_FILE), (file,)) for file in entry.access.files]
     words = [
         *("env", "-C", command.cwd, *variables, *_key_check(entry), *command.wrapper, command.binary),
-        *router_flags("/path/of/this/file"),
+        *(command.table.spelling(Setting.ROUTER_PRESET), "/path/of/this/file"),
+        *(command.table.spelling(Setting.ROUTER_LIMIT), "1"),
         *(word for flag in own for word in flag.words),
     ]
     lines = [
@@ -87,7 +87,7 @@ def _flags(command: Command) -> list[Flag]:
             flags.append(Flag(spec.opposite))
     given = {command.table.canonical(flag.name) for flag in command.flags}
     replaced = {spec.name for spec in command.table if given & {spec.name, spec.opposite}}
-    adding_up = {spec.name for spec in command.table if not COMMA_LISTS.isdisjoint(spec.names)}
+    adding_up = set(command.table.with_role(Role.COMMA_LIST))
     return [*(flag for flag in flags if flag.name not in replaced - adding_up), *command.flags]
 
 
@@ -127,6 +127,6 @@ def _problem(table: FlagTable, flags: list[Flag], value: str) -> str | None:
         return "the router names each model after its section"
     if len(flags[0].values) > 1:
         return "it takes two values"
-    if len(set(flags)) > 1 and COMMA_LISTS.isdisjoint(names):
+    if len(set(flags)) > 1 and not table.spec(flags[0].name).has(Role.COMMA_LIST):
         return "it is given more than once"
     return None if _VALUE.fullmatch(value) else "its value has ';', '#', a line break or an outer blank"

@@ -13,9 +13,8 @@ from glmlaunch.core.setup import WeightFile
 from glmlaunch.core.target import Target
 from glmlaunch.core.variables import API_KEY, API_KEY_FILE
 from glmlaunch.engine.build import Build, compiled_in_folders
-from glmlaunch.engine.llamacpp import config
-from glmlaunch.engine.llamacpp.devices import list_devices
-from glmlaunch.engine.llamacpp.engine import LlamaCpp
+from glmlaunch.engine.devices import list_devices
+from glmlaunch.engine.engines import LLAMA_CPP
 from glmlaunch.errors import BadInput, GlmlaunchError
 from glmlaunch.export.admitted import Entry, Export, admitted, comment, own_variables, shown_command, withheld_variables
 from glmlaunch.launch.access import tools_in
@@ -64,7 +63,7 @@ def shell_script(launcher: Launcher) -> Export:
         "FOLDER": _quote(first.command.cwd),
         "BUILD": _rows((file.sha256 or "", file.path) for file in build.files()),
         "BACKEND_FOLDERS": _words(_backend_folders(build)),
-        "SYSTEM_CONFIG": _quote(str(config.SYSTEM_CONFIG) if build.reads_config else ""),
+        "SYSTEM_CONFIG": _quote(str(build.system_config or "")),
         "SECRETS": _words(secrets),
         "KEPT": " | ".join(dict.fromkeys([API_KEY, API_KEY_FILE, *secrets])),
         "VARIABLES": _rows((f"{name}={value}",) for name, value in variables.items()),
@@ -79,7 +78,7 @@ def shell_script(launcher: Launcher) -> Export:
 
 def _require_checkable(launcher: Launcher) -> None:
     profile, engine = launcher.profile, launcher.build.engine
-    beyond = {"workers": profile.workers, "fallbacks": profile.fallback, engine.name: engine.name != LlamaCpp.name}
+    beyond = {"workers": profile.workers, "fallbacks": profile.fallback, engine.name: engine is not LLAMA_CPP}
     if named := [what for what, is_used in beyond.items() if is_used]:
         raise BadInput(
             f"A shell script can't check {' or '.join(named)}, which {profile.name} uses.",

@@ -1,5 +1,6 @@
 """The gate: what the measurements of one rung say about one setup. Pure."""
 
+import logging
 import math
 import signal
 from collections.abc import Sequence
@@ -138,7 +139,9 @@ class _Differences:
 
     def __call__(self, record: Summary) -> list[Difference]:
         if id(record.setup) not in self._known:
-            self._known[id(record.setup)] = differences(record.setup, self.setup, self.table, reported=record.reported)
+            found = differences(record.setup, self.setup, self.table, reported=record.reported)
+            logging.getLogger(__name__).debug("%s has %d differences from this setup", record.id, len(found))
+            self._known[id(record.setup)] = found
         return self._known[id(record.setup)]
 
 

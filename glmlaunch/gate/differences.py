@@ -183,7 +183,7 @@ def _binding_variables(setup: Setup, table: FlagTable) -> dict[str, str]:
 
 def _wrapper_differences(recorded: Setup, current: Setup, reported: bool) -> Iterator[Difference]:
     """Its files count by their content, wherever they lie and whatever they are called."""
-    # The first release hashed no compiled program.
+    # What a record does not say is not compared.
     now = current.scripts | (current.programs if recorded.programs is not None and current.programs else {})
     then = recorded.scripts | (recorded.programs or {})
     name_then = {digest: name for name, digest in then.items()}

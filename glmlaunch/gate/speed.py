@@ -145,10 +145,6 @@ def speedup(one: Contender, contenders: Sequence[Contender], goal: Goal = Goal.C
     return (baseline, ratio) if ratio else None
 
 
-def clearly_faster(one: Contender, other: Contender, goal: Goal = Goal.CHAT) -> bool:
-    return _clearly_faster(one, other, goal, common_depth([one, other]))
-
-
 def _clearly_faster(one: Contender, other: Contender, goal: Goal, depth: int | None) -> bool:
     if (ratio := _gain(one, other, goal, depth)) is None:
         return one.score(goal, depth) > other.score(goal, depth)

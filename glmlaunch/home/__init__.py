@@ -7,7 +7,7 @@ from pathlib import Path
 
 from glmlaunch.core.profile import NAME, Profile, match_name
 from glmlaunch.core.selection import Selection
-from glmlaunch.engine.llamacpp.flags import BY_NAME
+from glmlaunch.engine.engines import BY_NAME
 from glmlaunch.errors import BadInput, ErrorKind, did_you_mean
 from glmlaunch.home import upgrade
 from glmlaunch.home.records import Records

@@ -12,7 +12,7 @@ from glmlaunch.core.measurement import Damaged, Measurement, Summary
 from glmlaunch.core.rung import Rung
 from glmlaunch.core.schema import encode_toml
 from glmlaunch.core.setup import Setup
-from glmlaunch.engine.llamacpp.flags import BY_NAME
+from glmlaunch.engine.engines import BY_NAME
 from glmlaunch.errors import BadInput, GlmlaunchError
 from glmlaunch.gate.decision import History
 from glmlaunch.home import upgrade

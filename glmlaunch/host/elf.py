@@ -1,5 +1,6 @@
 """Which shared libraries a program would load, as its own loader says."""
 
+import logging
 import re
 import struct
 import subprocess
@@ -43,6 +44,7 @@ def interpreter(path: str) -> str | None:
 
 def libraries(loader: str, path: str, env: Mapping[str, str], cwd: str) -> Libraries:
     """What `ldd` does, without its shell: the loader resolves every library and runs none of their code."""
+    logging.getLogger(__name__).debug("run %s %s to list its libraries", loader, path)
     traced = subprocess.run(
         [loader, path] if "musl" not in loader else [loader, "--list", path],
         env={**env, "LD_TRACE_LOADED_OBJECTS": "1"},

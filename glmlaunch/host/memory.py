@@ -18,7 +18,7 @@ _NO_LIMIT_MIB = 2**40
 class RamRoom:
     """MiB that a new server can have. Cache that the kernel can drop counts as free.
 
-    Pinned and locked memory must fit in `resident_mib`, as must mapped weights that are not to be read from disk
+    Locked memory must fit in `resident_mib`, as must mapped weights that are not to be read from disk
     again and again. Anonymous memory must fit in `with_swap_mib`. `limit` names what sets the latter.
     """
 

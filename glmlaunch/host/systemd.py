@@ -1,6 +1,7 @@
 """Ask and command systemd through `systemctl`, and report to it from inside a unit."""
 
 import contextlib
+import logging
 import os
 import re
 import shlex
@@ -79,6 +80,7 @@ class Manager:
         program = shutil.which("systemctl", path=self.environ.get("PATH"))
         if program is None:
             raise BadInput("This machine has no systemctl.", "Run `glmlaunch serve` under your own supervisor.")
+        logging.getLogger(__name__).debug("run systemctl %s, in the %s scope", shlex.join(words), self.scope)
         return [program, *(["--user"] if self.user else []), "--no-ask-password", *words]
 
     def journal_argv(self, units: Sequence[str], *options: str) -> list[str]:

@@ -75,7 +75,7 @@ class Drafter:
         self.defaults = ServerDefaults(located.build, places.weights(located.model), self.table, self.notes)
         self.assigned_port = assigned_port
         self.secret_args, self.secret_env, self.added = self.translator.secrets()
-        if located.build and located.build.reads_config:
+        if located.build and located.build.system_config:
             places.name_config_files()
         if self.launch.hub and not typed_model:
             self.added += places.sidecars(self.launch.hub, located.model)

@@ -10,8 +10,8 @@ from glmlaunch.core.flags import Flag, FlagSpec, Role
 from glmlaunch.core.rung import Spec
 from glmlaunch.engine.build import Build
 from glmlaunch.engine.command import server_environment
+from glmlaunch.engine.engines import LLAMA_CPP
 from glmlaunch.engine.llamacpp import config
-from glmlaunch.engine.llamacpp.known import known_flags
 from glmlaunch.errors import BadInput, ErrorKind, NotNow
 from glmlaunch.home import Home
 from glmlaunch.host.cache import xdg_folder
@@ -126,8 +126,8 @@ class Places:
     def name_config_files(self) -> None:
         """Their keys reach every plain llama-server on this machine, and no launch through glmlaunch."""
         own = xdg_folder(self.home.environ, "XDG_CONFIG_HOME", ".config") / "llama.cpp" / "config.ini"
-        for path in (config.SYSTEM_CONFIG, own) if self.launch.image is None else ():
-            if keys := ", ".join(config.applied_keys(path)):
+        for path in (LLAMA_CPP.system_config, own) if self.launch.image is None else ():
+            if path and (keys := ", ".join(config.applied_keys(path))):
                 self.notes.leave_out(f"what {path} adds to this launch: {keys}. Put it in the profile")
 
     def weights(self, model: str) -> Weights | None:
@@ -148,7 +148,7 @@ class Places:
 
 def _sidecar_marks(launch: FoundLaunch) -> dict[str, str]:
     """By flag. `-hf` brings a projector and the draft type's head along, unless the launch says otherwise."""
-    given = {name for flag in launch.flags for name in known_flags().names(flag.name)}
+    given = {name for flag in launch.flags for name in LLAMA_CPP.known_flags().names(flag.name)}
     marks = {}
     if given.isdisjoint(("--mmproj", "--mmproj-url", "--no-mmproj")):
         marks["--mmproj"] = PROJECTOR

@@ -1,6 +1,8 @@
 """`serve`: resolve a target, assess it, check this moment, and become the server."""
 
+import logging
 import os
+import shlex
 import signal
 import sys
 from collections.abc import Collection
@@ -55,6 +57,7 @@ class Launch:
 
     def exec(self) -> NoReturn:
         """Replace this process with the server."""
+        logging.getLogger(__name__).debug("become %s", shlex.join(self.command.masked_argv))
         sys.stdout.flush()
         sys.stderr.flush()
         try:

@@ -1,10 +1,11 @@
 """The checks of this moment and this environment, which come after the gate has admitted a launch."""
 
+import logging
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from glmlaunch.engine.llamacpp.rpc import State
+from glmlaunch.engine.rpc import State
 from glmlaunch.errors import ErrorKind, GlmlaunchError, NotNow
 from glmlaunch.gate.differences import system_differences
 from glmlaunch.host import ports
@@ -39,12 +40,14 @@ class Passing(Exception):
 def run_check(name: str, standing: Standing, check: Callable[[], Result], *, strict: bool = False) -> Check:
     """Without `strict`, a passing obstacle is a warning."""
     try:
-        return Check(name, *check())
+        found = Check(name, *check())
     except Passing as passing:
         error = passing.error
-        return Check(name, "fail", error.message, error) if strict else Check(name, "warn", error.message)
+        found = Check(name, "fail", error.message, error) if strict else Check(name, "warn", error.message)
     except GlmlaunchError as error:
-        return Check(name, "fail", error.message, as_change(standing.launcher, standing.target, error))
+        found = Check(name, "fail", error.message, as_change(standing.launcher, standing.target, error))
+    logging.getLogger(__name__).debug("check %s: %s, %s", name, found.status, found.detail)
+    return found
 
 
 def circumstances(standing: Standing, *, strict: bool, leaving: Collection[int] = ()) -> Iterator[Check]:

@@ -11,10 +11,10 @@ from glmlaunch.core.command import Command
 from glmlaunch.core.flags import Flag, FlagSpec, Role, Setting, switch_value
 from glmlaunch.core.profile import absolute
 from glmlaunch.core.setup import Gpu
+from glmlaunch.engine import library
 from glmlaunch.engine.build import Build
-from glmlaunch.engine.llamacpp import library
-from glmlaunch.engine.llamacpp.flags import BY_NAME
-from glmlaunch.engine.llamacpp.log import rejected
+from glmlaunch.engine.engines import BY_NAME
+from glmlaunch.engine.log import rejected
 from glmlaunch.errors import BadInput, ErrorKind, NotNow
 from glmlaunch.home import Home
 from glmlaunch.host import gpu as host_gpu

@@ -15,12 +15,12 @@ from glmlaunch.core.rung import PLAIN, Rung
 from glmlaunch.core.selection import Selection
 from glmlaunch.core.setup import Gpu, Setup
 from glmlaunch.core.target import Target
+from glmlaunch.engine import rpc
 from glmlaunch.engine.arguments import checked_settings, chosen_flags, chosen_variables
 from glmlaunch.engine.build import Build
 from glmlaunch.engine.command import build_command, server_environment
-from glmlaunch.engine.llamacpp import config, rpc
-from glmlaunch.engine.llamacpp.devices import local_gpus
-from glmlaunch.engine.llamacpp.flags import BY_NAME
+from glmlaunch.engine.devices import local_gpus
+from glmlaunch.engine.engines import BY_NAME
 from glmlaunch.engine.mtp import mtp_problem
 from glmlaunch.errors import BadInput, ErrorKind, Mismatch, NotNow
 from glmlaunch.gate.decision import Decision, History, decide
@@ -201,7 +201,7 @@ class Launcher:
         if not os.path.isfile(self.profile.model):
             _ = self.model
         prepared = self.prepare(target)
-        self.require_no_system_config()
+        self.build.require_no_system_config()
         self.require_gpus(target, to_measure=to_measure)
         if problem := self.mtp_problem(target):
             raise problem
@@ -218,14 +218,6 @@ class Launcher:
         if blocked := first_obstacle(in_use(prepared.command, self.workers)):
             raise blocked.refusal
         return prepared
-
-    def require_no_system_config(self) -> None:
-        if self.build.reads_config and (keys := config.applied_keys(config.SYSTEM_CONFIG)):
-            raise BadInput(
-                f"{config.SYSTEM_CONFIG} would change this launch: it sets {', '.join(keys)}.",
-                "llama.cpp has no switch to ignore it. Move those settings into the profile's [args].",
-                kind=ErrorKind.CONFIG,
-            )
 
     def require_gpus(self, target: Target, *, to_measure: bool = False) -> None:
         """A GPU that the last pass had and that is gone is a fault to wait out, never a reason to run on the CPU.

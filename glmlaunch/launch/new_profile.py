@@ -13,7 +13,7 @@ from glmlaunch.core.rung import MTP, Rung
 from glmlaunch.core.selection import Selection
 from glmlaunch.core.target import Target
 from glmlaunch.engine.arguments import chosen_flags
-from glmlaunch.engine.llamacpp.flags import BY_NAME
+from glmlaunch.engine.engines import BY_NAME
 from glmlaunch.errors import BadInput, ErrorKind, NotNow
 from glmlaunch.home import Home
 from glmlaunch.home.template import Draft, as_args, as_path

@@ -11,7 +11,7 @@ from glmlaunch.text import mib
 
 
 class RamNeed:
-    """The highest figures of some passes, in MiB. The first release's records have only `peak`.
+    """The highest figures of some passes, in MiB. A figure that no pass has is 0.
 
     `shared` is what integrated GPUs take of the same RAM.
     """

@@ -3,9 +3,9 @@
 from collections.abc import Collection, Sequence
 
 from glmlaunch.core.setup import Gpu
+from glmlaunch.engine import rpc
 from glmlaunch.engine.build import Build
-from glmlaunch.engine.llamacpp import rpc
-from glmlaunch.engine.llamacpp.devices import free_vram
+from glmlaunch.engine.devices import free_vram
 from glmlaunch.errors import ErrorKind, NotNow
 from glmlaunch.host import ports
 from glmlaunch.host.gpu import Reading

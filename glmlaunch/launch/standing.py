@@ -1,6 +1,7 @@
 """How a target stands with the gate, on an idle machine. `serve`, the ladder, `use` and `status` all read this."""
 
 import contextlib
+import logging
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import cached_property
@@ -101,6 +102,17 @@ def assess(launcher: Launcher, target: Target) -> Standing:
 
 def assess_exactly(launcher: Launcher, target: Target) -> Standing:
     """This very launch, whose speculation must be settled."""
+    standing = _assessed(launcher, target)
+    why = (
+        standing.obstacle
+        or "; ".join(map(str, standing.decision.differences))
+        or getattr(standing.decision.record, "id", "no record")
+    )
+    logging.getLogger(__name__).debug("%s is %s: %s", target, standing.state.name.lower(), why)
+    return standing
+
+
+def _assessed(launcher: Launcher, target: Target) -> Standing:
     if not launcher.history(target).passes(launcher.profile.trust_reported):
         return Standing(launcher, target, State.NO_PASS)
     try:

@@ -86,7 +86,7 @@ def _flags(standing: Standing) -> Result:
 
 
 def _config(standing: Standing) -> Result:
-    standing.launcher.require_no_system_config()
+    standing.launcher.build.require_no_system_config()
     return "pass", "no config.ini applies"
 
 

@@ -6,10 +6,10 @@ from glmlaunch.core.command import Command
 from glmlaunch.core.flags import Setting
 from glmlaunch.core.measurement import Failure, Summary
 from glmlaunch.core.setup import Gpu
+from glmlaunch.engine import rpc
 from glmlaunch.engine.build import Build
-from glmlaunch.engine.llamacpp import rpc
-from glmlaunch.engine.llamacpp.devices import accepts_worker
-from glmlaunch.engine.llamacpp.rpc import State, Worker
+from glmlaunch.engine.devices import accepts_worker
+from glmlaunch.engine.rpc import State, Worker
 from glmlaunch.errors import ErrorKind, Mismatch, NotNow
 from glmlaunch.gate.differences import is_same_gpu
 from glmlaunch.home.records import Records

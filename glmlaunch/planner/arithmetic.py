@@ -11,7 +11,7 @@ from glmlaunch.core.command import DEFAULT_UBATCH
 from glmlaunch.core.measurement import ALLOCATION_CAUSES, Summary
 from glmlaunch.core.rung import Rung
 from glmlaunch.core.target import Target
-from glmlaunch.engine.llamacpp.projection import Parts, Projection
+from glmlaunch.engine.projection import Parts, Projection
 from glmlaunch.models.weights import EXPERT_TENSOR, Weights
 
 MIB = 2**20

@@ -12,7 +12,7 @@ from functools import cached_property
 from glmlaunch.core.flags import Setting
 from glmlaunch.core.rung import MTP, PLAIN, Rung, Spec
 from glmlaunch.core.target import Target
-from glmlaunch.engine.llamacpp.projection import Parts, Projection
+from glmlaunch.engine.projection import Parts, Projection
 from glmlaunch.errors import RunFailed
 from glmlaunch.planner.arithmetic import Prediction
 from glmlaunch.planner.placer import Placer

@@ -8,8 +8,8 @@ from glmlaunch.core.command import Command
 from glmlaunch.core.flags import Flag, Setting
 from glmlaunch.core.rung import Rung
 from glmlaunch.core.target import Target, targets_for
-from glmlaunch.engine.llamacpp.placement import HOST, fitted_flags, override_flags, split_flag
-from glmlaunch.engine.llamacpp.projection import Parts
+from glmlaunch.engine.placement import HOST, override_flags, split_flag
+from glmlaunch.engine.projection import Parts
 from glmlaunch.planner import filling
 from glmlaunch.planner.arithmetic import MIB, Prediction, movable_experts
 from glmlaunch.planner.predict import Planner
@@ -72,7 +72,9 @@ class Placer:
             return None
         self.planner.progress.update(f"asking --fit on for {rung.ctx}/{rung.kv}")
         free = self.planner.unplanned_mib(prepared)
-        flags = fitted_flags(command, [gpu.device for gpu in gpus], free, self.planner.timeout_s)
+        flags = self.launcher.build.engine.fitted_flags(
+            command, [gpu.device for gpu in gpus], free, self.planner.timeout_s
+        )
         return None if flags is None else self.launcher.variant(plain, flags)
 
     @property

@@ -10,10 +10,10 @@ from glmlaunch.core.flags import Role, Setting
 from glmlaunch.core.rung import Rung
 from glmlaunch.core.setup import Gpu
 from glmlaunch.core.target import Target
-from glmlaunch.engine.llamacpp import rpc
-from glmlaunch.engine.llamacpp.devices import free_vram
-from glmlaunch.engine.llamacpp.projection import TIMEOUT_S, Parts, Projection
+from glmlaunch.engine import rpc
+from glmlaunch.engine.devices import free_vram
 from glmlaunch.engine.process import Server
+from glmlaunch.engine.projection import TIMEOUT_S, Parts, Projection
 from glmlaunch.errors import BadInput, RunFailed
 from glmlaunch.gate.differences import differences
 from glmlaunch.host.gpu import Reading, set_aside_mib

@@ -8,9 +8,9 @@ from typing import Literal
 
 from glmlaunch.core.measurement import DeviceMemory, Failure, Memory
 from glmlaunch.core.setup import Gpu
+from glmlaunch.engine import buffers, rpc
 from glmlaunch.engine.build import Build
-from glmlaunch.engine.llamacpp import buffers, rpc
-from glmlaunch.engine.llamacpp.devices import free_vram
+from glmlaunch.engine.devices import free_vram
 from glmlaunch.host import gpu as host_gpu
 from glmlaunch.host import memory, processes
 from glmlaunch.launch.workers import require_free
@@ -50,12 +50,12 @@ class _DeviceWatch:
             for pid in reading.processes.keys() - own - (self.before.processes.keys() if self.before else set()):
                 self.newcomers.setdefault(pid, processes.describe(pid))
 
-    def result(self, logged_mib: float, held_mib: int, pinned_mib: int) -> DeviceMemory:
+    def result(self, logged_mib: float, held_mib: int, host_buffers_mib: int) -> DeviceMemory:
         size, source = self._size(math.ceil(logged_mib))
         in_ram = None
         if self.gpu.integrated:
-            # No byte counts twice: a driver's figure has the pinned buffers, and without one they can all be `held`.
-            in_ram = max(self.in_ram - pinned_mib if self.peak else size - held_mib, 0)
+            # No byte counts twice: a driver's figure has the host buffers, and without one they can all be `held`.
+            in_ram = max(self.in_ram - host_buffers_mib if self.peak else size - held_mib, 0)
         return DeviceMemory(
             name=self.gpu.device,
             vram_mib=size,
@@ -71,11 +71,11 @@ class _DeviceWatch:
         # A rise below the log's buffers means that something else has left.
         return (self.rise, "rise") if 0 < logged_mib <= self.rise else (logged_mib, "log")
 
-    def spilled_mib(self, logged_mib: float, pinned_mib: int) -> float:
+    def spilled_mib(self, logged_mib: float, host_buffers_mib: int) -> float:
         """amdgpu says so. Otherwise it is what the card lacks of the log's buffers, where RAM has it instead."""
         if self.gpu.integrated:
             return 0
-        moved = min(logged_mib - self.peak, self.in_ram - pinned_mib)
+        moved = min(logged_mib - self.peak, self.in_ram - host_buffers_mib)
         return max(self.evicted, moved if moved > max(_LEAST_SPILL_MIB, logged_mib * _LEAST_SPILL_SHARE) else 0)
 
 
@@ -126,16 +126,16 @@ class MemoryMonitor:
         return vram or None, used.anonymous + used.shared
 
     def memory(self, log: str) -> Memory:
-        used, pinned = self._peaks, buffers.pinned_mib(log)
-        # Pinned memory shows as shared, as anonymous or not at all, by driver. A model on tmpfs is shared too.
-        private = max(used.anonymous - buffers.prompt_cache_mib(log), 0) + min(used.shared, pinned)
-        held = max(private, pinned) + used.locked_files
-        devices = (device.result(size, held, pinned) for device, size in self._with_logged(log))
+        used, host_buffers = self._peaks, buffers.host_buffers_mib(log)
+        # The GPU's host buffer shows as shared, as anonymous or not at all, by driver. A model on tmpfs is shared too.
+        private = max(used.anonymous - buffers.prompt_cache_mib(log), 0) + min(used.shared, host_buffers)
+        held = max(private, host_buffers) + used.locked_files
+        devices = (device.result(size, held, host_buffers) for device, size in self._with_logged(log))
         return Memory(
             devices=tuple(devices),
             ram_mib=used.peak or None,
             ram_held_mib=held if used.peak else None,
-            ram_locked_mib=max(used.locked, pinned + used.locked_files) or None,
+            ram_locked_mib=max(used.locked, host_buffers + used.locked_files) or None,
             ram_free_mib=self._room.resident_mib,
             ram_cap=None if self._room.limit == memory.MACHINE else self._room.limit,
         )
@@ -143,7 +143,7 @@ class MemoryMonitor:
     def spill(self, log: str) -> Failure | None:
         """Under Vulkan a full card fails no allocation, and the server only gets slow."""
         for device, logged in self._with_logged(log):
-            if spilled := device.spilled_mib(logged, buffers.pinned_mib(log)):
+            if spilled := device.spilled_mib(logged, buffers.host_buffers_mib(log)):
                 message = f"{mib(spilled)} did not fit on {device.gpu.device}, and spilled into the machine's RAM"
                 return Failure(cause="out-of-memory", message=message)
         return None

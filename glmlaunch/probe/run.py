@@ -8,8 +8,8 @@ from glmlaunch.core.flags import Setting
 from glmlaunch.core.measurement import PROMPT_KINDS, Failure, Measurement, Memory, Speed, Summary, Task, Tuning
 from glmlaunch.core.stats import median
 from glmlaunch.core.target import Target
-from glmlaunch.engine.llamacpp.expert_memory import not_applied
-from glmlaunch.engine.llamacpp.log import SLOW_ATTENTION
+from glmlaunch.engine.expert_memory import not_applied
+from glmlaunch.engine.log import SLOW_ATTENTION
 from glmlaunch.errors import BadInput, RunFailed
 from glmlaunch.gate.decision import highest_peaks
 from glmlaunch.gate.differences import device_choice, differences

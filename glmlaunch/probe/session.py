@@ -26,10 +26,10 @@ from glmlaunch.core.measurement import (
     Tuning,
 )
 from glmlaunch.core.setup import WeightFile
+from glmlaunch.engine import log as server_log
 from glmlaunch.engine.build import Build, is_own_library
 from glmlaunch.engine.client import BadOutput, Client, RequestFailed, well_formed
-from glmlaunch.engine.llamacpp import log as server_log
-from glmlaunch.engine.llamacpp.expert_memory import cache_hit_rate
+from glmlaunch.engine.expert_memory import cache_hit_rate
 from glmlaunch.engine.server import ChildServer, private
 from glmlaunch.errors import BadInput, ErrorKind, NotNow, RunFailed
 from glmlaunch.host import processes

@@ -11,8 +11,8 @@ from itertools import count
 
 from glmlaunch.core.measurement import Coverage, Failure, Soak, SoakPoint, Speed
 from glmlaunch.core.stats import median
+from glmlaunch.engine import buffers
 from glmlaunch.engine.client import GREEDY, Client
-from glmlaunch.engine.llamacpp import buffers
 from glmlaunch.probe import prompts
 from glmlaunch.probe.encoding import Encoding
 from glmlaunch.probe.session import ServerFailed, Session

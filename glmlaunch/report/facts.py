@@ -14,7 +14,7 @@ from glmlaunch.core.rung import Rung
 from glmlaunch.core.secrets import MASK
 from glmlaunch.core.setup import BuildFile, Setup, WeightFile
 from glmlaunch.core.stats import Ratio
-from glmlaunch.engine.llamacpp.known import known_flags
+from glmlaunch.engine.engines import engine_with_command
 from glmlaunch.errors import GlmlaunchError
 from glmlaunch.export.confidential import Redactor
 from glmlaunch.gate.differences import describe_gpu
@@ -101,10 +101,11 @@ def gather(launcher: Launcher) -> Facts:
 
 def _setups(records: Sequence[Summary]) -> tuple[list[dict[str, str]], dict[str, int]]:
     """A variant's settings stand beside its rung, so it shares a setup that differs in those alone."""
-    table, setup_of = known_flags(), {}
+    setup_of = {}
     distinct: list[tuple[Setup, dict[str, str]]] = []
     for record in sorted(records, key=lambda record: bool(record.overlay)):
         overlay = record.variant
+        table = engine_with_command("", (flag[0] for flag in record.setup.flags)).known_flags()
         setup = _without(record.setup, overlay, table)
         own = _described(setup, table)
         known = [_described(_without(each, overlay, table), table) if overlay else text for each, text in distinct]
@@ -168,7 +169,7 @@ def _described(setup: Setup, table: FlagTable) -> dict[str, str]:
 
 def public_settings(overlay: Overlay) -> list[str]:
     """Each of a variant's settings as it is typed, with the care that the setup gets."""
-    table, found = known_flags(), []
+    table, found = engine_with_command("", (setting.name for setting in overlay.settings)).known_flags(), []
     for setting in overlay.settings:
         if setting.is_variable:
             found.append(shlex.quote(f"{setting.name}={_variable(setting.name, ' '.join(setting.values), table)}"))

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from glmlaunch.core.command import DEFAULT_UBATCH
 from glmlaunch.core.flags import Setting
 from glmlaunch.core.rung import DEFAULT_DRAFT_LENGTH
-from glmlaunch.engine.llamacpp.expert_memory import OFFLOAD_VARIABLE
+from glmlaunch.engine.expert_memory import OFFLOAD_VARIABLE
 from glmlaunch.gate.speed import Goal
-from glmlaunch.tune.costs import PINNED_UPLOAD_GAIN, Costs
+from glmlaunch.tune.costs import LOCKED_UPLOAD_GAIN, Costs
 from glmlaunch.tune.drafts import promising_length
 from glmlaunch.tune.point import Move
 
 # A hope that is just worth a load, once the larger ones are spent.
-_SLIGHT = 1.04
+_MIN_GAIN_WORTH_TESTING = 1.04
 _CACHE_GAIN = 0.6
 # With all misses on the CPU, a full cache would never take in another expert.
 _CPU_SHARES = (0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.99)
@@ -45,13 +45,13 @@ def _offloads(costs: Costs) -> bool:
     return costs.rig.has_card and costs.rig.host_share > 0
 
 
-def _may_pin(costs: Costs) -> bool:
-    return costs.rig.can_pin and "load-mode" in costs.rig.open_axes and not costs.is_pinned
+def _may_lock(costs: Costs) -> bool:
+    return costs.rig.can_lock and "load-mode" in costs.rig.open_axes and not costs.is_locked
 
 
 def _placement(costs: Costs) -> Iterator[Move]:
     if costs.point.fitted:
-        yield Move({}, decode=_SLIGHT)
+        yield Move({}, decode=_MIN_GAIN_WORTH_TESTING)
 
 
 def _cache(costs: Costs) -> Iterator[Move]:
@@ -62,11 +62,11 @@ def _cache(costs: Costs) -> Iterator[Move]:
         # Where few experts are left over, whole layers can serve better than more cache.
         yield Move({"cache": 0.5}, decode=1 + _CACHE_GAIN * (1 - costs.rig.host_share) / 4)
     elif costs.point.cache is None and costs.rig.has_cache:
-        yield Move({"cache": 1.0}, decode=_SLIGHT)
-        yield Move({"cache": 0.0}, decode=_SLIGHT)
-    elif _may_pin(costs):
-        yield Move({"cache": 1.0, "pinned": True}, costs.prefill_gain(PINNED_UPLOAD_GAIN), gain)
-    elif costs.is_pinned or "cpu-share" not in costs.rig.open_axes:
+        yield Move({"cache": 1.0}, decode=_MIN_GAIN_WORTH_TESTING)
+        yield Move({"cache": 0.0}, decode=_MIN_GAIN_WORTH_TESTING)
+    elif _may_lock(costs):
+        yield Move({"cache": 1.0, "locked": True}, costs.prefill_gain(LOCKED_UPLOAD_GAIN), gain)
+    elif costs.is_locked or "cpu-share" not in costs.rig.open_axes:
         yield Move({"cache": 1.0}, decode=gain)
     elif gains := costs.cache_gains(None, [0]):
         # Uploads can be quick even from mapped memory.
@@ -79,20 +79,20 @@ def _cpu_share(costs: Costs) -> Iterator[Move]:
         return
     if costs.has_cache and costs.point.cpu_share is None:
         # The CPU is idle, so some share can gain whatever the guesses say.
-        gains = costs.cache_gains(costs.point.pinned, _CPU_SHARES)
+        gains = costs.cache_gains(costs.point.locked, _CPU_SHARES)
         yield Move({"cpu_share": max(gains, key=gains.__getitem__, default=_CPU_SHARES[0])}, decode=_FIRST_SHARE_GAIN)
     tried = [point for point, _ in costs.passed if point.cache]
-    pinned = tried[-1].pinned if tried else costs.point.pinned
-    if (tried or not (costs.is_pinned or _may_pin(costs))) and (gains := costs.cache_gains(pinned, _CPU_SHARES)):
+    locked = tried[-1].locked if tried else costs.point.locked
+    if (tried or not (costs.is_locked or _may_lock(costs))) and (gains := costs.cache_gains(locked, _CPU_SHARES)):
         share = max(gains, key=gains.__getitem__)
         cache = costs.point.cache if costs.has_cache else 1.0
-        yield Move({"cache": cache, "cpu_share": share, "pinned": pinned}, decode=gains[share])
+        yield Move({"cache": cache, "cpu_share": share, "locked": locked}, decode=gains[share])
 
 
 def _load_mode(costs: Costs) -> Iterator[Move]:
-    if _offloads(costs) and _may_pin(costs):
-        decode = 1 + _CACHE_GAIN if costs.has_cache else _SLIGHT
-        yield Move({"pinned": True}, costs.prefill_gain(PINNED_UPLOAD_GAIN), decode)
+    if _offloads(costs) and _may_lock(costs):
+        decode = 1 + _CACHE_GAIN if costs.has_cache else _MIN_GAIN_WORTH_TESTING
+        yield Move({"locked": True}, costs.prefill_gain(LOCKED_UPLOAD_GAIN), decode)
 
 
 def _ubatch(costs: Costs) -> Iterator[Move]:
@@ -104,8 +104,8 @@ def _ubatch(costs: Costs) -> Iterator[Move]:
     for size in (size for size in (2 * now, 4 * now, DEFAULT_UBATCH) if size != now and size <= rig.largest_ubatch):
         decode = _DECODE_AT_TWICE_THE_UBATCH ** math.log2(size / now)
         yield Move({"ubatch": size}, costs.prefill_gain(size / now), decode)
-        if _may_pin(costs) and rig.goal is Goal.AGENT:
-            yield Move({"ubatch": size, "pinned": True}, costs.prefill_gain(size / now * PINNED_UPLOAD_GAIN), decode)
+        if _may_lock(costs) and rig.goal is Goal.AGENT:
+            yield Move({"ubatch": size, "locked": True}, costs.prefill_gain(size / now * LOCKED_UPLOAD_GAIN), decode)
 
 
 def _threads(costs: Costs) -> Iterator[Move]:
@@ -116,7 +116,7 @@ def _threads(costs: Costs) -> Iterator[Move]:
         yield Move({"threads": rig.cores}, 1 if rig.has_card else gain, gain)
     elif now >= 4:
         # Once RAM is saturated, more threads only wait for each other.
-        yield Move({"threads": now // 2}, decode=1 + (_SLIGHT - 1) * 2 * costs.cpu_share_of_decode)
+        yield Move({"threads": now // 2}, decode=1 + (_MIN_GAIN_WORTH_TESTING - 1) * 2 * costs.cpu_share_of_decode)
 
 
 def _batch_threads(costs: Costs) -> Iterator[Move]:
@@ -179,10 +179,10 @@ def _offload(costs: Costs) -> Iterator[Move]:
 
 AXES = (
     Axis("placement", "fitted", (), _placement),
-    Axis("cache", "cache", (Setting.EXPERT_CACHE,), _cache, depends_on=("pinned", "cpu_share")),
-    Axis("cpu-share", "cpu_share", (Setting.EXPERT_CACHE_CPU_SHARE,), _cpu_share, depends_on=("pinned",)),
-    Axis("load-mode", "pinned", (Setting.LOAD_MODE, Setting.NO_MMAP, Setting.LOCK_MEMORY), _load_mode),
-    Axis("ubatch", "ubatch", (Setting.UBATCH,), _ubatch, depends_on=("pinned",)),
+    Axis("cache", "cache", (Setting.EXPERT_CACHE,), _cache, depends_on=("locked", "cpu_share")),
+    Axis("cpu-share", "cpu_share", (Setting.EXPERT_CACHE_CPU_SHARE,), _cpu_share, depends_on=("locked",)),
+    Axis("load-mode", "locked", (Setting.LOAD_MODE, Setting.NO_MMAP, Setting.LOCK_MEMORY), _load_mode),
+    Axis("ubatch", "ubatch", (Setting.UBATCH,), _ubatch, depends_on=("locked",)),
     Axis("threads", "threads", (Setting.THREADS,), _threads),
     Axis("batch-threads", "batch_threads", (Setting.BATCH_THREADS,), _batch_threads),
     Axis("draft", "draft", (), _draft),

@@ -20,7 +20,7 @@ _CPU_SHARE = 0.65
 # Of passing the cached layers' work to the CPU, or back, as a share of decode without a cache.
 _HANDOVER_SHARE = 0.06
 _HIT_RATE = 0.4
-PINNED_UPLOAD_GAIN = 2
+LOCKED_UPLOAD_GAIN = 2
 # Before the first load: only their ratio matters.
 _PREFILL_TPS, _DECODE_TPS = 150.0, 10.0
 
@@ -42,8 +42,8 @@ class Costs:
         return self.point.ubatch or self.rig.ubatch
 
     @property
-    def is_pinned(self) -> bool:
-        return bool(self.point.pinned) or self.rig.is_pinned
+    def is_locked(self) -> bool:
+        return bool(self.point.locked) or self.rig.is_locked
 
     @property
     def has_cache(self) -> bool:
@@ -79,7 +79,7 @@ class Costs:
     def _upload_share(self, point: Point) -> float:
         """Of prefill at `point`: solved from two micro-batch sizes, where there are two."""
         ubatch = point.ubatch or self.rig.ubatch
-        alike = [(each, one) for each, one in self.passed if each.pinned == point.pinned and one.prefill_tps()]
+        alike = [(each, one) for each, one in self.passed if each.locked == point.locked and one.prefill_tps()]
         seconds = {each.ubatch or self.rig.ubatch: 1 / one.prefill_tps() for each, one in alike}
         if ubatch in seconds and len(seconds) > 1:
             other = min(seconds.keys() - {ubatch}, key=lambda size: abs(size - ubatch))
@@ -88,19 +88,19 @@ class Costs:
         upload = _UPLOAD_SHARE * self.rig.host_share * DEFAULT_UBATCH / ubatch
         return upload / (upload + 1 - _UPLOAD_SHARE)
 
-    def cache_gains(self, pinned: bool | None, shares: Sequence[float]) -> dict[float, float]:
+    def cache_gains(self, locked: bool | None, shares: Sequence[float]) -> dict[float, float]:
         """The gain in decode of a cache with each of the CPU's `shares` of its misses.
 
-        Pinned experts are uploaded while the CPU works, so the slower of the two decides. An upload from mapped
+        Locked experts are uploaded while the CPU works, so the slower of the two decides. An upload from mapped
         memory keeps the CPU waiting. Empty before a load without a cache.
         """
         plain = [(point, one) for point, one in self.passed if not point.cache and not point.draft]
         if not (plain and self.best.contender):
             return {}
-        point, uncached = max(plain, key=lambda pair: (pair[0].pinned == pinned, self.decode_tps(pair[1])))
+        point, uncached = max(plain, key=lambda pair: (pair[0].locked == locked, self.decode_tps(pair[1])))
         whole_s = 1 / self.decode_tps(uncached)
         gpu_s = whole_s * (1 - _CPU_SHARE * self.rig.host_share)
-        cached = [(each, one) for each, one in self.passed if each.cache and not each.draft and each.pinned == pinned]
+        cached = [(each, one) for each, one in self.passed if each.cache and not each.draft and each.locked == locked]
         if cached:
             least_shared, one = min(cached, key=lambda pair: pair[0].cpu_share or 0)
             misses = (1 - (one.record.cache_hit_rate or _HIT_RATE)) / self.rig.host_share
@@ -114,7 +114,7 @@ class Costs:
             handover_s = whole_s * _HANDOVER_SHARE if share else 0
             cpu_s = handover_s + share * misses * (whole_s - gpu_s)
             link_s = (1 - share) * upload_s
-            if pinned or self.rig.is_pinned:
+            if locked or self.rig.is_locked:
                 return gpu_s + (max(cpu_s, link_s) + handover_s)
             return gpu_s + (cpu_s + link_s)
 

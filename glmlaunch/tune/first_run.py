@@ -9,7 +9,7 @@ from glmlaunch.core.flags import Flag, Setting
 from glmlaunch.core.measurement import Tuning
 from glmlaunch.core.rung import PLAIN
 from glmlaunch.core.target import Target
-from glmlaunch.engine.llamacpp.flags import BY_NAME
+from glmlaunch.engine.engines import BY_NAME
 from glmlaunch.errors import BadInput, ErrorKind, Refused, RunFailed
 from glmlaunch.gate.speed import AGENT_TURN_TOKENS, Contender, Goal
 from glmlaunch.home import Home
@@ -25,7 +25,7 @@ from glmlaunch.planner.recommend import USUAL_CTX, by_precision, kv_with_room
 from glmlaunch.probe.batch import Prefixed
 from glmlaunch.probe.run import Options, probe
 from glmlaunch.progress import Progress
-from glmlaunch.service.switch import select
+from glmlaunch.service.choice.switch import select
 from glmlaunch.text import duration
 from glmlaunch.tune import run
 from glmlaunch.tune.results import Results

@@ -18,7 +18,7 @@ class Point:
     fitted: bool | None = None
     cache: float | None = None
     cpu_share: float | None = None
-    pinned: bool | None = None
+    locked: bool | None = None
     ubatch: int | None = None
     threads: int | None = None
     batch_threads: int | None = None
@@ -51,8 +51,8 @@ class Rig:
     has_card: bool = False
     host_share: float = 1
     active_share: float = 1
-    can_pin: bool = False
-    is_pinned: bool = False
+    can_lock: bool = False
+    is_locked: bool = False
     has_cache: bool = False
     ubatch: int = 512
     largest_ubatch: int = 512

@@ -6,7 +6,7 @@ from typing import Any
 
 from glmlaunch.core.stats import Ratio
 from glmlaunch.core.target import Target
-from glmlaunch.engine.llamacpp.expert_memory import is_pinned
+from glmlaunch.engine.expert_memory import is_locked
 from glmlaunch.gate.speed import C, Contender, Goal, agent_turn_s, common_depth, fastest, rankable, speedup
 from glmlaunch.launch.ladder import Row, ladder, selected_launch
 from glmlaunch.launch.launcher import Launcher
@@ -53,11 +53,11 @@ def _speedup(launcher: Launcher, one: Contender, others: Sequence[Contender], go
     what = "An agent's turn" if rankable([one, baseline], goal) is Goal.AGENT else "Decode"
     interval = f" (95% interval {ratio.low:.2f} to {ratio.high:.2f})" if ratio.low and ratio.high else ""
     lines = [f"{what} is {ratio.value:.2f} times as fast as with llama-server --fit on{interval}."]
-    pins, pinned_before = (is_pinned(launcher.prepare(each.target).command) for each in (one, baseline))
-    if pins and not pinned_before:
+    locks, locked_before = (is_locked(launcher.prepare(each.target).command) for each in (one, baseline))
+    if locks and not locked_before:
         memory = one.record.memory
         lines.append(
-            f"It pins the experts, so it holds {mib(memory.ram_held_mib or memory.ram_mib or 0)} of RAM, and a "
+            f"It locks the experts, so it holds {mib(memory.ram_held_mib or memory.ram_mib or 0)} of RAM, and a "
             f"start takes {duration(one.record.load_s or 0)} against {duration(baseline.record.load_s or 0)}."
         )
     return Speedup(*found, lines)

@@ -6,7 +6,7 @@ from glmlaunch.core.flags import Setting
 from glmlaunch.core.measurement import Task
 from glmlaunch.core.rung import MTP, PLAIN, Rung
 from glmlaunch.core.target import Target
-from glmlaunch.engine.llamacpp.expert_memory import is_pinned
+from glmlaunch.engine.expert_memory import is_locked
 from glmlaunch.engine.process import Server
 from glmlaunch.gate.speed import AGENT_TURN_TOKENS, Goal
 from glmlaunch.host.cpus import usable_cpus
@@ -17,11 +17,11 @@ from glmlaunch.tune import settings
 from glmlaunch.tune.point import Rig
 
 _LARGEST_UBATCH = 8192
-# Pinned memory can't be paged out, so this much must stay available beside it and the prompt cache.
+# Locked memory can't be paged out, so this much must stay available beside it and the prompt cache.
 _SPARE_RAM_SHARE, _LEAST_SPARE_RAM_MIB = 0.1, 2048
 
 
-def has_ram_to_pin(host_mib: int, prompt_cache_mib: int, available_mib: int) -> bool:
+def has_ram_to_lock(host_mib: int, prompt_cache_mib: int, available_mib: int) -> bool:
     return host_mib + prompt_cache_mib + max(host_mib * _SPARE_RAM_SHARE, _LEAST_SPARE_RAM_MIB) <= available_mib
 
 
@@ -47,8 +47,8 @@ def survey(frontier: Frontier, ctx: int, kv: Kv, goal: Goal, vary: Collection[st
         has_card=has_card,
         host_share=host_mib / max(placer.expert_mib, 1e-3) if gpus else 1,
         active_share=model.number("expert_used_count") / max(model.number("expert_count"), 1),
-        can_pin=has_card and has_ram_to_pin(anchor.ram_mib, command.prompt_cache_mib, available),
-        is_pinned=is_pinned(command),
+        can_lock=has_card and has_ram_to_lock(anchor.ram_mib, command.prompt_cache_mib, available),
+        is_locked=is_locked(command),
         has_cache=command.number(Setting.EXPERT_CACHE, 0) > 0,
         ubatch=command.ubatch,
         largest_ubatch=min(command.batch if is_batch_fixed else _LARGEST_UBATCH, command.window // 2),

@@ -8,7 +8,7 @@ from glmlaunch.core.measurement import ALLOCATION_CAUSES, Summary, Tuning
 from glmlaunch.core.rung import PLAIN, Rung
 from glmlaunch.core.target import Target, targets_for
 from glmlaunch.engine import overlays
-from glmlaunch.engine.llamacpp.projection import TIMEOUT_S
+from glmlaunch.engine.projection import TIMEOUT_S
 from glmlaunch.errors import RunFailed
 from glmlaunch.gate.speed import Contender, Goal
 from glmlaunch.launch.launcher import Launcher

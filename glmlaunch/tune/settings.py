@@ -6,7 +6,7 @@ from dataclasses import replace
 from glmlaunch.core.command import Command
 from glmlaunch.core.flags import Flag, FlagTable, Setting
 from glmlaunch.core.rung import MTP, PLAIN, Spec
-from glmlaunch.engine.llamacpp.expert_memory import OFFLOAD_VARIABLE, PINNED
+from glmlaunch.engine.expert_memory import LOCKED, OFFLOAD_VARIABLE
 from glmlaunch.errors import BadInput, did_you_mean
 from glmlaunch.tune.axes import AXES
 from glmlaunch.tune.point import Point
@@ -64,9 +64,9 @@ def flags_of(point: Point, command: Command) -> list[Flag]:
         values[Setting.EXPERT_CACHE] = 0
     table = command.table
     flags = [Flag(_name(name, table), (str(value),)) for name, value in values.items() if value is not None]
-    if point.pinned and table.get(Setting.LOAD_MODE):
-        flags.append(Flag(table.spelling(Setting.LOAD_MODE), (PINNED,)))
-    elif point.pinned:
+    if point.locked and table.get(Setting.LOAD_MODE):
+        flags.append(Flag(table.spelling(Setting.LOAD_MODE), (LOCKED,)))
+    elif point.locked:
         flags.append(Flag(table.spelling(Setting.NO_MMAP)))
     return flags
 

@@ -70,7 +70,7 @@ def _moved(point: Point, move: Move) -> Point:
 
 
 def _is_spent(axis: Axis, point: Point, trials: Sequence[Trial]) -> bool:
-    """Whether its value was tried in like company, or it has all that was new in a load that failed."""
+    """Whether this value was already tested with the same related settings, or would repeat a load that failed."""
     names = (axis.field, *axis.depends_on)
     proven = {choice for trial in trials if trial.contender for choice in trial.point.choices}
     for trial in trials:

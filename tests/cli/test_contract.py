@@ -8,7 +8,7 @@ import typer
 
 import glmlaunch
 from glmlaunch.cli.main import build_app
-from glmlaunch.engine.llamacpp.known import known_flags
+from glmlaunch.engine.engines import LLAMA_CPP
 from glmlaunch.errors import ErrorKind
 
 ROOT = Path(__file__).parents[2]
@@ -41,7 +41,7 @@ def test_every_released_command_option_and_python_name_is_still_there():
 
 def test_only_the_engine_and_the_importer_spell_the_servers_flags():
     own = {line.split()[-1] for line in surface()} | {"--help", "--version", "--user", "--list"}
-    spellings = {name for spec in known_flags() for name in spec.names if name.startswith("--")} - own
+    spellings = {name for spec in LLAMA_CPP.known_flags() for name in spec.names if name.startswith("--")} - own
     found = [
         (str(path.relative_to(ROOT)), node.value)
         for path in (ROOT / "glmlaunch").rglob("*.py")

@@ -16,8 +16,8 @@ from glmlaunch.home import Home
 from glmlaunch.host.systemd import Manager, UnitState
 from glmlaunch.launch.copies import copy_profile
 from glmlaunch.launch.ladder import ladder
-from glmlaunch.service.housekeeping import idle_unit, remove_profile, rename_profile
-from glmlaunch.service.pruning import needless_records
+from glmlaunch.service.upkeep.housekeeping import idle_unit, remove_profile, rename_profile
+from glmlaunch.service.upkeep.pruning import needless_records
 
 PLAIN = "512/2/q8_0+none"
 

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from glmlaunch.demo.model import write_tiny
-from glmlaunch.engine.llamacpp import config
+from glmlaunch.engine.engines import LLAMA_CPP
 from glmlaunch.errors import BadInput
 
 RUNG = "512/2/q8_0+none"
@@ -95,11 +95,11 @@ def test_a_head_in_a_draft_model_drafts(box, any_server, tiny_qwen):
 
 
 def test_a_system_config_that_applies_is_refused(box, new_server, old_server, tiny_glm, monkeypatch):
-    monkeypatch.setattr(config, "SYSTEM_CONFIG", path := box.path / "config.ini")
+    monkeypatch.setattr(LLAMA_CPP, "system_config", path := box.path / "config.ini")
     box.profile(new_server, tiny_glm)
     path.write_text("version = 1\n[other-model]\nctx-size = 99\n")
-    box.launcher().require_no_system_config()
+    box.launcher().build.require_no_system_config()
     path.write_text("[*]\nn-cpu-moe = 9\n")
     with pytest.raises(BadInput, match="it sets n-cpu-moe"):
-        box.launcher().require_no_system_config()
-    box.launcher(binary=old_server).require_no_system_config()
+        box.launcher().build.require_no_system_config()
+    box.launcher(binary=old_server).build.require_no_system_config()

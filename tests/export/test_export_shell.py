@@ -4,7 +4,7 @@ import subprocess
 import psutil
 import pytest
 
-from glmlaunch.engine.llamacpp import config
+from glmlaunch.engine.engines import LLAMA_CPP
 
 KEY = "sk-never-in-a-file-0123"
 AWKWARD = 'it\'s "$(touch pwned)" `id` ${HOME} \\ \u201cq\u201d @ARMS@\n# line'
@@ -117,7 +117,7 @@ def test_changed_or_absent_model(box, measured, tiny_glm):
 
 def test_system_config_is_refused_where_it_applies(box, measured):
     script, ini = exported(box), box.path / "config.ini"
-    script.write_text(script.read_text().replace(f"={config.SYSTEM_CONFIG}", f"={ini}"))
+    script.write_text(script.read_text().replace(f"={LLAMA_CPP.system_config}", f"={ini}"))
     ini.write_text("version = 1\n[other]\nctx-size = 1\n")
     assert check(box, script).returncode == 0
     ini.write_text("[other]\nctx-size = 1\n[ * ]\n; note\nn-cpu-moe = 9\n")

@@ -95,7 +95,8 @@ def test_shell_script(admitted, ladder, env, wrapper, has_key, default):
     launcher = admitted(args=shared, rungs=rungs, env=env, wrapper=wrapper, default=f"r{default % len(rungs)}")
     (again,) = import_again(launcher, shell_script(launcher).text, Choices(name="again"))
     assert meaning(again) == meaning(launcher)
-    assert ("--api-key" in again.profile.args) == has_key
+    # The key in the environment applies, whether or not the profile names it.
+    assert "--api-key" in again.profile.args
     assert again.profile.rungs.keys() <= rungs.keys()
     commands = [meaning(again, name) for name in again.profile.rungs]
     assert commands == [meaning(launcher, name) for name in again.profile.rungs]

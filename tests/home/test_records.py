@@ -13,7 +13,7 @@ import pytest
 from glmlaunch.core.measurement import Failure, Measurement
 from glmlaunch.core.rung import Rung
 from glmlaunch.core.schema import FORMAT
-from glmlaunch.engine.llamacpp.known import known_flags
+from glmlaunch.engine.engines import LLAMA_CPP
 from glmlaunch.errors import NotNow
 from glmlaunch.home import Home
 from glmlaunch.home.records import read_measurement
@@ -142,4 +142,4 @@ def test_format_2_keeps_its_overlay_its_worker_and_its_reference(box):
     launcher = Launcher(Home(folder, environ=box.env))
     (record,) = launcher.records.history(Rung.parse("256/0/f16+none")).records
     assert [gpu.worker for gpu in record.setup.gpus] == ["127.0.0.1:50052"]
-    assert References(launcher.home, record.setup, known_flags()).best().label == "256/0/f16+none"
+    assert References(launcher.home, record.setup, LLAMA_CPP.known_flags()).best().label == "256/0/f16+none"

@@ -11,7 +11,7 @@ from glmlaunch.engine.client import Client, RequestFailed
 from glmlaunch.errors import BadInput
 from glmlaunch.home import Home
 from glmlaunch.host.systemd import Manager
-from glmlaunch.service.install import plan_unit
+from glmlaunch.service.unit.install import plan_unit
 from tests.service.conftest import SMALL, small, small_records  # noqa: F401
 
 KEY, OPEN = "hunter2-hunter2", 'host = "0.0.0.0"'

@@ -6,8 +6,8 @@ import pytest
 
 from glmlaunch.core.measurement import Measurement
 from glmlaunch.core.rung import Rung
-from glmlaunch.engine.llamacpp.buffers import on_gpus
-from glmlaunch.engine.llamacpp.log import device_buffers
+from glmlaunch.engine.buffers import on_gpus
+from glmlaunch.engine.log import device_buffers
 from glmlaunch.errors import NotNow
 from glmlaunch.host import memory
 from glmlaunch.launch.admission import admit

@@ -8,7 +8,7 @@ import pytest
 
 from glmlaunch.core.flags import split_words
 from glmlaunch.core.measurement import Failure, Tuning
-from glmlaunch.engine.llamacpp.flags import BY_NAME
+from glmlaunch.engine.engines import BY_NAME
 from glmlaunch.launch.targets import resolve
 from glmlaunch.probe.run import Options, probe
 

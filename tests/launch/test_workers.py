@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from glmlaunch.engine.llamacpp import rpc
+from glmlaunch.engine import rpc
 from glmlaunch.engine.server import ChildServer
 from glmlaunch.host import connections, processes
 from glmlaunch.host.ports import free_port

@@ -9,7 +9,8 @@ from glmlaunch.core.measurement import DeviceMemory, Failure, Memory, Summary
 from glmlaunch.core.rung import Rung
 from glmlaunch.core.setup import Setup
 from glmlaunch.core.target import Target
-from glmlaunch.engine.llamacpp.projection import Parts, Projection, parse_projection
+from glmlaunch.engine.llamacpp.projection import parse_projection
+from glmlaunch.engine.projection import Parts, Projection
 from glmlaunch.planner.arithmetic import (
     Lesson,
     Overhead,

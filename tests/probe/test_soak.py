@@ -2,7 +2,7 @@ import pytest
 
 from glmlaunch.core.measurement import SoakPoint
 from glmlaunch.demo.model import Geometry, write_tiny
-from glmlaunch.engine.llamacpp.buffers import prompt_cache_mib
+from glmlaunch.engine.buffers import prompt_cache_mib
 from glmlaunch.probe.soak import Reading, growth
 from tests.support import faulty
 from tests.support.box import QUICK

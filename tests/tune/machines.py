@@ -23,13 +23,13 @@ class Machine:
     """Rates are in GB/s. The defaults come close to a measured H200 with 8,000 MiB free."""
 
     mapped_link: float = 6
-    pinned_link: float = 50
+    locked_link: float = 50
     cpu: float = 36
     gpu_ms: float = 12
     handover_ms: float = 6
     hit_rate: float = 0.35
-    can_pin: bool = True
-    pinning_fails: bool = False
+    can_lock: bool = True
+    locking_fails: bool = False
     largest_ubatch: int = 4096
     default_threads: int = 16
     cores: int = 16
@@ -43,7 +43,7 @@ class Machine:
             has_card=True,
             host_share=0.85,
             active_share=ACTIVE_SHARE,
-            can_pin=self.can_pin,
+            can_lock=self.can_lock,
             largest_ubatch=8192,
             threads=self.default_threads,
             cores=self.cores,
@@ -52,7 +52,7 @@ class Machine:
         )
 
     def _link(self, point):
-        return self.pinned_link if point.pinned else self.mapped_link
+        return self.locked_link if point.locked else self.mapped_link
 
     def _cpu(self, point):
         threads = point.threads or self.default_threads
@@ -71,7 +71,7 @@ class Machine:
             missed_gb, share = token_gb * (1 - self.hit_rate * room * point.cache**0.5), point.cpu_share or 0
             cpu_s = missed_gb * share / self._cpu(point)
             link_s = missed_gb * (1 - share) / self._link(point)
-            experts_s = max(cpu_s, link_s) if point.pinned else cpu_s + link_s
+            experts_s = max(cpu_s, link_s) if point.locked else cpu_s + link_s
             if share:
                 experts_s += self.handover_ms / 1000
         else:
@@ -109,7 +109,7 @@ def search(machine, goal, seed=0, load_noise=0.0):
     while point is not None:
         if (point.ubatch or 0) > machine.largest_ubatch:
             trials[point] = Trial(point)
-        elif point.pinned and machine.pinning_fails:
+        elif point.locked and machine.locking_fails:
             loaded.append(point)
             trials[point] = Trial(point, failed=True)
         else:

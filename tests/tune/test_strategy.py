@@ -7,7 +7,7 @@ import pytest
 from glmlaunch.gate.speed import Goal
 from glmlaunch.tune.drafts import promising_length
 from glmlaunch.tune.point import Point
-from glmlaunch.tune.rig import has_ram_to_pin
+from glmlaunch.tune.rig import has_ram_to_lock
 from tests.tune.machines import Machine, search
 
 BASELINE = Point(fitted=True)
@@ -15,14 +15,14 @@ MACHINES = {
     "fast link": Machine(),
     "fast CPU": Machine(cpu=48, gpu_ms=8, handover_ms=2),
     "fast CPU, slow handover": Machine(cpu=70),
-    "fast CPU, short of RAM": Machine(cpu=48, gpu_ms=8, handover_ms=2, can_pin=False),
-    "slow link": Machine(mapped_link=2.5, pinned_link=3.5, cpu=60),
-    "slow CPU": Machine(mapped_link=20, pinned_link=25, cpu=8),
-    "short of RAM": Machine(can_pin=False),
-    "short of RAM, slow CPU": Machine(can_pin=False, mapped_link=20, cpu=8),
+    "fast CPU, short of RAM": Machine(cpu=48, gpu_ms=8, handover_ms=2, can_lock=False),
+    "slow link": Machine(mapped_link=2.5, locked_link=3.5, cpu=60),
+    "slow CPU": Machine(mapped_link=20, locked_link=25, cpu=8),
+    "short of RAM": Machine(can_lock=False),
+    "short of RAM, slow CPU": Machine(can_lock=False, mapped_link=20, cpu=8),
     "short of VRAM": Machine(largest_ubatch=1024),
     "mmap in the profile": Machine(closed=frozenset({"load-mode"})),
-    "idle cores": Machine(default_threads=4, can_pin=False),
+    "idle cores": Machine(default_threads=4, can_lock=False),
     "a good draft": Machine(draft_survival=0.9),
     "a poor draft": Machine(draft_survival=0.2),
 }
@@ -30,17 +30,17 @@ every_case = pytest.mark.parametrize(("name", "goal"), list(itertools.product(MA
 
 
 def best_possible(machine, goal):
-    can_pin = machine.can_pin and "load-mode" not in machine.closed
+    can_lock = machine.can_lock and "load-mode" not in machine.closed
     grid = itertools.product(
         (None, 1.0),
         (None, 0.2, 0.25, 0.35, 0.5, 0.65, 0.75, 0.8, 0.9, 0.95, 0.99),
-        (None, True) if can_pin else (None,),
+        (None, True) if can_lock else (None,),
         (size for size in (512, 1024, 2048, 4096) if size <= machine.largest_ubatch),
         (None, *range(1, 7)) if machine.draft_survival else (None,),
     )
     points = (
-        Point(cache=cache, cpu_share=share, pinned=pinned, ubatch=ubatch, draft=draft, threads=machine.cores)
-        for cache, share, pinned, ubatch, draft in grid
+        Point(cache=cache, cpu_share=share, locked=locked, ubatch=ubatch, draft=draft, threads=machine.cores)
+        for cache, share, locked, ubatch, draft in grid
     )
     return max(machine.score(point, goal) for point in points)
 
@@ -69,10 +69,10 @@ def test_noisy_loads_leave_no_winner_much_slower_than_the_baseline(name, goal):
     assert min(machine.score(winner, goal) for winner in winners) >= 0.9 * machine.score(BASELINE, goal)
 
 
-def test_a_fast_link_gets_a_pinned_cache_and_an_agent_a_large_micro_batch_too():
+def test_a_fast_link_gets_a_locked_cache_and_an_agent_a_large_micro_batch_too():
     for_chat, for_agent = (search(Machine(), goal)[1] for goal in Goal)
-    assert (for_chat.cache, for_chat.pinned, for_chat.ubatch) == (1.0, True, None)
-    assert (for_agent.cache, for_agent.pinned) == (1.0, True)
+    assert (for_chat.cache, for_chat.locked, for_chat.ubatch) == (1.0, True, None)
+    assert (for_agent.cache, for_agent.locked) == (1.0, True)
     assert for_agent.ubatch >= 2048
 
 
@@ -97,13 +97,13 @@ def test_a_slow_link_gets_no_cache_that_uploads_every_miss():
 
 @pytest.mark.parametrize("name", ["short of RAM", "mmap in the profile"])
 @pytest.mark.parametrize("goal", Goal)
-def test_nothing_is_pinned_without_the_ram_or_against_the_profile(name, goal):
-    assert not any(point.pinned for point in search(MACHINES[name], goal)[0])
+def test_nothing_is_locked_without_the_ram_or_against_the_profile(name, goal):
+    assert not any(point.locked for point in search(MACHINES[name], goal)[0])
 
 
-def test_pinning_that_fails_is_given_up():
-    loaded, winner = search(Machine(pinning_fails=True), Goal.AGENT)
-    assert sum(bool(point.pinned) for point in loaded) <= 2
+def test_locking_that_fails_is_given_up():
+    loaded, winner = search(Machine(locking_fails=True), Goal.AGENT)
+    assert sum(bool(point.locked) for point in loaded) <= 2
     assert winner.ubatch
 
 
@@ -129,6 +129,6 @@ def test_a_draft_length_is_loaded_only_where_it_should_pay(acceptance, gain, tri
     assert (found and found[0]) == length
 
 
-@pytest.mark.parametrize(("available_mib", "pins"), [(162_192, True), (162_191, False), (140_000, False)])
-def test_pinning_leaves_room_for_the_prompt_cache_and_a_tenth_more(available_mib, pins):
-    assert has_ram_to_pin(140_000, 8192, available_mib) == pins
+@pytest.mark.parametrize(("available_mib", "locks"), [(162_192, True), (162_191, False), (140_000, False)])
+def test_locking_leaves_room_for_the_prompt_cache_and_a_tenth_more(available_mib, locks):
+    assert has_ram_to_lock(140_000, 8192, available_mib) == locks

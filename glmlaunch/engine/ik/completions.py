@@ -8,10 +8,7 @@ compares across engines: a token that ends inside a character is left out, biase
 import math
 from collections.abc import Iterator
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from glmlaunch.engine.client import Client
+from typing import Any, Protocol
 
 ROUTE = "/v1/completions"
 # What its answers have in their Server header.
@@ -26,10 +23,17 @@ _ONE_WHOLE_TOKEN = {"n_predict": 1, "grammar": 'root ::= "a"', "stop": [], "post
 _UNBIASED = {"ignore_eos": False, "logit_bias": []}
 
 
+class Client(Protocol):
+    def get(self, path: str) -> Any: ...
+    def post(self, path: str, body: Json) -> Any: ...
+    def stream(self, path: str, body: Json) -> Iterator[Any]: ...
+    def tokenize(self, text: str, *, add_special: bool) -> list[int]: ...
+
+
 class Completions:
     """The answers of one server, in the form of llama.cpp's."""
 
-    def __init__(self, client: "Client") -> None:
+    def __init__(self, client: Client) -> None:
         self.client = client
         # Its `ignore_eos` bans one token, and a model such as GLM has several that end the text.
         self._end_tokens: set[int] = set()

@@ -3,15 +3,14 @@
 import re
 from collections.abc import Mapping
 
-from glmlaunch.engine.build import Build
-from glmlaunch.engine.llamacpp.devices import Listed
+from glmlaunch.engine.protocol import Binary, Listed
 
 _IN_USE = re.compile(r"using device ([A-Za-z]+)(\d+) - (\d+) MiB free")
 _CUDA_CARD = r"Device {}: (.*), compute capability .*?(?:VRAM: (\d+) MiB)?$"
 _VULKAN_CARD = r"ggml_vulkan: {} = (.*) \([^()]*\) \| uma()"
 
 
-def list_devices(build: Build, env: Mapping[str, str]) -> list[Listed]:
+def list_devices(build: Binary, env: Mapping[str, str]) -> list[Listed]:
     # It binds its port first, and ends when it can't open the model.
     answer = build.ask("--model", "/dev/null/none", "--host", "127.0.0.1", "--port", "0", env=env)
     return parse_devices(answer.stdout + answer.stderr)

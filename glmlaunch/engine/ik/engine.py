@@ -4,22 +4,20 @@ import re
 import socket
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from pathlib import Path
 
 from glmlaunch.core.command import Command
-from glmlaunch.core.flags import FlagSpec, FlagTable, Setting
+from glmlaunch.core.flags import Flag, FlagSpec, FlagTable, Setting
 from glmlaunch.core.rung import KV_TYPES, Rung
 from glmlaunch.engine.ik import rungflags
 from glmlaunch.engine.ik.flags import NAME, flag_table
-from glmlaunch.engine.llamacpp.rungflags import RungFlags
+from glmlaunch.engine.known import known_table
+from glmlaunch.engine.projection import Projection
+from glmlaunch.engine.protocol import Binary, Listed
+from glmlaunch.engine.rungflags import RungFlags
 from glmlaunch.engine.strings import search
 from glmlaunch.errors import BadInput
 from glmlaunch.host import ports
-
-if TYPE_CHECKING:
-    from glmlaunch.engine.build import Build
-    from glmlaunch.engine.llamacpp.devices import Listed
-    from glmlaunch.engine.llamacpp.projection import Projection
 
 _FLAG_STRING = re.compile(rb"\0(--?[a-z][a-z0-9-]{1,40})(?=\0)")
 _TYPE_STRING = re.compile(rb"(%s)\0" % "|".join(KV_TYPES).encode(), re.IGNORECASE)
@@ -38,8 +36,9 @@ class Ik:
     # It takes `none` for a device's name, and crashes on the empty list that is left.
     no_device: str | None = None
     socket_option: int = socket.SO_REUSEPORT
+    system_config: Path | None = None
 
-    def read_flags(self, build: "Build", help_text: str) -> Iterable[FlagSpec]:
+    def read_flags(self, build: Binary, help_text: str) -> Iterable[FlagSpec]:
         from glmlaunch.engine.ik.helptext import read_flags
 
         strings = (name.decode() for name in search(build.executable, _FLAG_STRING))
@@ -55,9 +54,7 @@ class Ik:
         return flag_table(specs)
 
     def known_flags(self) -> FlagTable:
-        from glmlaunch.engine.ik.known import known_flags
-
-        return known_flags()
+        return known_table(__package__, flag_table)
 
     def mtp_architectures(self, code: Sequence[str]) -> list[str] | None:
         methods = {name.decode() for path in code for name in search(path, _GRAPH_METHOD)}
@@ -81,17 +78,22 @@ class Ik:
     def read_rung(self, values: Callable[[str], Sequence[str]]) -> RungFlags:
         return rungflags.read_rung(values)
 
-    def list_devices(self, build: "Build", env: Mapping[str, str]) -> list["Listed"]:
+    def list_devices(self, build: Binary, env: Mapping[str, str]) -> list[Listed]:
         from glmlaunch.engine.ik.devices import list_devices
 
         return list_devices(build, env)
+
+    def fitted_flags(
+        self, command: Command, devices: Sequence[str], free_mib: Sequence[int], timeout_s: float
+    ) -> list[Flag] | None:
+        return None
 
     def projection_log(self, command: Command, timeout_s: float) -> str:
         from glmlaunch.engine.ik.projection import projection_log
 
         return projection_log(command, timeout_s)
 
-    def parse_projection(self, log: str, devices: Sequence[str], *, shares_model: bool) -> "Projection":
+    def parse_projection(self, log: str, devices: Sequence[str], *, shares_model: bool) -> Projection:
         from glmlaunch.engine.ik.projection import parse_projection
 
         return parse_projection(log)

@@ -10,7 +10,7 @@ NAME = "ik_llama.cpp"
 
 # It has flags of these names too, but its --fit is bare and off unless passed, and its RPC is another protocol.
 _LACKED = (Setting.FIT, Setting.WORKERS)
-_SPELLINGS = {setting: name for setting, name in upstream.BY_NAME.dialect.spellings.items() if setting not in _LACKED}
+_SPELLINGS = {setting: name for setting, name in upstream.DIALECT.spellings.items() if setting not in _LACKED}
 _SPELLINGS |= {
     Setting.VERBOSITY: "--verbosity",
     Setting.GPU_LAYERS: "--gpu-layers",
@@ -100,7 +100,7 @@ def is_its_command(program: str, words: Iterable[str]) -> bool:
 
 
 def _classify(spec: FlagSpec) -> FlagSpec:
-    spec = upstream.BY_NAME.dialect.classify(spec)
+    spec = upstream.DIALECT.classify(spec)
     # A flag of the fork takes one path, and a scale is its second value.
     role, detail = spec.role & ~(Role.PATH_LIST | Role.SCALED), spec.detail
     for name in spec.names:

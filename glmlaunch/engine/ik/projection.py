@@ -11,8 +11,8 @@ from dataclasses import astuple
 
 from glmlaunch.core.command import Command
 from glmlaunch.core.flags import Flag, Setting
-from glmlaunch.engine.llamacpp import log as server_log
-from glmlaunch.engine.llamacpp.projection import Parts, Projection
+from glmlaunch.engine import log as server_log
+from glmlaunch.engine.projection import Parts, Projection
 from glmlaunch.engine.server import ChildServer, private
 from glmlaunch.errors import RunFailed
 

@@ -11,7 +11,7 @@ from glmlaunch.core.command import Command
 from glmlaunch.core.flags import Flag, Setting
 from glmlaunch.core.rung import Rung
 from glmlaunch.engine.ik.flags import NAME, STAGE_KEYS
-from glmlaunch.engine.llamacpp.rungflags import RungFlags, memory_flags
+from glmlaunch.engine.rungflags import RungFlags, memory_flags
 from glmlaunch.errors import BadInput, ErrorKind
 
 # What it drafts when it is not told.

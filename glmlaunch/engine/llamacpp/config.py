@@ -3,7 +3,6 @@
 import re
 from pathlib import Path
 
-SYSTEM_CONFIG = Path("/etc/llama.cpp/config.ini")
 _SECTIONS_THAT_APPLY = ("*", "default")
 
 

@@ -3,20 +3,18 @@
 import re
 import socket
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from pathlib import Path
 
 from glmlaunch.core.command import Command
-from glmlaunch.core.flags import FlagSpec, FlagTable, Setting
+from glmlaunch.core.flags import Flag, FlagSpec, FlagTable, Setting
 from glmlaunch.core.rung import Rung
+from glmlaunch.engine.known import known_table
 from glmlaunch.engine.llamacpp.flags import flag_table
-from glmlaunch.engine.llamacpp.helptext import parse_help
-from glmlaunch.engine.llamacpp.rungflags import RungFlags, flags_for
+from glmlaunch.engine.llamacpp.helptext import parse_devices, parse_help
+from glmlaunch.engine.projection import Projection
+from glmlaunch.engine.protocol import Binary, Listed
+from glmlaunch.engine.rungflags import RungFlags, checked, memory_flags
 from glmlaunch.engine.strings import search
-
-if TYPE_CHECKING:
-    from glmlaunch.engine.build import Build
-    from glmlaunch.engine.llamacpp.devices import Listed
-    from glmlaunch.engine.llamacpp.projection import Projection
 
 # A class's RTTI name survives stripping. It has no final E where the class is a template.
 _MTP_GRAPH = re.compile(rb"llama_model_(\w{1,40}?)9graph_mtp[EI]")
@@ -29,17 +27,16 @@ class LlamaCpp:
     projects_gpus = True
     no_device: str | None = "none"
     socket_option: int = socket.SO_REUSEADDR
+    system_config: Path | None = Path("/etc/llama.cpp/config.ini")
 
-    def read_flags(self, build: "Build", help_text: str) -> Iterable[FlagSpec]:
+    def read_flags(self, build: Binary, help_text: str) -> Iterable[FlagSpec]:
         return parse_help(help_text)
 
     def flag_table(self, specs: Iterable[FlagSpec]) -> FlagTable:
         return flag_table(specs)
 
     def known_flags(self) -> FlagTable:
-        from glmlaunch.engine.llamacpp.known import known_flags
-
-        return known_flags()
+        return known_table(__package__, flag_table)
 
     def mtp_architectures(self, code: Sequence[str]) -> list[str]:
         return sorted({name.decode() for path in code for name in search(path, _MTP_GRAPH)})
@@ -48,7 +45,10 @@ class LlamaCpp:
         fixed = {Setting.SLOTS: str(command.slots)}
         if command.table.get(Setting.FIT):
             fixed[Setting.FIT] = "off"
-        return command.with_flags(flags_for(rung, command.table)).with_values(fixed)
+        spec, table = rung.speculation, command.table
+        flags = [Flag("--spec-type", (",".join(spec.server_types),))] if spec.types else []
+        flags += [Flag("--spec-draft-n-max", (str(spec.draft_length),))] if spec.has_draft else []
+        return command.with_flags([*memory_flags(rung, table), *checked(flags, rung, table)]).with_values(fixed)
 
     def require_host(self, host: str) -> None:
         """Whether a build takes a socket or a list is left to it."""
@@ -56,17 +56,23 @@ class LlamaCpp:
     def read_rung(self, values: Callable[[str], Sequence[str]]) -> RungFlags:
         return RungFlags.read(values)
 
-    def list_devices(self, build: "Build", env: Mapping[str, str]) -> list["Listed"]:
-        from glmlaunch.engine.llamacpp.devices import parse_devices
+    def list_devices(self, build: Binary, env: Mapping[str, str]) -> list[Listed]:
 
         return parse_devices(build.ask("--list-devices", env=env).stdout)
+
+    def fitted_flags(
+        self, command: Command, devices: Sequence[str], free_mib: Sequence[int], timeout_s: float
+    ) -> list[Flag] | None:
+        from glmlaunch.engine.llamacpp.fit import fitted_flags
+
+        return fitted_flags(command, devices, free_mib, timeout_s)
 
     def projection_log(self, command: Command, timeout_s: float) -> str:
         from glmlaunch.engine.llamacpp.projection import projection_log
 
         return projection_log(command, timeout_s)
 
-    def parse_projection(self, log: str, devices: Sequence[str], *, shares_model: bool) -> "Projection":
+    def parse_projection(self, log: str, devices: Sequence[str], *, shares_model: bool) -> Projection:
         from glmlaunch.engine.llamacpp.projection import parse_projection
 
         return parse_projection(log, devices, shares_model=shares_model)

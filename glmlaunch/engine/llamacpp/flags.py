@@ -58,6 +58,8 @@ _SPELLINGS: dict[str, str] = {
     Setting.EMBEDDINGS: "--embeddings",
     Setting.RERANKING: "--reranking",
     Setting.POOLING: "--pooling",
+    Setting.ROUTER_PRESET: "--models-preset",
+    Setting.ROUTER_LIMIT: "--models-max",
 }
 
 # How a variant's settings are shown in a table.
@@ -171,12 +173,6 @@ _ORDERED = {
     **dict.fromkeys(("--override-tensor-draft", "--cpu-moe-draft", "--n-cpu-moe-draft"), "the draft's placement"),
     **dict.fromkeys(("--mmproj-offload", "--no-mmproj-offload", "--mmproj-device"), "the projector's device"),
 }
-# These also take their repeats as one list.
-COMMA_LISTS = frozenset(
-    """--override-tensor --override-tensor-draft --override-kv --lora --lora-scaled --control-vector
-    --control-vector-scaled --shard --tags""".split()
-)
-
 # A flag has a role when any of its spellings is listed for it.
 _ROLES: dict[Role, Iterable[str]] = {
     Role.OWNED: _OWNED,
@@ -210,6 +206,8 @@ _ROLES: dict[Role, Iterable[str]] = {
     Role.OUTPUT_FILE: ["--log-file", "--lookup-cache-dynamic", "-lcd"],
     Role.OUTPUT_FOLDER: ["--slot-save-path", "--log-prompts-dir"],
     Role.PATH_LIST: ["--lora", "--lora-scaled", "--control-vector", "--control-vector-scaled", "--shard"],
+    Role.COMMA_LIST: """--override-tensor --override-tensor-draft --override-kv --lora --lora-scaled --control-vector
+        --control-vector-scaled --shard --tags""".split(),
     Role.SCALED: ["--lora-scaled", "--control-vector-scaled"],
 }
 
@@ -240,17 +238,8 @@ def _classify(spec: FlagSpec) -> FlagSpec:
     return spec._replace(role=role, detail=detail) if role else spec
 
 
-_DIALECT = Dialect("llama.cpp", _SPELLINGS, _classify, REPLACEMENTS, OWNED_VARIABLES)
-
-
-def router_flags(preset: str) -> list[str]:
-    """What starts a router on a preset file, with one model loaded at a time."""
-    return ["--models-preset", preset, "--models-max", "1"]
+DIALECT = Dialect("llama.cpp", _SPELLINGS, _classify, REPLACEMENTS, OWNED_VARIABLES)
 
 
 def flag_table(specs: Iterable[FlagSpec]) -> FlagTable:
-    return FlagTable(specs, _DIALECT)
-
-
-# For where no build is at hand: it knows a flag's role by its name, and none of its other spellings.
-BY_NAME = flag_table(())
+    return FlagTable(specs, DIALECT)

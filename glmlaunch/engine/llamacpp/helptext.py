@@ -1,13 +1,22 @@
-"""Read the flag table out of `llama-server --help`."""
+"""Read what llama-server prints about itself: the flags of `--help`, and the GPUs of `--list-devices`."""
 
 import re
 from collections.abc import Iterator
 
 from glmlaunch.core.flags import FlagSpec, FlagTable
 from glmlaunch.engine.llamacpp.flags import flag_table
+from glmlaunch.engine.protocol import Listed
 
+_DEVICE = re.compile(r"^\s+(\S+): (.*) \((\d+) MiB, (\d+) MiB free\)$", re.MULTILINE)
+# Accelerators that compute in host memory.
+_NOT_GPUS = ("BLAS", "CPU", "AMX", "ZenDNN", "zDNN", "Accelerate")
 _DESCRIPTION_COLUMN = 40
 _NAMES = re.compile(r"(--?[A-Za-z][\w.-]*(?:,\s+--?[A-Za-z][\w.-]*)*)\s*(.*)")
+
+
+def parse_devices(text: str) -> list[Listed]:
+    rows = [Listed(device, name, int(total), int(free)) for device, name, total, free in _DEVICE.findall(text)]
+    return [row for row in rows if not row.device.startswith(_NOT_GPUS)]
 
 
 def parse_help(text: str) -> FlagTable:

@@ -4,11 +4,12 @@ import re
 import signal
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import astuple, dataclass, replace
+from dataclasses import replace
 
 from glmlaunch.core.command import Command
 from glmlaunch.core.flags import Setting
-from glmlaunch.engine.llamacpp import log as server_log
+from glmlaunch.engine import log as server_log
+from glmlaunch.engine.projection import TIMEOUT_S, Parts, Projection
 from glmlaunch.engine.server import ChildServer, private
 from glmlaunch.errors import RunFailed
 from glmlaunch.text import duration
@@ -17,52 +18,10 @@ _DONE = re.compile(r"projected to use \d+ MiB of (host|device) memory")
 _TABLE = "memory breakdown [MiB]"
 _ROW = re.compile(r"\| +- (\S+)[^|]*\|.*?\d+ = +(\d+) \+ +(\d+) \+ +(\d+)\)?(?: \+ +-?\d+)? *\|")
 FIT_ENDED = "fitting params to free memory took"
-TIMEOUT_S = 300
 # llama.cpp logs from a thread, so a segfault can overtake the line that gives its reason.
 _MOST_TRIES = 5
 # What a CUDA build has vector attention kernels for, unless it says otherwise.
 _DEFAULT_FAST_KV = ("f16-f16", "bf16-bf16", "q8_0-q8_0", "q4_0-q4_0")
-
-
-@dataclass(frozen=True)
-class Parts:
-    """MiB in one place. `mtp` is the draft's own context, and its model if it has one. `cache` is the experts'."""
-
-    weights: float = 0
-    kv: float = 0
-    compute: float = 0
-    mtp: float = 0
-    cache: float = 0
-
-    @property
-    def total(self) -> float:
-        return self.weights + self.kv + self.compute + self.mtp + self.cache
-
-    def __add__(self, other: "Parts") -> "Parts":
-        return Parts(*(mine + theirs for mine, theirs in zip(astuple(self), astuple(other), strict=True)))
-
-    def __mul__(self, factor: float) -> "Parts":
-        return Parts(*(part * factor for part in astuple(self)))
-
-    def __sub__(self, other: "Parts") -> "Parts":
-        return self + other * -1
-
-
-@dataclass(frozen=True)
-class Projection:
-    """The build's forecast of each device and of the host.
-
-    `fast_kv` has the K-V pairs with a fast attention kernel; None where all have one, or nothing says.
-    `derived` marks device figures that were worked out from a projection on the CPU.
-    `threads` is how many the server would decode with.
-    """
-
-    devices: tuple[Parts, ...]
-    host: Parts
-    has_draft: bool = False
-    fast_kv: tuple[str, ...] | None = None
-    derived: bool = False
-    threads: int | None = None
 
 
 def projection_log(command: Command, timeout_s: float = TIMEOUT_S) -> str:

@@ -1,6 +1,5 @@
 """Find llama-server launches in scripts, units, YAML files, router presets and running processes. Nothing is run."""
 
-from glmlaunch.engine.llamacpp.known import known_flags
 from glmlaunch.importer.read.found import FoundLaunch, Note, Reading, SecretReference, TableRung
 from glmlaunch.importer.read.reader import read_file, read_process, read_text
 
@@ -10,7 +9,6 @@ __all__ = [
     "Reading",
     "SecretReference",
     "TableRung",
-    "known_flags",
     "read_file",
     "read_process",
     "read_text",

@@ -9,13 +9,13 @@ from pathlib import Path
 from glmlaunch.core.flags import FlagSpec, FlagTable
 from glmlaunch.core.names import slug
 from glmlaunch.core.secrets import looks_secret
-from glmlaunch.engine.llamacpp.known import known_flags
+from glmlaunch.engine.engines import LLAMA_CPP
 from glmlaunch.errors import BadInput, ErrorKind
 from glmlaunch.importer.read import limits
 from glmlaunch.importer.read.found import Note, Place
 from glmlaunch.importer.read.pasted import straighten
 from glmlaunch.importer.read.secrets import Secrets
-from glmlaunch.importer.read.shell.syntax import Script
+from glmlaunch.importer.read.shell_syntax import Script
 from glmlaunch.importer.read.unknowns import MARKER, Unknown, Unknowns
 from glmlaunch.text import decode
 
@@ -57,7 +57,7 @@ class Context:
             self.secrets.watch(name, value)
 
     def flag(self, name: str) -> FlagSpec | None:
-        return (self.table.get(name) if self.table else None) or known_flags().get(name)
+        return (self.table.get(name) if self.table else None) or LLAMA_CPP.known_flags().get(name)
 
     def warn(self, place: Place, text: str) -> None:
         self.warnings[Note(place, text)] = None

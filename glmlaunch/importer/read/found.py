@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from glmlaunch.core.flags import Flag
 from glmlaunch.core.rung import Rung
 from glmlaunch.engine.engines import LLAMA_CPP
-from glmlaunch.engine.llamacpp.rungflags import RungFlags
+from glmlaunch.engine.rungflags import RungFlags
 from glmlaunch.models.hub import HubReference
 
 Format = Literal["shell", "systemd", "quadlet", "llama-swap", "router", "compose", "process"]

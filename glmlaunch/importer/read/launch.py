@@ -9,7 +9,7 @@ from glmlaunch.core.secrets import hidden_in, looks_secret
 from glmlaunch.core.variables import is_setting
 from glmlaunch.engine.engines import IK
 from glmlaunch.engine.llamacpp.flags import SECRET_FLAGS
-from glmlaunch.engine.llamacpp.rungflags import SERVER_DRAFT_LENGTH, RungFlags
+from glmlaunch.engine.rungflags import SERVER_DRAFT_LENGTH, RungFlags
 from glmlaunch.errors import BadInput, ErrorKind
 from glmlaunch.importer.read import ik
 from glmlaunch.importer.read.arguments import Arguments

@@ -2,7 +2,7 @@
 
 import re
 
-from glmlaunch.engine.llamacpp.known import known_flags
+from glmlaunch.engine.engines import LLAMA_CPP
 
 _SPACES = dict.fromkeys((0xA0, 0x2007, 0x2009, 0x202F, 0x3000), " ") | dict.fromkeys((0x200B, 0x2060, 0xFEFF, 0xAD), "")
 _HYPHENS = dict.fromkeys((0x2010, 0x2011, 0x2212), "-")
@@ -27,8 +27,8 @@ def _hyphens(found: re.Match[str]) -> str:
         before = found.string[max(0, found.start() - 80) : found.start()].rpartition("\n")[2]
         is_prose = before.strip() and found.string[found.end()] == " "
         return found[0] if is_prose else "-"
-    short = len(dashes) == 1 and (len(name) == 1 or known_flags().get(f"-{name}"))
-    return ("-" if short and not known_flags().get(f"--{name}") else "--") + name
+    short = len(dashes) == 1 and (len(name) == 1 or LLAMA_CPP.known_flags().get(f"-{name}"))
+    return ("-" if short and not LLAMA_CPP.known_flags().get(f"--{name}") else "--") + name
 
 
 def _straight_quotes(line: str) -> str:

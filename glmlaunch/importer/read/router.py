@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from glmlaunch.core.flags import FlagSpec, switch_value
-from glmlaunch.engine.llamacpp.known import known_flags
+from glmlaunch.engine.engines import LLAMA_CPP
 from glmlaunch.errors import BadInput
 from glmlaunch.importer.read import limits
 from glmlaunch.importer.read.context import Context
@@ -31,7 +31,7 @@ def is_preset(text: str, context: Context) -> bool:
 
 
 def _spec(key: str, context: Context) -> FlagSpec | None:
-    by_variable = (spec for spec in (*(context.table or ()), *known_flags()) if spec.env == key)
+    by_variable = (spec for spec in (*(context.table or ()), *LLAMA_CPP.known_flags()) if spec.env == key)
     return context.flag(f"--{key}") or context.flag(f"-{key}") or next(by_variable, None)
 
 

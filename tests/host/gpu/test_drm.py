@@ -4,7 +4,7 @@ import pytest
 
 from glmlaunch.core.rung import Rung
 from glmlaunch.core.target import Target
-from glmlaunch.engine.llamacpp.devices import Listed, local_gpus, match_by_maker
+from glmlaunch.engine.devices import Listed, local_gpus, match_by_maker
 from glmlaunch.errors import NotNow
 from glmlaunch.host import gpu as host_gpu
 from glmlaunch.host import memory

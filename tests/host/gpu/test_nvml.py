@@ -6,8 +6,8 @@ import pytest
 
 from glmlaunch.core.measurement import DeviceMemory, Measurement, Memory
 from glmlaunch.core.target import parse_target
-from glmlaunch.engine.llamacpp import devices
-from glmlaunch.engine.llamacpp.log import device_buffers, explain_exit
+from glmlaunch.engine import devices
+from glmlaunch.engine.log import device_buffers, explain_exit
 from glmlaunch.errors import NotNow
 from glmlaunch.host import memory
 from glmlaunch.host.gpu import nvml

@@ -2,9 +2,10 @@ import json
 
 import pytest
 
+from glmlaunch.engine.engines import LLAMA_CPP
 from glmlaunch.engine.llamacpp.flags import flag_table
 from glmlaunch.errors import BadInput
-from glmlaunch.importer.read import SecretReference, known_flags
+from glmlaunch.importer.read import SecretReference
 from glmlaunch.models.hub import HubReference, find_in_cache
 
 RUN = "llama-server -m /m.gguf"
@@ -41,7 +42,7 @@ def test_remaining_flags_keep_their_order(launch):
 
 def test_dropped_flag_is_named_with_its_replacement(read):
     assert "--load-mode none" in read(f"{RUN} --no-mmap").warnings[0].text
-    older_build = flag_table(known_flags())
+    older_build = flag_table(LLAMA_CPP.known_flags())
     assert read(f"{RUN} --no-mmap", table=older_build).warnings == []
 
 

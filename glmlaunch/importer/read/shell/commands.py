@@ -16,13 +16,13 @@ from glmlaunch.importer.read import limits
 from glmlaunch.importer.read.found import Place
 from glmlaunch.importer.read.invocation import Invocation
 from glmlaunch.importer.read.shell import builtins
-from glmlaunch.importer.read.shell.lexer import Token
 from glmlaunch.importer.read.shell.printing import formatted, output_of
 from glmlaunch.importer.read.shell.state import State, Variable
 from glmlaunch.importer.read.shell.subjects import traced
-from glmlaunch.importer.read.shell.syntax import Script
 from glmlaunch.importer.read.shell.variables import Surroundings
 from glmlaunch.importer.read.shell.words import ASSIGNMENT, Words
+from glmlaunch.importer.read.shell_lexer import Token
+from glmlaunch.importer.read.shell_syntax import Script
 from glmlaunch.importer.read.unknowns import first_marker
 
 # Gives the llama-server launches that a program amounts to, with any document on its standard input.

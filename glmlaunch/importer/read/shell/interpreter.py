@@ -19,9 +19,9 @@ from glmlaunch.importer.read.shell.conditions import evaluate_test
 from glmlaunch.importer.read.shell.patterns import matches
 from glmlaunch.importer.read.shell.state import State, Status, join, split
 from glmlaunch.importer.read.shell.subjects import CaseSeen, seen
-from glmlaunch.importer.read.shell.syntax import Script
 from glmlaunch.importer.read.shell.variables import Surroundings, Variables
 from glmlaunch.importer.read.shell.words import Words
+from glmlaunch.importer.read.shell_syntax import Script
 from glmlaunch.importer.read.unknowns import first_marker
 from glmlaunch.importer.read.wrappers import split_quoted
 

@@ -7,9 +7,9 @@ from typing import NamedTuple, Protocol
 
 from glmlaunch.importer.read import limits
 from glmlaunch.importer.read.shell.arithmetic import calculate
-from glmlaunch.importer.read.shell.lexer import Lexer
 from glmlaunch.importer.read.shell.patterns import matcher
 from glmlaunch.importer.read.shell.variables import Variables
+from glmlaunch.importer.read.shell_lexer import Lexer
 from glmlaunch.importer.read.unknowns import Unknown, first_marker
 
 _PARAMETER = re.compile(

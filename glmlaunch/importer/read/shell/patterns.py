@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from glmlaunch.importer.read import limits
 from glmlaunch.importer.read.found import Place
-from glmlaunch.importer.read.shell.lexer import Lexer
+from glmlaunch.importer.read.shell_lexer import Lexer
 
 _CLASSES = {
     "alpha": "a-zA-Z", "digit": "0-9", "alnum": "a-zA-Z0-9", "upper": "A-Z", "lower": "a-z", "space": " \t\n",

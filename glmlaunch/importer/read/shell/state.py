@@ -10,7 +10,7 @@ from tree_sitter import Node
 
 from glmlaunch.importer.read.context import Context
 from glmlaunch.importer.read.invocation import Invocation
-from glmlaunch.importer.read.shell.syntax import Script
+from glmlaunch.importer.read.shell_syntax import Script
 
 # True for success, False for failure, or the marker of the unknown that decides.
 Status = bool | str

@@ -9,10 +9,10 @@ from typing import Literal, NamedTuple
 
 from glmlaunch.importer.read import limits
 from glmlaunch.importer.read.shell.arithmetic import calculate
-from glmlaunch.importer.read.shell.lexer import Lexer
 from glmlaunch.importer.read.shell.parameters import expand_parameter, subscript
 from glmlaunch.importer.read.shell.patterns import expand_braces, unescape
 from glmlaunch.importer.read.shell.variables import Variables
+from glmlaunch.importer.read.shell_lexer import Lexer
 from glmlaunch.importer.read.unknowns import first_marker
 
 ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(?:\[([^]]*)\])?(\+?)=(.*)", re.DOTALL | re.ASCII)

@@ -1,0 +1,1 @@
+"""The saved choice of a rung and a build: `use` and `pin`."""

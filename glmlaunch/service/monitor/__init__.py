@@ -1,0 +1,1 @@
+"""Looking at a running server: `wait`, `watch` and `status`."""

@@ -1,0 +1,1 @@
+"""The systemd units: their text, their installation, and starting and stopping them."""

@@ -1,0 +1,1 @@
+"""Renaming, removing and pruning profiles."""
