@@ -25,14 +25,13 @@ GROUPS = {
     "Measure": {"plan": "plan", "probe": "probe", "tune": "tune", "audit": "audit"},
     "Look": {"rungs": "rungs", "show": "rungs", "compare": "compare", "verify": "serve"},
     "Run": {"serve": "serve", "use": "use", "pin": "pin", "unit": "unit", "wait": "wait"},
+    "Control": {"start": "control", "stop": "control", "restart": "control"},
     "Monitor": {"status": "status", "logs": "logs", "watch": "watch"},
     "Keep": {"profile": "profile"},
     "Share": {"export": "export", "report": "report"},
 }
 COMMANDS = {name: (module, group) for group, modules in GROUPS.items() for name, module in modules.items()}
-# People type these, and are told the line for systemctl. The help does not list them.
-SYSTEMCTL_VERBS = {"start": ("logs", None), "stop": ("logs", None), "restart": ("logs", None)}
-TAKES_SERVER_FLAGS = ("init", "probe", "serve", "verify", "show", "plan", "audit", "use")
+TAKES_SERVER_FLAGS = ("up", "init", "probe", "serve", "verify", "show", "plan", "audit", "use")
 _COLLECT_AFTER_OBJECTS = 200_000
 _OUTPUT_ERRORS = (errno.EPIPE, errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -93,7 +92,7 @@ def build_app(names: Iterable[str] = COMMANDS, *, completion: bool = True) -> ty
     )
     app.callback()(_root)
     for name in names:
-        module_name, group = (COMMANDS | SYSTEMCTL_VERBS)[name]
+        module_name, group = COMMANDS[name]
         module = import_module(f"glmlaunch.cli.{module_name}")
         if hasattr(module, "COMMANDS"):
             app.add_typer(inner := typer.Typer(cls=Group, help=module.HELP), name=name, rich_help_panel=group)
@@ -113,7 +112,7 @@ def _run(words: list[str], server_words: list[str]) -> int:
             break
         words = [*words[count:], *words[:count]]
     name = words[0] if words else "--help"
-    is_known = name in COMMANDS or name in SYSTEMCTL_VERBS
+    is_known = name in COMMANDS
     if not is_known and not name.startswith("-"):
         raise BadInput(f"There is no command '{name}'.", f"{did_you_mean(name, COMMANDS)}See glmlaunch --help.")
     if words == ["profile"]:

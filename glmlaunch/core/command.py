@@ -142,6 +142,11 @@ class Command:
             return min(limit, ctx if self.unified else ctx // self.slots)
         return ctx if self.unified else ctx // self.slots
 
+    @property
+    def sure_window(self) -> int:
+        """The tokens that a slot can hold while all others are as full."""
+        return min(self.window, self.number(Setting.CONTEXT, 0) // self.slots)
+
     def context_for(self, window: int) -> int:
         """The rung's context that gives each of this command's slots that window."""
         return window if self.unified else window * self.slots

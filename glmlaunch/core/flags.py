@@ -44,6 +44,11 @@ class Setting(enum.StrEnum):
     UNIFIED_KV = enum.auto()
     WINDOW_LIMIT = enum.auto()
     PROMPT_CACHE = enum.auto()
+    REUSE_PROMPT = enum.auto()
+    SLOT_FOLDER = enum.auto()
+    JINJA = enum.auto()
+    TEMPLATE = enum.auto()
+    TEMPLATE_FILE = enum.auto()
     BATCH = enum.auto()
     UBATCH = enum.auto()
     FLASH_ATTENTION = enum.auto()
@@ -67,6 +72,9 @@ class Setting(enum.StrEnum):
     DRAFT_THRESHOLD = enum.auto()
     DRAFT_K_TYPE = enum.auto()
     DRAFT_V_TYPE = enum.auto()
+    NGRAM_MATCH = enum.auto()
+    NGRAM_SHORTEST_DRAFT = enum.auto()
+    NGRAM_LONGEST_DRAFT = enum.auto()
     FIT_HEADROOM = enum.auto()
     SPLIT_MODE = enum.auto()
     MAIN_GPU = enum.auto()
@@ -103,6 +111,8 @@ class Role(enum.Flag):
     CHANGES_MODEL = enum.auto()  # it is meant to change the model's output
     ORDERED = enum.auto()  # it sets what another flag sets too, so their order counts
     TOOLS = enum.auto()  # it lets a request run commands or reach other hosts
+    TEMPLATE = enum.auto()  # it changes how a conversation becomes a prompt, or how tool calls are parsed
+    PROMPT_CACHE = enum.auto()  # it changes how much of an earlier prompt is reused
     JSON_FILE = enum.auto()
     WEIGHTS = enum.auto()
     INPUT_FILE = enum.auto()
@@ -180,6 +190,13 @@ class FlagSpec(NamedTuple):
         if self.has(Role.OWNED | Role.ASSEMBLED):
             message = f"{shown} is not for args: glmlaunch sets or forbids it."
             raise BadInput(message, self.detail, kind=ErrorKind.BAD_FLAG)
+
+
+class Lever(NamedTuple):
+    """A speed setting that only one engine has, and that leaves the answers alone. `name` is for `tune --vary`."""
+
+    name: str
+    flag: Flag
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from pydantic import Field, ValidationError
 
+from glmlaunch.core.conversation import Conversation
 from glmlaunch.core.overlay import Overlay, Stored
 from glmlaunch.core.schema import FORMAT, Model, first_problem, parse_toml, without_nulls
 from glmlaunch.core.setup import Setup
@@ -259,6 +260,7 @@ class _Run(Model):
     tuning: Tuning | None = None
     cache_hit_rate: float | None = None
     fidelity: Fidelity | None = None
+    conversation: Conversation | None = None
     outcome: Outcome
     # Of an audit against a launch that the operator chose. The gate passes over it.
     advisory: bool = False

@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from glmlaunch.core.command import Command
-from glmlaunch.core.flags import Flag, FlagSpec, FlagTable
+from glmlaunch.core.flags import Flag, FlagSpec, FlagTable, Lever
 from glmlaunch.core.rung import Rung
 from glmlaunch.engine.projection import Projection
 from glmlaunch.engine.rungflags import RungFlags
+from glmlaunch.models.weights import Weights
 
 
 class Listed(NamedTuple):
@@ -76,6 +77,9 @@ class Engine(Protocol):
         self, command: Command, devices: Sequence[str], free_mib: Sequence[int], timeout_s: float
     ) -> list[Flag] | None:
         """The flags for the placement that the server would choose by itself. None if it chooses none."""
+
+    def levers(self, command: Command, model: Weights, *, on_gpu: bool) -> list[Lever]:
+        """Its own settings that could speed this launch up, for `tune` to try, the likeliest gain first."""
 
     def projection_log(self, command: Command, timeout_s: float) -> str:
         """The lines in which the build forecasts its memory, without reading a weight."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import cached_property
 
+from glmlaunch.core.conversation import Conversation
 from glmlaunch.core.measurement import Summary
 from glmlaunch.core.target import Target
 from glmlaunch.engine.overlays import keeps_output
@@ -13,6 +14,7 @@ from glmlaunch.errors import GlmlaunchError
 from glmlaunch.gate.decision import Decision
 from glmlaunch.gate.speed import Contender, Goal, fastest, why_fastest
 from glmlaunch.launch import refusals
+from glmlaunch.launch.conversation import known_conversation
 from glmlaunch.launch.launcher import Launcher, Prepared
 from glmlaunch.launch.targets import candidates, selected_target
 
@@ -72,6 +74,10 @@ class Standing:
     @property
     def contender(self) -> Contender:
         return Contender(self.target, self.record, self.prepared.command.window, self.decision.passes)
+
+    @property
+    def conversation(self) -> Conversation | None:
+        return known_conversation(self.decision.passes, self.prepared) if self.decision.passes else None
 
     @cached_property
     def refusal(self) -> GlmlaunchError | None:

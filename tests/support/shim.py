@@ -9,12 +9,13 @@ from tests.support.builds import DEV_CACHE
 
 
 def library():
-    source = Path(__file__).with_suffix(".c")
-    built = DEV_CACHE / f"shim-{hashlib.sha256(source.read_bytes()).hexdigest()[:8]}" / "shim.so"
+    sources = sorted(Path(__file__).parent.glob("shim*.c"))
+    digest = hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
+    built = DEV_CACHE / f"shim-{digest[:8]}" / "shim.so"
     if not built.exists():
         built.parent.mkdir(parents=True, exist_ok=True)
         draft = built.with_suffix(f".{os.getpid()}")
-        subprocess.run(["cc", "-shared", "-fPIC", "-O1", source, "-o", draft, "-ldl"], check=True)
+        subprocess.run(["cc", "-shared", "-fPIC", "-O1", *sources, "-o", draft, "-ldl"], check=True)
         draft.rename(built)
     return built
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from glmlaunch.core.command import Command
-from glmlaunch.core.flags import Flag, FlagSpec, FlagTable, Setting
+from glmlaunch.core.flags import Flag, FlagSpec, FlagTable, Lever, Setting
 from glmlaunch.core.rung import KV_TYPES, Rung
 from glmlaunch.engine.ik import rungflags
 from glmlaunch.engine.ik.flags import NAME, flag_table
@@ -18,6 +18,7 @@ from glmlaunch.engine.rungflags import RungFlags
 from glmlaunch.engine.strings import search
 from glmlaunch.errors import BadInput
 from glmlaunch.host import ports
+from glmlaunch.models.weights import Weights
 
 _FLAG_STRING = re.compile(rb"\0(--?[a-z][a-z0-9-]{1,40})(?=\0)")
 _TYPE_STRING = re.compile(rb"(%s)\0" % "|".join(KV_TYPES).encode(), re.IGNORECASE)
@@ -87,6 +88,10 @@ class Ik:
         self, command: Command, devices: Sequence[str], free_mib: Sequence[int], timeout_s: float
     ) -> list[Flag] | None:
         return None
+
+    def levers(self, command: Command, model: Weights, *, on_gpu: bool) -> list[Lever]:
+        found = [Lever("repack", Flag("--run-time-repack")), Lever("merge-experts", Flag("--merge-up-gate-experts"))]
+        return [lever for lever in found if command.table.get(lever.flag.name)]
 
     def projection_log(self, command: Command, timeout_s: float) -> str:
         from glmlaunch.engine.ik.projection import projection_log

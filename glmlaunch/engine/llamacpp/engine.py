@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from glmlaunch.core.command import Command
-from glmlaunch.core.flags import Flag, FlagSpec, FlagTable, Setting
+from glmlaunch.core.flags import Flag, FlagSpec, FlagTable, Lever, Setting
 from glmlaunch.core.rung import Rung
 from glmlaunch.engine.known import known_table
 from glmlaunch.engine.llamacpp.flags import flag_table
@@ -15,6 +15,7 @@ from glmlaunch.engine.projection import Projection
 from glmlaunch.engine.protocol import Binary, Listed
 from glmlaunch.engine.rungflags import RungFlags, checked, memory_flags
 from glmlaunch.engine.strings import search
+from glmlaunch.models.weights import Weights
 
 # A class's RTTI name survives stripping. It has no final E where the class is a template.
 _MTP_GRAPH = re.compile(rb"llama_model_(\w{1,40}?)9graph_mtp[EI]")
@@ -66,6 +67,9 @@ class LlamaCpp:
         from glmlaunch.engine.llamacpp.fit import fitted_flags
 
         return fitted_flags(command, devices, free_mib, timeout_s)
+
+    def levers(self, command: Command, model: Weights, *, on_gpu: bool) -> list[Lever]:
+        return []
 
     def projection_log(self, command: Command, timeout_s: float) -> str:
         from glmlaunch.engine.llamacpp.projection import projection_log

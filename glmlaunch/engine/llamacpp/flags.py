@@ -24,6 +24,11 @@ _SPELLINGS: dict[str, str] = {
     Setting.UNIFIED_KV: "--kv-unified",
     Setting.WINDOW_LIMIT: "--kv-unified-per-slot",
     Setting.PROMPT_CACHE: "--cache-ram",
+    Setting.REUSE_PROMPT: "--cache-prompt",
+    Setting.SLOT_FOLDER: "--slot-save-path",
+    Setting.JINJA: "--jinja",
+    Setting.TEMPLATE: "--chat-template",
+    Setting.TEMPLATE_FILE: "--chat-template-file",
     Setting.BATCH: "--batch-size",
     Setting.UBATCH: "--ubatch-size",
     Setting.FLASH_ATTENTION: "--flash-attn",
@@ -46,6 +51,9 @@ _SPELLINGS: dict[str, str] = {
     Setting.DRAFT_THRESHOLD: "--spec-draft-p-min",
     Setting.DRAFT_K_TYPE: "--spec-draft-type-k",
     Setting.DRAFT_V_TYPE: "--spec-draft-type-v",
+    Setting.NGRAM_MATCH: "--spec-ngram-mod-n-match",
+    Setting.NGRAM_SHORTEST_DRAFT: "--spec-ngram-mod-n-min",
+    Setting.NGRAM_LONGEST_DRAFT: "--spec-ngram-mod-n-max",
     Setting.FIT_HEADROOM: "--fit-target",
     Setting.SPLIT_MODE: "--split-mode",
     Setting.MAIN_GPU: "--main-gpu",
@@ -69,6 +77,7 @@ SHORT_NAMES = {
     "--spec-draft-type-k": "ctkd", "--spec-draft-type-v": "ctvd", "--override-tensor": "ot", "--tensor-split": "ts",
     "--run-time-repack": "rtr", "--attention-max-batch": "amb", "--mla-use": "mla", "--draft-p-min": "p-min",
     "--cache-type-k-draft": "ctkd", "--cache-type-v-draft": "ctvd",
+    "--spec-ngram-mod-n-match": "match", "--spec-ngram-mod-n-min": "min", "--spec-ngram-mod-n-max": "max",
     "--flash-attn": "fa", "GGML_OP_OFFLOAD_MIN_BATCH": "offload",
 }  # fmt: skip
 
@@ -198,6 +207,10 @@ _ROLES: dict[Role, Iterable[str]] = {
         --lora-init-without-apply --control-vector --control-vector-scaled --control-vector-layer-range""".split(),
     Role.ORDERED: _ORDERED,
     Role.TOOLS: "--tools --agent --ui-mcp-proxy --mcp-servers-config --mcp-servers-json".split(),
+    Role.TEMPLATE: """--jinja --no-jinja --chat-template --chat-template-file --chat-template-kwargs --reasoning
+        --reasoning-format --reasoning-preserve --no-reasoning-preserve --skip-chat-parsing""".split(),
+    Role.PROMPT_CACHE: """--cache-ram --cache-prompt --no-cache-prompt --cache-reuse --cache-idle-slots
+        --no-cache-idle-slots --ctx-checkpoints --slot-prompt-similarity""".split(),
     Role.JSON_FILE: "--json-schema-file --mcp-servers-config --webui-config-file --ui-config-file".split(),
     Role.WEIGHTS: _WEIGHT,
     Role.INPUT_FILE: """--chat-template-file --grammar-file --json-schema-file --mcp-servers-config --api-key-file
