@@ -1,0 +1,1 @@
+"""The settings with which a coding agent or an SDK uses a launch."""
