@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import os
+import shutil
 from pathlib import Path
 
 from glmlaunch.errors import BadInput, ErrorKind, GlmlaunchError, NotNow
@@ -16,12 +17,15 @@ def signature(path: str | Path) -> Signature:
     return [stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
 
 
-def replace_file(path: Path, data: bytes, *, durable: bool = True) -> None:
-    """Write `path`, or leave what was there."""
+def replace_file(path: Path, data: bytes, *, durable: bool = True, like: Path | None = None) -> None:
+    """Write `path`, or leave what was there. It gets the owner and the permissions of the file that it is `like`."""
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{path.name}.{os.urandom(4).hex()}.tmp")
     try:
-        with temporary.open("xb") as file:
+        with open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, 0o600 if like else 0o666)) as file:
+            if like:
+                os.fchown(file.fileno(), like.stat().st_uid, like.stat().st_gid)
+                shutil.copystat(like, temporary)
             file.write(data)
             if durable:
                 file.flush()

@@ -94,7 +94,7 @@ def require_key(command: Command) -> None:
 
 def expects_key(profile: Profile, access: Access) -> bool:
     """Whether the server will have a key, if it starts at all."""
-    return bool(access.has_key or access.files or _key_variables(profile, access.command))
+    return bool(access.has_key or access.files or key_variables(profile, access.command))
 
 
 def is_local(host: str) -> bool:
@@ -159,7 +159,7 @@ def _as_variable(file: str, keys: list[str]) -> list[str]:
     return keys
 
 
-def _key_variables(profile: Profile, command: Command) -> list[str]:
+def key_variables(profile: Profile, command: Command) -> list[str]:
     """The unset variables from which the profile takes an API key."""
     places = (API_KEY, command.table.spelling(Setting.API_KEY))
     return [name for name, place in profile.unset_secrets.items() if place in places]
@@ -167,7 +167,7 @@ def _key_variables(profile: Profile, command: Command) -> list[str]:
 
 def _lacking(profile: Profile, command: Command, unreadable: list[str], *, has_key: bool) -> UnsetVariable | None:
     """A key from elsewhere, such as a unit's credential, stands in for the one that the profile refers to."""
-    covered = _key_variables(profile, command) if has_key else []
+    covered = key_variables(profile, command) if has_key else []
     if unset := [name for name in profile.unset_secrets if name not in covered]:
         message = f"The profile takes a secret from {', '.join(unset)}, which is not set here, or is blank."
         return UnsetVariable(message, "Set it; for a service, in the unit's EnvironmentFile.")
