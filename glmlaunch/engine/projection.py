@@ -36,6 +36,8 @@ class Projection:
     `fast_kv` has the K-V pairs with a fast attention kernel; None where all have one, or nothing says.
     `derived` marks device figures that were worked out from a projection on the CPU.
     `threads` is how many the server would decode with.
+    `moves_last` says that the build's `--n-cpu-moe` takes the last blocks with experts, and not the first blocks.
+    `move_order` has the blocks in the order in which that flag takes them, and is empty where that is first to last.
     """
 
     devices: tuple[Parts, ...]
@@ -44,3 +46,5 @@ class Projection:
     fast_kv: tuple[str, ...] | None = None
     derived: bool = False
     threads: int | None = None
+    moves_last: bool = False
+    move_order: tuple[int, ...] = ()

@@ -37,17 +37,26 @@ BLOCK_SIZES = {
 Scalar = int | float | bool | str
 
 
+class _Tensor(NamedTuple):
+    name: str
+    kind: int
+    shape: tuple[int, ...]
+    offset: int
+
+
 @dataclass(frozen=True)
 class Header:
     """A GGUF file's header.
 
     `metadata` has the numbers, the short texts and the SHA-256 of each list of texts, such as the vocabulary.
-    `tensors` has the bytes of each.
+    `tensors` has the bytes of each. `listed` is the table of tensors, which starts at byte `listed_at` of the file.
     """
 
     metadata: dict[str, Scalar]
     tensors: dict[str, int]
     sha256: str
+    listed: list[_Tensor]
+    listed_at: int
 
 
 def bad_model(path: str, why: str, hint: str = "Download the file again.") -> BadInput:
@@ -56,13 +65,6 @@ def bad_model(path: str, why: str, hint: str = "Download the file again.") -> Ba
 
 def read_header(descriptor: int, path: str) -> Header:
     return _Reader(descriptor, path).header()
-
-
-class _Tensor(NamedTuple):
-    name: str
-    kind: int
-    shape: tuple[int, ...]
-    offset: int
 
 
 def _sizes(tensors: list[_Tensor], data_bytes: int) -> dict[str, int]:
@@ -104,6 +106,7 @@ class _Reader:
             raise self.absurd(f"{tensor_count:,} tensors and {key_count:,} keys")
         pairs = ((self.name(), self.value()) for _ in range(key_count))
         metadata = {key: value for key, value in pairs if value is not None}
+        listed_at = self.at
         listed = [self.tensor() for _ in range(tensor_count)]
         alignment = metadata.get("general.alignment", 32)
         if not isinstance(alignment, int) or alignment < 1:
@@ -113,7 +116,8 @@ class _Reader:
         needed = data_start + max((each.offset + tensors[each.name] for each in listed), default=0)
         if tensors and needed > self.size:
             raise bad_model(self.path, f"is truncated: it has {self.size:,} bytes of {needed:,}")
-        return Header(metadata, tensors, hashlib.sha256(memoryview(self.buffer)[: self.at]).hexdigest())
+        digest = hashlib.sha256(memoryview(self.buffer)[: self.at]).hexdigest()
+        return Header(metadata, tensors, digest, listed, listed_at)
 
     def absurd(self, what: str) -> BadInput:
         return bad_model(self.path, f"has a damaged header: it claims {what}")

@@ -64,6 +64,8 @@ class Prediction:
     overhead: Overhead
     room: Room
     warnings: tuple[str, ...] = ()
+    # The weights on the CPU are copied into RAM, so they can't be paged in from disk.
+    is_locked: bool = False
 
     @property
     def rung(self) -> Rung:
@@ -94,6 +96,11 @@ class Prediction:
 
     @property
     def fits(self) -> bool:
+        ram_is_enough = not self.is_locked or self.ram_mib + self.room.headroom_mib <= self.room.ram_mib
+        return self.fits_mapped and ram_is_enough
+
+    @property
+    def fits_mapped(self) -> bool:
         """Beside a card RAM doesn't decide, since mapped experts can be paged in from disk."""
         sizes = zip(self.room.devices, self.device_mib, strict=True)
         shared = sum(max(need - self.room.in_ram[name], 0) for name, need in sizes if name in self.room.in_ram)

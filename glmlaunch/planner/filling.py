@@ -7,9 +7,9 @@ Experts = Mapping[int, Mapping[str, float]]
 
 
 def last_blocks(experts: Experts, homes: Mapping[int, int], room_mib: Sequence[float]) -> dict[str, int]:
-    """What `--n-cpu-moe` can express: the last blocks, whole, each on its own device. Returns each tensor's device."""
+    """What `--n-cpu-moe` can express: whole blocks from the end of `homes`. Returns each tensor's device."""
     left, placed = list(room_mib), dict[str, int]()
-    for block in sorted(homes, reverse=True):
+    for block in reversed(list(homes)):
         size = sum(experts[block].values())
         if size > left[homes[block]]:
             break

@@ -33,7 +33,7 @@ class Placer:
 
     def estimated(self, anchor: Prediction) -> Prediction:
         """The most experts that should fit, by their sizes in the GGUF; if none do, the launch with the fewest."""
-        room: Sequence[float] = anchor.spare_mib if anchor.fits else [0] * len(anchor.spare_mib)
+        room: Sequence[float] = anchor.spare_mib if anchor.fits_mapped else [0] * len(anchor.spare_mib)
         while True:
             estimate = self._filled(anchor, room)
             name, taken = estimate.target.name, _taken_mib(anchor, estimate)
@@ -41,21 +41,22 @@ class Placer:
                 return estimate
             # A name's `args` are not in the estimate. Where they tip the rung over, the next one takes its place.
             forecast = self.planner.predict(estimate.target)
-            if forecast.fits or not any(taken):
+            if forecast.fits_mapped or not any(taken):
                 return forecast
             room = [size - 1 for size in taken]
 
     def confirmed(self, anchor: Prediction, cache_share: float = 0) -> Prediction | None:
         """A launch that fits by the build's projection of that very launch. `cache_share` of the room is a cache."""
         room: Sequence[float] = anchor.spare_mib
-        for _ in range(_MOST_CORRECTIONS if anchor.fits else 0):
+        for _ in range(_MOST_CORRECTIONS if anchor.fits_mapped else 0):
             estimate = self._filled(anchor, room, cache_share)
             has_blocks = estimate.split["weights"] > anchor.split["weights"]
             if (cache_share and not estimate.split["cache"]) or (0 < cache_share < 1 and not has_blocks):
                 return None
             forecast = self.planner.predict(estimate.target)
-            if forecast.fits:
-                return forecast
+            if forecast.fits_mapped:
+                # The GPUs are full, so a launch that lacks the RAM for its locked experts has no smaller neighbour.
+                return forecast if forecast.fits else None
             # Buffers grow with what is placed, so a device that is over gets that much less than it just took.
             sizes = zip(room, _taken_mib(anchor, estimate), forecast.spare_mib, strict=True)
             room = [took + spare if spare < 0 else had for had, took, spare in sizes]
@@ -87,11 +88,12 @@ class Placer:
 
     def _filled(self, anchor: Prediction, room_mib: Sequence[float], cache_share: float = 0) -> Prediction:
         layers = self._layers(anchor.rung)
-        homes = {block: home for block, home in self._homes.items() if block < layers}
+        order = anchor.projection.move_order or range(layers)
+        homes = {block: self._homes[block] for block in order if block in self._homes and block < layers}
         for_experts = [room * (1 - cache_share) for room in room_mib]
         placed = filling.last_blocks(self._experts, homes, for_experts)
         on_cpu = [block for block in homes if not placed.keys() >= self._experts[block].keys()]
-        rung, flags = replace(anchor.rung, n_cpu_moe=max(on_cpu, default=-1) + 1), []
+        rung, flags = replace(anchor.rung, n_cpu_moe=max(map(order.index, on_cpu), default=-1) + 1), []
         if cache_share == 1:
             rung = anchor.rung
         elif on_cpu and self._spreads:
