@@ -30,6 +30,7 @@ class Setting(enum.StrEnum):
     DRAFT_MODEL = enum.auto()
     PROJECTOR = enum.auto()
     PROJECTOR_ON_CPU = enum.auto()
+    NO_PROJECTOR = enum.auto()
     HOST = enum.auto()
     PORT = enum.auto()
     ALIAS = enum.auto()

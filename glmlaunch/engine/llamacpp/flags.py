@@ -9,6 +9,7 @@ _SPELLINGS: dict[str, str] = {
     Setting.MODEL: "--model",
     Setting.DRAFT_MODEL: "--model-draft",
     Setting.PROJECTOR: "--mmproj",
+    Setting.NO_PROJECTOR: "--no-mmproj",
     Setting.PROJECTOR_ON_CPU: "--no-mmproj-offload",
     Setting.HOST: "--host",
     Setting.PORT: "--port",
