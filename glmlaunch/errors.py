@@ -19,6 +19,7 @@ class ErrorKind(StrEnum):
     BUSY = "busy"
     CHANGED = "changed"
     CONFIG = "config"
+    CONVERSATION = "conversation"
     DAMAGED = "damaged"
     DENIED = "denied"
     DISK_FULL = "disk-full"

@@ -8,20 +8,22 @@ from typing import Any
 
 from glmlaunch.audit.prompts import OWN
 from glmlaunch.audit.shares import Share, shares_differ
+from glmlaunch.core.conversation import Conversation
 from glmlaunch.core.flags import FlagTable
 from glmlaunch.core.measurement import PROMPT_KINDS, Fidelity, Measurement, Memory, Sample
 from glmlaunch.core.rung import Rung
 from glmlaunch.core.stats import median, speed_ratio
+from glmlaunch.core.target import Target
 from glmlaunch.engine.engines import BY_NAME
 from glmlaunch.errors import BadInput, GlmlaunchError, Refused
 from glmlaunch.gate.differences import Difference, differences, system_differences
-from glmlaunch.gate.speed import is_clear
+from glmlaunch.gate.speed import Contender, Goal, Scale, is_clear
 from glmlaunch.home import Home
 from glmlaunch.home.records import read_measurement
 from glmlaunch.host.files import file_error
 from glmlaunch.launch.ladder import row
 from glmlaunch.launch.launcher import Launcher
-from glmlaunch.launch.standing import assess
+from glmlaunch.launch.standing import assess, assess_exactly
 from glmlaunch.launch.targets import candidates, resolve
 
 _SHORTEST_ID_PART = 6
@@ -39,11 +41,15 @@ class Subject:
     audit: Measurement | None = None
     audit_id: str | None = None
     fidelity: Fidelity | None = None
+    conversation: Conversation | None = None
+    contender: Contender | None = None
 
     @classmethod
     def of(cls, profile: str | None, record_id: str, measurement: Measurement) -> "Subject":
         audit, audit_id = (measurement, record_id) if measurement.audit else (None, None)
-        return cls(profile, record_id, measurement, audit, audit_id, measurement.fidelity)
+        rung, record = Rung.parse(measurement.rung), measurement.summary(record_id)
+        contender = Contender(Target(rung), record, rung.ctx) if record.passed else None
+        return cls(profile, record_id, measurement, audit, audit_id, record.fidelity, record.conversation, contender)
 
     @property
     def ran(self) -> bool:
@@ -174,7 +180,9 @@ def _from_rung(launcher: Launcher, typed: str) -> Subject:
             f"{target.rung} has no measurement to compare.", f"Measure it: {launcher.command_line('probe', target)}"
         )
     subject = Subject.of(launcher.profile.name, record.id, launcher.records.read(target.rung, record.id))
-    subject = replace(subject, fidelity=shown.fidelity or subject.fidelity)
+    subject = replace(subject, fidelity=shown.fidelity or subject.fidelity, conversation=shown.conversation)
+    if shown.admitted:
+        subject = replace(subject, contender=assess_exactly(launcher, target).contender)
     table = flag_table(launcher.home, [subject])
     # An audit with --against often has that one check, so it comes after all others.
     for audit in sorted(audits, key=lambda audit: audit.advisory):
@@ -194,7 +202,7 @@ def flag_table(home: Home, subjects: Sequence[Subject]) -> FlagTable:
 
 def compare(a: Subject, b: Subject, table: FlagTable) -> dict[str, Any]:
     """Ratios are B over A. `significant` is false where the samples can't tell, and null where a figure is missing."""
-    one, other = a.measurement, b.measurement
+    one, other, sides = a.measurement, b.measurement, (("a", a), ("b", b))
     same_prompts = _same_prompts(a, b)
     # Only plain decode is equally fast on all prompts.
     alike = same_prompts or not any(Rung.parse(each.rung).speculation.types for each in (one, other))
@@ -215,12 +223,24 @@ def compare(a: Subject, b: Subject, table: FlagTable) -> dict[str, Any]:
         "ram_mib": {"a": memories[0].ram_mib, "b": memories[1].ram_mib},
         "decode_tps": depths,
         "prefill_tps": _speed([a.prefill_tps, b.prefill_tps], a.prefills, b.prefills, 0),
-        "fidelity": {side: each.fidelity and each.fidelity.model_dump() for side, each in (("a", a), ("b", b))},
+        "session_s": _session([each.contender for each in (a, b) if each.contender]),
+        "reuse": {side: each.conversation and each.conversation.reuse.model_dump() for side, each in sides},
+        "tools": {side: each.conversation and each.conversation.tools for side, each in sides},
+        "fidelity": {side: each.fidelity and each.fidelity.model_dump() for side, each in sides},
         "acceptance": _pair([a.acceptance, b.acceptance], alike and shares_differ(a.kept, b.kept)),
         "divergence": _divergence(a.divergence, b.divergence),
         "same_prompts": same_prompts,
         "comparable": alike,
     }
+
+
+def _session(pair: Sequence[Contender]) -> dict[str, Any] | None:
+    """At the depth that both reach. The ratio is of the times, and its interval counts each load as one sample."""
+    scale = Scale.of(pair, Goal.AGENT)
+    if len(pair) < 2 or not scale.by_steps or not (ratio := scale.ratio(*pair)):
+        return None
+    seconds = _pair([1 / scale.score(each) for each in pair], ratio.significant)
+    return {"depth": scale.depth, **seconds, "ratio": ratio.value, "interval": [ratio.low, ratio.high]}
 
 
 def _same_prompts(a: Subject, b: Subject) -> bool:

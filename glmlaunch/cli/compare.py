@@ -11,6 +11,7 @@ from rich.text import Text
 from glmlaunch.audit import comparison
 from glmlaunch.cli import output, render
 from glmlaunch.cli.options import HomeOption, JsonOption, complete_words
+from glmlaunch.core.conversation import SITUATIONS
 from glmlaunch.core.measurement import kld_text
 from glmlaunch.errors import BadInput, ErrorKind
 from glmlaunch.home import Home
@@ -47,7 +48,10 @@ def compare(
     _show_differences(result["differences"])
     render.show("", render.table((" ", "A", "B", "B against A"), _rows(result), numeric=("A", "B")))
     if any(row["ratio"] and not row["depth"] for row in result["decode_tps"]):
-        render.show("A and B are medians. The ratio sets each prompt against itself, with its 95% interval.")
+        render.show(
+            "The speeds are medians. Their 95% intervals cover the runs within one load, and two loads can differ by "
+            "more. The session's interval allows for that."
+        )
     for side, figures in result["fidelity"].items():
         if figures and figures["kld_mean"] is not None:
             render.show(f"{side.upper()}'s KL divergence is from {figures['against']}, at {figures['depth']:,} tokens.")
@@ -117,6 +121,13 @@ def _rows(result: Figures) -> Iterator[tuple[str, str, str, str]]:
         where = f"at {row['depth']:,}" if row["depth"] else "short prompts"
         yield _speed_row(f"tok/s, {where}", row, "" if row["depth"] else why)
     yield _speed_row("tok/s, prefill", result["prefill_tps"])
+    if session := result["session_s"]:
+        yield _speed_row(f"agent's session at {session['depth']:,}, s", session)
+    if any(tools := [result["tools"][side] for side in "ab"]):
+        yield "tool calls", tools[0] or render.UNKNOWN, tools[1] or render.UNKNOWN, ""
+    for name, situation in SITUATIONS.items():
+        if (shares := [(result["reuse"][side] or {}).get(name) for side in "ab"]) != [None, None]:
+            yield f"prompt reused {situation}", render.percent(shares[0]), render.percent(shares[1]), ""
     figures = [result["fidelity"][side] or {} for side in "ab"]
     if any(each.get("kld_mean") is not None for each in figures):
         nats = [render.UNKNOWN if each.get("kld_mean") is None else kld_text(each["kld_mean"]) for each in figures]

@@ -10,6 +10,7 @@ from rich.text import Text
 
 from glmlaunch.cli.output import printable, say
 from glmlaunch.core.measurement import kld_text
+from glmlaunch.core.work import AGENT_SESSION
 from glmlaunch.engine.overlays import short
 from glmlaunch.launch.ladder import Row
 
@@ -111,9 +112,11 @@ _LADDER = (
     "RAM\nMiB",
     "decode\ntok/s",
     "prefill\ntok/s",
+    "session\ns",
     "drafts\nkept",
     "KL",
     "audit",
+    "lacks",
 )
 
 
@@ -121,7 +124,7 @@ def ladder_table(rows: Sequence[Row]) -> Table:
     spare = ["drafts\nkept", "KL", "prefill\ntok/s", "audit", "name"]
     if any(row.memory and row.memory.devices for row in rows):
         spare.insert(0, "RAM\nMiB")
-    return table(_LADDER, map(_ladder_cells, rows), numeric=_LADDER[4:10], spare=spare)
+    return table(_LADDER, map(_ladder_cells, rows), numeric=_LADDER[4:11], spare=spare)
 
 
 def _ladder_cells(row: Row) -> list[str | Text]:
@@ -139,9 +142,11 @@ def _ladder_cells(row: Row) -> list[str | Text]:
         number(memory.ram_mib if memory else None),
         speed(row.speed.decode_tps) + _spread(row),
         speed(row.speed.prefill_tps),
+        number(row.session.total_s if row.session else None, 1),
         percent(row.speed.acceptance),
         fidelity(row),
         status(row.audit.verdict) if row.audit and row.audit.verdict else "",
+        Text(", ".join(row.conversation.lacks if row.conversation else ()), "yellow"),
     ]
 
 
@@ -151,6 +156,16 @@ def fidelity(row: Row) -> Text:
     if row.fidelity is None or row.fidelity.kld_mean is None:
         return Text("ref" if row.fidelity and not (row.fidelity.against or row.fidelity.failed) else "")
     return Text(kld_text(row.fidelity.kld_mean), "red" if row.fidelity.failed else "")
+
+
+def _speed_notes(rows: Sequence[Row]) -> list[str]:
+    notes = ["Decode and prefill are at the start of the window."] if any(row.speed.decode_tps for row in rows) else []
+    if depths := sorted({row.session.depth for row in rows if row.session}):
+        where = " or ".join(f"{depth:,}" for depth in depths)
+        notes.append(f"{AGENT_SESSION.describe()} Its steps are timed at depth {where}, as the window allows.")
+    if any(row.conversation and row.conversation.lacks for row in rows):
+        notes.append("A launch that lacks tools or reuse would spoil an agent's work. `show` says how to mend that.")
+    return notes
 
 
 def _fidelity_notes(rows: Sequence[Row]) -> list[str]:
@@ -175,7 +190,7 @@ def ladder_notes(rows: Sequence[Row]) -> list[str]:
     notes += [f"{tag}  {words}" for tag, words in settings.items()]
     if any(device.source in ("log", "rise") for row in rows if row.memory for device in row.memory.devices):
         notes.append("~ not the server's own peak, which no driver gave; `show` says what stands in for it")
-    notes += _fidelity_notes(rows)
+    notes += _speed_notes(rows) + _fidelity_notes(rows)
     reasons: dict[str, list[Row]] = {}
     for row in rows:
         if row.reason and row.status != "unmeasured":

@@ -14,6 +14,7 @@ from glmlaunch.core.measurement import Summary
 from glmlaunch.core.stats import median
 from glmlaunch.errors import GlmlaunchError
 from glmlaunch.home import Home
+from glmlaunch.launch.conversation import conversation_warnings
 from glmlaunch.launch.ladder import Row, ladder, row, selected_launch
 from glmlaunch.launch.launcher import Launcher
 from glmlaunch.launch.refusals import figures
@@ -105,6 +106,8 @@ def show(
     if lines := list(_figure_lines(standing)):
         render.show("", render.table(("", ""), lines))
     if argv:
+        for warning in conversation_warnings(standing.conversation, launcher.prepare(target).command):
+            output.warn(warning)
         render.show("", Text("Command", "bold"))
         output.verbatim(shlex.join(argv))
     if history:
@@ -142,13 +145,25 @@ def _figure_lines(standing: Row) -> Iterator[tuple[str, str]]:
     if record.load_s is not None:
         yield "load", duration(record.load_s) if record.load_s >= 10 else f"{record.load_s:.1f}s"
     spread = " to ".join(map(render.speed, speed.decode_range or ()))
-    yield "decode", f"{render.speed(speed.decode_tps)} tok/s" + (f", median; runs from {spread}" if spread else "")
+    yield (
+        "decode",
+        f"{render.speed(speed.decode_tps)} tok/s on short prompts"
+        + (f", median; runs from {spread}" if spread else ""),
+    )
     for kind, runs in speed.by_prompt.items():
         yield f"  {kind}", f"{render.speed(median(runs))} tok/s"
     for depth, value in speed.depth_medians.items():
         yield f"  at {depth:,}", f"{render.speed(value)} tok/s"
     if speed.prefill_tps:
-        yield "prefill", f"{render.speed(speed.prefill_tps)} tok/s"
+        yield "prefill", f"{render.speed(speed.prefill_tps)} tok/s at the start of the window"
+    if times := standing.session:
+        yield "agent's session", f"{times.total_s:,.1f} s at depth {times.depth:,}"
+        yield "  first prompt", f"{times.first_prompt_s:,.1f} s"
+        yield "  an append", f"{times.mean_append_s:,.2f} s on average"
+        yield "  answers", f"{render.speed(times.decode_tps)} tok/s"
+    if conversation := standing.conversation:
+        yield "tool calls", conversation.tools or "not tested"
+        yield "prompt reused", conversation.reuse.describe()
     if speed.acceptance is not None:
         yield "drafts kept", render.percent(speed.acceptance)
     if record.cache_hit_rate is not None:

@@ -24,7 +24,7 @@ from glmlaunch.cli.probe import TimeoutOption, TokensOption
 from glmlaunch.cli.progress import showing_progress
 from glmlaunch.engine.overlays import short
 from glmlaunch.errors import ErrorKind, Refused, RunFailed
-from glmlaunch.gate.speed import AGENT_TURN_TOKENS, Contender, Goal
+from glmlaunch.gate.speed import Contender, Goal
 from glmlaunch.home import Home, operator
 from glmlaunch.host.lock import measuring_lock
 from glmlaunch.launch.access import require_startable
@@ -55,7 +55,7 @@ def tune(
             "--for",
             metavar="chat|agent",
             case_sensitive=False,
-            help="chat ranks decode; agent a 12,000-token prompt and 500 more.",
+            help="Rank by the time of a chat, which is mostly decode, or of a coding agent's session.",
         ),
     ] = Goal.CHAT,
     ubatch: Annotated[str | None, typer.Option(metavar="LIST", help="Also try these --ubatch-size values.")] = None,
@@ -78,7 +78,7 @@ def tune(
 ) -> None:
     """Search for the fastest launch, and compare it with `llama-server --fit on`.
 
-    It tries placement, the expert cache, locked memory, micro-batch, threads and speculation, the likeliest large
+    It tries placement, the expert cache, locked memory, micro-batch, threads and drafts, the likeliest large
     gain first. Run it again to resume: nothing is measured twice.
     """
     place, budget_s = operator.as_owner(Home(home)), parse_duration(budget)
@@ -106,7 +106,7 @@ def tune(
     if as_json:
         output.document(results.to_json() | {"loads": len(outcome.loads), "left": list(map(str, outcome.left))})
     elif results.all:
-        _show(results, chosen)
+        _show(results, chosen, is_unfinished=bool(outcome.left))
         if outcome.left and not dry_run:
             left = counted(len(outcome.left), "more load")
             output.say(f"The budget ended with {left} to go. The same command goes on from here.")
@@ -131,11 +131,6 @@ def _check(search: Search, progress: Progress) -> None:
         )
     for ctx in sorted(set(search.wishes.contexts) - {cell.ctx for cell in search.cells}):
         progress.warn(f"Leaving out a context of {ctx:,}: it exceeds the memory or the model's.")
-    if search.lacks_agent_window:
-        progress.warn(
-            f"No window holds an agent's turn of {AGENT_TURN_TOKENS:,} tokens, so these are ranked by decode. "
-            "Try --ctx 16k."
-        )
 
 
 def _announce(search: Search, steps: Sequence[Step], options: Options, budget_s: float, progress: Progress) -> None:
@@ -157,16 +152,34 @@ def _announce(search: Search, steps: Sequence[Step], options: Options, budget_s:
     )
 
 
-def _show(results: Results, chosen: Contender | None) -> None:
-    turn = ["turn\ns"] if results.goal is Goal.AGENT else []
-    headers = ["", "rung", "VRAM\nMiB", "decode\ntok/s", "prefill\ntok/s", *turn, "over\n--fit"]
-    render.show(render.table(headers, (_cells(results, one) for one in results.all), numeric=headers[2:]))
-    depth = f" Decode is after {results.depth:,} tokens." if results.depth else ""
-    output.say(f"> marks the best for its context and KV type.{depth}")
+def _show(results: Results, chosen: Contender | None, *, is_unfinished: bool) -> None:
+    total = "session\ns" if results.goal is Goal.AGENT else "chat\ns"
+    headers = [
+        "",
+        "rung",
+        "VRAM\nMiB",
+        "depth",
+        "first\nprompt s",
+        "append\ns",
+        "decode\ntok/s",
+        total,
+        "over\nbaseline",
+    ]
+    cells = (_cells(results, one) for one in results.all)
+    render.show(render.table(headers, cells, numeric=headers[2:], spare=["first\nprompt s", "append\ns", "VRAM\nMiB"]))
+    output.say("> marks the best for its context and KV type.")
+    if results.scale.by_steps:
+        output.say(results.goal.work.describe())
     fastest, longest = results.winners["fastest"], results.winners["longest"]
-    speedup = results.speedup(fastest)
-    for line in speedup.lines if speedup else ["No baseline has passed for its context and KV type."]:
-        output.say(line)
+    if any(cell.holds(fastest.rung) for cell in results.untried) and fastest.is_baseline:
+        output.say(
+            "Only the baseline was loaded. "
+            + ("Nothing else has been tried yet." if is_unfinished else "No other setting applies here, or fits.")
+        )
+    else:
+        speedup = results.speedup(fastest)
+        for line in speedup.lines if speedup else ["No baseline has passed for its context and KV type."]:
+            output.say(line)
     if chosen:
         output.say(f"{results.launcher.profile.name} now uses {chosen.target.typed}.")
     else:
@@ -176,16 +189,17 @@ def _show(results: Results, chosen: Contender | None) -> None:
 
 
 def _cells(results: Results, one: Contender) -> list[str | Text]:
-    settings = "--fit on" if one.is_baseline else short(one.target.overlay)
+    settings = f"the baseline: {one.baseline_name}" if one.is_baseline else short(one.target.overlay)
     name = Text(one.target.typed, "" if one in results.picks else "dim")
-    turns = one.score(Goal.AGENT, results.depth)
-    over = results.speedup(one)
+    times, over = one.times(results.goal), results.speedup(one)
     return [
         ">" if one in results.picks else "",
         name + Text(f"\n  {settings}", "dim") if settings else name,
         render.number(one.record.memory.vram_mib or None),
-        render.speed(one.decode_tps(results.depth) or None),
-        render.speed(one.prefill_tps() or None),
-        *([render.number(1 / turns if turns else None, 1)] if results.goal is Goal.AGENT else []),
+        render.number(times.depth) if times else "short",
+        render.number(times.first_prompt_s if times else None, 1),
+        render.number(times.mean_append_s if times else None, 2),
+        render.speed(times.decode_tps if times else one.record.speed.decode_tps),
+        render.number(times.total_s if times else None, 1),
         render.number(over.ratio.value if over else None, 2),
     ]

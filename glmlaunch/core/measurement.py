@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Sequence
 from datetime import datetime
 from enum import StrEnum
 from typing import Any, Literal
@@ -14,6 +14,7 @@ from glmlaunch.core.overlay import Overlay, Stored
 from glmlaunch.core.schema import FORMAT, Model, first_problem, parse_toml, without_nulls
 from glmlaunch.core.setup import Setup
 from glmlaunch.core.stats import median
+from glmlaunch.core.work import StepSpeed
 from glmlaunch.errors import BadInput
 from glmlaunch.version import __version__
 
@@ -23,6 +24,8 @@ Verdict = Literal["pass", "warn", "fail"]
 
 Phase = Literal["decode", "prefill", "decode at depth"]
 PROMPT_KINDS = ("code", "prose", "copy")
+# The start of the workload of a timed append. Its number of tokens follows.
+APPEND = "append "
 ALLOCATION_CAUSES = frozenset({"kv-cache", "weights", "compute-buffer", "mtp-context", "out-of-memory"})
 
 
@@ -84,6 +87,8 @@ class Memory(Model):
 
     `ram_held_mib` is what it can't: anonymous and locked memory, without the prompt cache. Of that,
     `ram_locked_mib` can't be swapped either. `ram_cap` names the cgroup or ulimit that set `ram_free_mib`.
+    `state_mib` is the KV cache and recurrent state of the whole context, and `checkpoints_mib` what the
+    checkpoints of all slots can grow to. The figures for RAM leave out the prompt cache and the checkpoints.
     """
 
     devices: tuple[DeviceMemory, ...] = ()
@@ -93,6 +98,8 @@ class Memory(Model):
     ram_free_mib: int | None = None
     ram_cap: str | None = None
     ram_projected_mib: int | None = None
+    state_mib: int | None = None
+    checkpoints_mib: int | None = None
 
     @property
     def vram_mib(self) -> int | None:
@@ -101,7 +108,10 @@ class Memory(Model):
 
 
 class Sample(Model):
-    """One request. `workload` is a prompt kind, prefill, fill, depth or slots; `depth` the tokens in the window."""
+    """One request. `workload` says what was asked, and `depth` how many tokens were in the window.
+
+    `dictation_ms` is what each token of a dictated answer took beyond the model's own time.
+    """
 
     workload: str
     depth: int
@@ -111,11 +121,16 @@ class Sample(Model):
     decode_ms: float
     drafted: int = 0
     accepted: int = 0
+    dictation_ms: float | None = None
 
     @property
     def decode_tps(self) -> float | None:
+        if self.tokens < 2 or self.decode_ms <= 0:
+            return None
         # The first token comes out of the prompt's pass, before the decode clock starts.
-        return (self.tokens - 1) * 1000 / self.decode_ms if self.tokens > 1 and self.decode_ms > 0 else None
+        token_ms = self.decode_ms / (self.tokens - 1)
+        # On a busy machine the cost of dictating can be measured as higher than the whole token's.
+        return 1000 / max(token_ms - (self.dictation_ms or 0), token_ms / 4)
 
     @property
     def prefill_tps(self) -> float | None:
@@ -135,20 +150,17 @@ class Speed(Model):
     by_depth: dict[int, list[float]] = {}
     by_length: dict[int, list[float]] = {}
     answer_tokens: dict[str, int] = {}
-    short_prompt_ms: dict[int, float] = {}
+    steps: StepSpeed | None = None
 
     @classmethod
-    def of(cls, samples: Iterable[Sample]) -> "Speed":
+    def of(cls, samples: Sequence[Sample]) -> "Speed":
         by_prompt: dict[str, list[float]] = {}
         by_depth: dict[int, list[float]] = {}
-        short_prompt_ms: dict[int, float] = {}
         by_length: dict[int, list[float]] = {}
         answer_tokens, drafted, accepted = {}, 0, 0
         for sample in samples:
             if sample.workload == "prefill" and sample.prefill_tps:
                 by_length.setdefault(sample.prompt_tokens, []).append(sample.prefill_tps)
-            elif sample.workload == "short-prompt":
-                short_prompt_ms[sample.depth] = sample.prompt_ms
             elif sample.workload == "depth" and sample.decode_tps:
                 by_depth.setdefault(sample.depth, []).append(sample.decode_tps)
                 answer_tokens[str(sample.depth)] = sample.tokens
@@ -156,7 +168,7 @@ class Speed(Model):
                 by_prompt.setdefault(sample.workload, []).append(sample.decode_tps)
                 answer_tokens[sample.workload] = sample.tokens
                 drafted, accepted = drafted + sample.drafted, accepted + sample.accepted
-        return cls(
+        speed = cls(
             decode_tps=median([speed for speeds in by_prompt.values() for speed in speeds]),
             prefill_tps=median([speed for speeds in by_length.values() for speed in speeds]),
             acceptance=accepted / drafted if drafted else None,
@@ -164,7 +176,27 @@ class Speed(Model):
             by_depth=by_depth,
             by_length=by_length,
             answer_tokens=answer_tokens,
-            short_prompt_ms=short_prompt_ms,
+        )
+        return speed.model_copy(update={"steps": speed._steps(samples)})
+
+    def _steps(self, samples: Sequence[Sample]) -> StepSpeed | None:
+        """A launch that drafts with a head or model wrote prose of its own, so it is credited with its gain on code."""
+        answers = {sample.workload: sample for sample in samples}
+        code, prose = (median(self.by_prompt.get(kind, [])) for kind in ("code", "prose"))
+        if not ((copied := answers.get("copied")) and copied.decode_tps and code and prose and self.prefill_tps):
+            return None
+        credit = 1 if "fresh" in answers else (1 + prose / code) / 2
+        fresh_tps = answers["fresh"].decode_tps if "fresh" in answers else median(self.by_depth.get(copied.depth, []))
+        appends = {name.removeprefix(APPEND): each for name, each in answers.items() if name.startswith(APPEND)}
+        if not (fresh_tps and appends):
+            return None
+        return StepSpeed(
+            depth=copied.depth,
+            append_s={int(size): max(each.prompt_ms, 1e-3) / 1000 for size, each in appends.items()},
+            fresh_s=credit / fresh_tps,
+            copied_s=1 / copied.decode_tps,
+            shallow_prompt_s=1 / self.prefill_tps,
+            shallow_fresh_s=credit / prose,
         )
 
     def runs(self, phase: Phase, depth: int | None = None) -> dict[str, list[float]]:
@@ -240,13 +272,15 @@ class Soak(Model):
 
 
 class Tuning(Model):
-    """Why `tune` made a load: for which goal, and whether as the baseline, the placement that `--fit on` picks.
+    """Why `tune` made a load: for which goal, and whether as the baseline that the others are set against.
 
+    With `by_fit` the server's own `--fit on` placed the baseline, and not glmlaunch.
     `room_mib` is the VRAM that the tune could fill, and `point` the search's own name for the launch.
     """
 
     goal: Literal["chat", "agent"]
     baseline: bool = False
+    by_fit: bool | None = None
     room_mib: int | None = None
     point: dict[str, bool | int | float | str] | None = None
 

@@ -10,6 +10,11 @@ _T95 = {
     12: 2.179, 15: 2.131, 20: 2.086, 30: 2.042, 60: 2.000,
 }  # fmt: skip
 
+# Loads of one launch differ by 2 to 10% from machine to machine. The worst is assumed until repeats say otherwise,
+# and it weighs as much as this many of them.
+_ASSUMED_LOAD_NOISE, _ASSUMED_REPEATS = 0.1, 4
+_NORMAL_95 = 1.96
+
 Samples = Mapping[str, Sequence[float]]
 
 
@@ -33,6 +38,21 @@ def t95(freedom: int) -> float:
 def median(values: Sequence[float]) -> float | None:
     ordered = sorted(values)
     return (ordered[(len(ordered) - 1) // 2] + ordered[len(ordered) // 2]) / 2 if ordered else None
+
+
+def load_ratio(over: Sequence[float], under: Sequence[float]) -> Ratio:
+    """The ratio of two launches' speeds from one figure for each of their loads.
+
+    Runs within a load share its luck, so they say nothing of how the next load will go.
+    """
+    groups = [[math.log(speed) for speed in loads] for loads in (over, under)]
+    squares = _ASSUMED_REPEATS * _ASSUMED_LOAD_NOISE**2 + sum(map(_squares, groups))
+    variance = squares / (_ASSUMED_REPEATS + len(over) + len(under) - 2)
+    centre, margin = (
+        _mean(groups[0]) - _mean(groups[1]),
+        _NORMAL_95 * math.sqrt(variance / len(over) + variance / len(under)),
+    )
+    return Ratio(math.exp(centre), math.exp(centre - margin), math.exp(centre + margin))
 
 
 def speed_ratio(over: Samples, under: Samples) -> Ratio | None:

@@ -188,6 +188,11 @@ class Build:
         found = self._facts["mtp"]
         return None if found is None else list(found)
 
+    @property
+    def drops_long_prompts(self) -> bool:
+        """Whether its prompt cache drops a conversation above the limit. Older builds always keep one."""
+        return bool(self._facts["drops_long_prompts"])
+
     def ask(self, *arguments: str, env: Mapping[str, str] | None = None) -> subprocess.CompletedProcess[str]:
         """Run the binary with flags that make it print and exit."""
         # llama-server parses its variables first, so a bad one would hide the answer.
@@ -249,6 +254,7 @@ class Build:
             "version": version[1] if version else "",
             "mtp": engine.mtp_architectures(code),
             "reads_config": any(search(path, re.compile(rb"using config file")) for path in code),
+            "drops_long_prompts": any(search(path, re.compile(rb"exceeds cache size limit")) for path in code),
             "backend_libraries": backend_libraries,
         }
 

@@ -18,6 +18,7 @@ from glmlaunch.errors import ErrorKind, RunFailed
 
 _EXCERPT_LENGTH = 60
 _COMPLETION = "/completion"
+_ABANDON_AFTER_S = 0.02
 
 
 class RequestFailed(RunFailed):
@@ -190,6 +191,15 @@ class Client:
                         yield json.loads(data)
                         deadline = time.monotonic() + self.timeout_s
 
+    def abandon(self, path: str, body: dict[str, Any]) -> None:
+        """Send a request, and hang up without its answer."""
+        timeout = httpx.Timeout(self.timeout_s, read=_ABANDON_AFTER_S)
+        with (
+            contextlib.suppress(httpx.HTTPError),
+            self._http.stream("POST", self.url + path, json=body, timeout=timeout),
+        ):
+            pass
+
     def is_healthy(self) -> bool:
         try:
             self.get("/health", timeout_s=5)
@@ -217,6 +227,12 @@ class Client:
         if self.inspect and "n_probs" not in options:
             self.inspect(prompt, answer)
         return answer
+
+    def slot_action(self, slot: int, action: str, filename: str, timeout_s: float | None = None) -> Any:
+        """Save, restore or erase a slot. ik_llama.cpp can lose the answer to one that is done at once."""
+        path = f"/slots/{slot}?action={action}"
+        with self._errors(path):
+            return json.loads(self._whole("POST", path, {"filename": filename}, timeout_s))
 
     def _note_software(self, response: httpx.Response) -> None:
         self._software = response.headers.get("Server", "")

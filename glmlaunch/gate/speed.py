@@ -1,7 +1,6 @@
-"""Which rung is faster: the one rule for `serve`, `use`, `tune`, `probe` and `compare`."""
+"""Which launch is faster: the one rule for `serve`, `use`, `tune`, `probe` and the report."""
 
 import math
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
@@ -9,11 +8,10 @@ from typing import TypeVar
 
 from glmlaunch.core.measurement import Speed, Summary
 from glmlaunch.core.rung import Rung
-from glmlaunch.core.stats import Ratio, Samples, median, speed_ratio
+from glmlaunch.core.stats import Ratio, Samples, load_ratio, median, speed_ratio
 from glmlaunch.core.target import Target
+from glmlaunch.core.work import AGENT_SESSION, CHAT, StepSpeed, Times, Work
 
-AGENT_PROMPT_TOKENS, AGENT_ANSWER_TOKENS = 12_000, 500
-AGENT_TURN_TOKENS = AGENT_PROMPT_TOKENS + AGENT_ANSWER_TOKENS
 # Two loads of one launch differ by at least this much, whatever the runs within each say.
 LOAD_NOISE = 1.03
 # Figures without repeats, such as reported ones, have no interval to judge by.
@@ -21,13 +19,17 @@ _UNSAMPLED_NOISE = 1.05
 # Two loads of one launch have been seen this far apart. A smaller lead is worth a second load.
 CLOSE = 1.25
 _POOLED_LOADS = 3
-# A short turn is timed once, so only a large difference counts.
-_SHORT_TURN_LEAD = 1.5
+# A launch with more settings or more speculation must measure this much faster to be preferred.
+_WORTH_MORE_SETTINGS = 1.015
 
 
 class Goal(StrEnum):
     CHAT = "chat"
     AGENT = "agent"
+
+    @property
+    def work(self) -> Work:
+        return AGENT_SESSION if self is Goal.AGENT else CHAT
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class Contender:
 
     target: Target
     record: Summary
-    window: int = AGENT_TURN_TOKENS
+    window: int = AGENT_SESSION.depth
     passes: tuple[Summary, ...] = ()
 
     @property
@@ -56,40 +58,24 @@ class Contender:
     def is_baseline(self) -> bool:
         return any(record.tuning and record.tuning.baseline for record in (*self.passes, self.record))
 
-    def prefill_tps(self) -> float:
-        return median([load.speed.prefill_tps for load in self.loads if load.speed.prefill_tps]) or 0
+    @property
+    def baseline_name(self) -> str:
+        by_fit = any(record.tuning and record.tuning.by_fit for record in (*self.passes, self.record))
+        return "llama-server --fit on" if by_fit else "the untuned launch"
 
-    def decode_tps(self, depth: int | None = None) -> float:
-        runs = [tps for runs in self.samples(Goal.CHAT, depth).values() for tps in runs]
-        return median(runs) or self.record.speed.decode_tps or 0
+    def steps(self, goal: Goal) -> list[StepSpeed]:
+        """Of the last loads that timed steps as deep as the goal needs. A later quick probe does not hide them."""
+        records = {record.id: record for record in (*self.passes, self.record)}.values()
+        timed = [record.speed.steps for record in records if record.speed.steps]
+        return [each for each in timed if each.depth >= goal.work.depth_in(self.window)][-_POOLED_LOADS:]
 
-    def short_turn_ms(self) -> float | None:
-        """The time of the longest of the short prompts that `tune --for agent` sends."""
-        timed = [load.speed.short_prompt_ms for load in self.loads if load.speed.short_prompt_ms]
-        return median([times[max(times)] for times in timed])
-
-    def score(self, goal: Goal = Goal.CHAT, depth: int | None = None) -> float:
-        """Higher is better: tok/s, or agent turns a second. A window too short for the turn scores nothing."""
-        if goal is Goal.CHAT:
-            return self.prefill_tps() if self.record.only_reads else self.decode_tps(depth)
-        seconds = turn_s(self.prefill_tps(), self.decode_tps(depth))
-        return 1 / seconds if seconds and self.window >= AGENT_TURN_TOKENS else 0
-
-    def samples(self, goal: Goal, depth: int | None) -> Samples:
-        """The score of each run, by its request."""
-        pooled: dict[str, list[float]] = {}
-        for speed in (load.speed for load in self.loads):
-            for prompt, runs in (self._at_depth(speed, depth) if depth else speed.runs("decode")).items():
-                if goal is Goal.AGENT:
-                    runs = [1 / seconds for tps in runs if (seconds := turn_s(speed.prefill_tps, tps))]
-                pooled.setdefault(prompt, []).extend(runs)
-        return pooled
-
-    def _at_depth(self, speed: Speed, depth: int) -> Samples:
-        """The runs at depth write prose, on which speculation gains least, so they get its gain on all prompts."""
-        prose = median(speed.by_prompt.get("prose", []))
-        factor = speed.decode_tps / prose if self.rung.speculation.types and speed.decode_tps and prose else 1
-        return {key: [tps * factor for tps in runs] for key, runs in speed.runs("decode at depth", depth).items()}
+    def times(self, goal: Goal, depth: int | None = None) -> Times | None:
+        """The mean over its loads: at `depth`, or else as deep as its window allows."""
+        depth = depth or goal.work.depth_in(self.window)
+        if not (loads := [each.times(goal.work, depth) for each in self.steps(goal)]):
+            return None
+        parts = zip(*((each.first_prompt_s, each.appends_s, each.answers_s) for each in loads), strict=True)
+        return Times(goal.work, depth, *(sum(seconds) / len(loads) for seconds in parts))
 
     @property
     def depths(self) -> set[int]:
@@ -99,38 +85,95 @@ class Contender:
 C = TypeVar("C", bound=Contender)
 
 
-def turn_s(prefill_tps: float | None, decode_tps: float | None) -> float | None:
-    if not (prefill_tps and decode_tps):
-        return None
-    return AGENT_PROMPT_TOKENS / prefill_tps + AGENT_ANSWER_TOKENS / decode_tps
+@dataclass(frozen=True)
+class Scale:
+    """What some launches are compared by.
 
+    With `by_steps` it is the time of the goal's work at `depth`. Records that lack those timings, such as those of
+    quick probes, are compared by their decode speed at `depth`, or on short prompts if that is None.
+    """
 
-def agent_turn_s(speed: Speed) -> float | None:
-    return turn_s(speed.prefill_tps, speed.decode_tps)
+    goal: Goal
+    depth: int | None
+    by_steps: bool
 
+    @classmethod
+    def of(cls, contenders: Sequence[Contender], goal: Goal) -> "Scale":
+        """The steps count at the deepest point that all can reach, so a small window gains nothing by being small."""
+        if contenders and all(each.steps(goal) for each in contenders):
+            return cls(goal, min(goal.work.depth_in(each.window) for each in contenders), by_steps=True)
+        shared = set.intersection(*(each.depths for each in contenders)) if contenders else set()
+        return cls(goal, min(shared, default=None), by_steps=False)
 
-def common_depth(contenders: Sequence[Contender]) -> int | None:
-    """The depth at which they are ranked: the first at which all were timed, if there is one."""
-    depths = [each.depths for each in contenders]
-    return min(set.intersection(*depths), default=None) if depths else None
+    def score(self, one: Contender) -> float:
+        """Higher is better, and 0 is unknown."""
+        if self.by_steps:
+            return 1 / times.total_s if (times := one.times(self.goal, self.depth)) else 0
+        if one.record.only_reads:
+            return median([load.speed.prefill_tps for load in one.loads if load.speed.prefill_tps]) or 0
+        runs = [score for scores in self._runs(one).values() for score in scores]
+        return median(runs) or self._from_rates(one.record.speed, one.record.speed.decode_tps or 0)
+
+    def ratio(self, one: Contender, other: Contender) -> Ratio | None:
+        """How many times as fast `one` is, with an interval that counts each load as one sample."""
+        mine, theirs = self.score(one), self.score(other)
+        if not (mine and theirs):
+            return None
+        spread = load_ratio(self._load_scores(one) or [mine], self._load_scores(other) or [theirs])
+        margin = (spread.high or 1) / spread.value
+        return Ratio(mine / theirs, mine / theirs / margin, mine / theirs * margin)
+
+    def prefers(self, one: Contender, other: Contender) -> bool:
+        """Whether `one` measured enough faster to be chosen even if `other` is simpler."""
+        mine, theirs = self.score(one), self.score(other)
+        if self.by_steps or not (mine and theirs):
+            return mine > theirs * _WORTH_MORE_SETTINGS
+        ratio = speed_ratio(self._runs(one), self._runs(other)) or Ratio(mine / theirs)
+        return ratio.value > 1 and is_clear(ratio)
+
+    def describe(self, one: Contender) -> str:
+        where = f"at depth {self.depth:,}" if self.depth else "on a short prompt"
+        if self.by_steps or (self.goal is Goal.AGENT and not one.record.only_reads):
+            estimated = "" if self.by_steps else ", estimated from two speeds"
+            return f"{1 / (self.score(one) or math.inf):,.1f} s for {self.goal.work.name} {where}{estimated}"
+        return f"{self.score(one):.2f} tok/s {where}"
+
+    def _load_scores(self, one: Contender) -> list[float]:
+        if self.by_steps:
+            return [1 / each.times(self.goal.work, self.depth or 0).total_s for each in one.steps(self.goal)]
+        return [score for load in one.loads if (score := self.score(Contender(one.target, load)))]
+
+    def _runs(self, one: Contender) -> Samples:
+        """The score of each run, by its request."""
+        pooled: dict[str, list[float]] = {}
+        for speed in (load.speed for load in one.loads):
+            runs, factor = speed.runs("decode"), 1.0
+            if self.depth:
+                # The runs at depth write prose, on which speculation gains least, so they get its gain on all prompts.
+                runs, prose = speed.runs("decode at depth", self.depth), median(speed.by_prompt.get("prose", []))
+                factor = speed.decode_tps / prose if one.rung.speculation.types and speed.decode_tps and prose else 1
+            for request, speeds in runs.items():
+                scores = (self._from_rates(speed, tps * factor) for tps in speeds)
+                pooled.setdefault(request, []).extend(filter(None, scores))
+        return pooled
+
+    def _from_rates(self, speed: Speed, decode_tps: float) -> float:
+        if self.goal is Goal.CHAT or not (decode_tps and speed.prefill_tps):
+            return decode_tps if self.goal is Goal.CHAT else 0
+        work = self.goal.work
+        read = work.first_prompt + work.steps * work.mean_append
+        return 1 / (read / speed.prefill_tps + work.steps * work.answer / decode_tps)
 
 
 def is_clear(ratio: Ratio) -> bool:
-    """Whether a ratio of two launches' speeds, in either direction, is more than noise. Every command asks this."""
+    """Whether a ratio of speeds, in either direction, is more than the spread of the runs behind it."""
     gap = max(ratio.value, 1 / ratio.value)
     return gap > _UNSAMPLED_NOISE if ratio.low is None else gap > CLOSE or (ratio.significant and gap > LOAD_NOISE)
 
 
 def gain(one: Contender, other: Contender, goal: Goal = Goal.CHAT) -> Ratio | None:
-    """How many times faster `one` is than `other`; None where either has no figure."""
-    return _gain(one, other, goal, common_depth([one, other]))
-
-
-def _gain(one: Contender, other: Contender, goal: Goal, depth: int | None) -> Ratio | None:
-    mine, theirs = one.score(goal, depth), other.score(goal, depth)
-    if not (mine and theirs):
-        return None
-    return speed_ratio(one.samples(goal, depth), other.samples(goal, depth)) or Ratio(mine / theirs)
+    """How many times as fast `one` is; None where either has no figure."""
+    return _scale([one, other], goal).ratio(one, other)
 
 
 def speedup(one: Contender, contenders: Sequence[Contender], goal: Goal = Goal.CHAT) -> tuple[Contender, Ratio] | None:
@@ -141,41 +184,40 @@ def speedup(one: Contender, contenders: Sequence[Contender], goal: Goal = Goal.C
         return None
     if baseline.target == one.target:
         return baseline, Ratio(1, 1, 1)
-    ratio = gain(one, baseline, rankable([one, baseline], goal))
-    return (baseline, ratio) if ratio else None
+    return (baseline, ratio) if (ratio := gain(one, baseline, goal)) else None
 
 
-def _clearly_faster(one: Contender, other: Contender, goal: Goal, depth: int | None) -> bool:
-    if (ratio := _gain(one, other, goal, depth)) is None:
-        return one.score(goal, depth) > other.score(goal, depth)
-    return ratio.value > 1 and is_clear(ratio)
+def _scale(contenders: Sequence[Contender], goal: Goal) -> Scale:
+    """Decode decides among launches of which none has a figure for an agent."""
+    scale = Scale.of(contenders, goal)
+    return scale if any(map(scale.score, contenders)) else Scale.of(contenders, Goal.CHAT)
 
 
-def rankable(contenders: Sequence[Contender], goal: Goal) -> Goal:
-    """Where no window holds an agent's turn, decode decides."""
-    return goal if any(each.score(goal) for each in contenders) else Goal.CHAT
+def _eligible(contenders: Sequence[C], goal: Goal) -> list[C]:
+    """An agent gets a window that holds its first prompt, and a measured session, if any launch offers those."""
+    if goal is Goal.CHAT:
+        return list(contenders)
+    roomy = [each for each in contenders if each.window > goal.work.first_prompt] or list(contenders)
+    return [each for each in roomy if each.steps(goal)] or roomy
 
 
 def fastest(contenders: Sequence[C], goal: Goal = Goal.CHAT, selected: Target | None = None) -> C:
-    """The simplest of those that the best figure does not clearly beat.
+    """The simplest of those that the best figure leads by too little.
 
     It is never one that measured slower than a baseline, or than the `selected` launch.
     """
-    goal, depth = rankable(contenders, goal), common_depth(contenders)
-    if depth is None and (timed := Counter(each for one in contenders for each in one.depths)):
-        # A launch that was never timed at depth must not keep the others from being ranked there.
-        usual = min(timed, key=lambda each: (-timed[each], each))
-        if timed[usual] > 1:
-            winner = fastest([one for one in contenders if usual in one.depths], goal, selected)
-            return fastest([winner, *(one for one in contenders if usual not in one.depths)], goal, selected)
-    scores = {id(each): each.score(goal, depth) for each in contenders}
+    contenders = _eligible(contenders, goal)
+    # A launch that was only timed on short prompts must not keep the others from being ranked by more.
+    for timed in ([each for each in contenders if each.steps(goal)], [each for each in contenders if each.depths]):
+        if 1 < len(timed) < len(contenders) and not Scale.of(contenders, goal).by_steps:
+            others = [each for each in contenders if not any(each is one for one in timed)]
+            return fastest([fastest(timed, goal, selected), *others], goal, selected)
+    scale = _scale(contenders, goal)
+    scores = {id(each): scale.score(each) for each in contenders}
     best = max(contenders, key=lambda each: scores[id(each)])
     floor = max((scores[id(e)] for e in contenders if e.is_baseline or e.target.is_same(selected)), default=0)
-    tied = [each for each in contenders if scores[id(each)] >= floor and not _clearly_faster(best, each, goal, depth)]
-    tied = _with_most_on_the_gpu(tied)
-    if goal is Goal.AGENT and (soonest := min(filter(None, (each.short_turn_ms() for each in tied)), default=None)):
-        tied = [each for each in tied if (each.short_turn_ms() or 0) <= soonest * _SHORT_TURN_LEAD]
-    return min(tied, key=lambda each: (_complexity(each), -scores[id(each)], -each.rung.ctx))
+    tied = [each for each in contenders if scores[id(each)] >= floor and not scale.prefers(best, each)]
+    return min(_with_most_on_the_gpu(tied), key=lambda each: (_complexity(each), -scores[id(each)], -each.rung.ctx))
 
 
 def _complexity(one: Contender) -> tuple[int, int]:
@@ -195,16 +237,12 @@ def _with_most_on_the_gpu(tied: Sequence[C]) -> list[C]:
 
 def why_fastest(winner: Contender, contenders: Sequence[Contender], goal: Goal = Goal.CHAT) -> str:
     """The winner's figure against the best of the others."""
-    asked, goal, others = goal, rankable(contenders, goal), [each for each in contenders if each is not winner]
+    if not (others := [each for each in _eligible(contenders, goal) if each is not winner]):
+        return "the others have too small a window for an agent, or no measured session; a full probe measures one"
     rival = min(others, key=lambda each: ratio.value if (ratio := gain(winner, each, goal)) else math.inf)
-    depth = common_depth([winner, rival])
-    if goal is Goal.AGENT and winner.score(goal) and rival.score(goal):
-        figures = f"{1 / winner.score(goal, depth):.1f} s a turn against {1 / rival.score(goal, depth):.1f}"
-    else:
-        where = f" at depth {depth:,}" if depth else ""
-        if depth and (winner.rung.speculation.types or rival.rung.speculation.types):
-            where += " (estimated for all kinds of text)"
-        figures = f"{winner.score(Goal.CHAT, depth):.2f} tok/s{where} against {rival.score(Goal.CHAT, depth):.2f}"
-    noise = "" if _clearly_faster(winner, rival, goal, depth) else ", which is no faster beyond noise"
-    instead = "" if goal is asked else f"; no window holds an agent's turn of {AGENT_TURN_TOKENS:,} tokens"
-    return f"{figures} for {rival.target.typed}{noise}{instead}"
+    scale = _scale([winner, rival], goal)
+    ratio = scale.ratio(winner, rival)
+    noise = ", which is no faster beyond noise" if ratio and not (ratio.value > 1 and ratio.significant) else ""
+    return (
+        f"{scale.describe(winner)}, against {scale.describe(rival).partition(' ')[0]} for {rival.target.typed}{noise}"
+    )

@@ -94,7 +94,7 @@ def admit(
     return Launch(
         launcher.profile.name,
         launcher.variant(standing.target),
-        access_of(launcher.home, launcher.profile, standing.prepared.command).command,
+        access_of(launcher.home, launcher.profile, standing.prompt_cache(leaving).sized_command).command,
         standing.record,
         tuple(warnings),
         max(record.coverage.prompt_tokens for record in passes) if only_quick else None,

@@ -5,11 +5,14 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
+from glmlaunch.core.flags import Setting
+from glmlaunch.core.measurement import Task
 from glmlaunch.engine.rpc import State
 from glmlaunch.errors import ErrorKind, GlmlaunchError, NotNow
 from glmlaunch.gate.differences import system_differences
 from glmlaunch.host import ports
 from glmlaunch.launch.access import access_of, is_local, require_allowed
+from glmlaunch.launch.conversation import shared_pool_warning
 from glmlaunch.launch.ram import RamNeed, ram_warning, require_ram
 from glmlaunch.launch.refusals import as_change, wrong_answers
 from glmlaunch.launch.resources import require_address, require_vram
@@ -62,6 +65,7 @@ def circumstances(standing: Standing, *, strict: bool, leaving: Collection[int] 
         "workers": lambda: _workers(standing, leaving),
         "memory": lambda: _memory(standing, leaving),
         "ram": lambda: _ram(standing, leaving),
+        "prompt_cache": lambda: _conversations(standing, leaving),
     }
     return (run_check(name, standing, check, strict=strict) for name, check in checks.items())
 
@@ -154,5 +158,17 @@ def _ram(standing: Standing, leaving: Collection[int]) -> Result:
         found = require_ram(need, prepared.setup.gpus, standing.target.rung, leaving)
     except NotNow as error:
         raise Passing(error) from None
-    warning = ram_warning(need, prepared.command.prompt_cache_mib, leaving)
+    warning = ram_warning(need, standing.prompt_cache(leaving).largest_mib, leaving)
     return ("warn", warning) if warning else ("pass", found)
+
+
+def _conversations(standing: Standing, leaving: Collection[int]) -> Result:
+    if standing.record.task is not Task.TEXT:
+        return "skipped", "it writes no text"
+    cache, command = standing.prompt_cache(leaving), standing.prepared.command
+    warnings = [cache.warning(standing.record.speed.prefill_tps), shared_pool_warning(command)]
+    if any(warnings):
+        return "warn", " ".join(filter(None, warnings))
+    if not command.table.get(Setting.PROMPT_CACHE):
+        return "skipped", "this build has no prompt cache"
+    return "pass", f"a conversation of {command.window:,} tokens outlasts a side request"

@@ -4,10 +4,12 @@ import contextlib
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+from glmlaunch.core.conversation import Conversation
 from glmlaunch.core.measurement import Fidelity, Memory, Speed, Summary
 from glmlaunch.core.overlay import Overlay
 from glmlaunch.core.rung import Rung
 from glmlaunch.core.target import Target, target_for, targets_for
+from glmlaunch.core.work import Times
 from glmlaunch.errors import GlmlaunchError
 from glmlaunch.gate.speed import Contender, Goal, fastest
 from glmlaunch.launch.launcher import Launcher
@@ -21,7 +23,8 @@ Status = Literal["ok", "suspect", "failed", "stale", "reported", "unmeasured"]
 class Row:
     """One line of the ladder. `record` has its figures or its failure; `reason` says why the gate refuses it.
 
-    `beaten_by` is set on a variant that `tune` tried and that another launch makes needless.
+    `beaten_by` is set on a variant that `tune` tried and that another launch makes needless. `session` is the
+    standard agent session, over all the loads that timed it.
     """
 
     target: Target
@@ -33,6 +36,8 @@ class Row:
     reason: str | None = None
     beaten_by: Target | None = None
     fidelity: Fidelity | None = None
+    session: Times | None = None
+    conversation: Conversation | None = None
 
     @property
     def rung(self) -> Rung:
@@ -48,7 +53,7 @@ class Row:
         return self.record.speed if self.record and self.record.passed else Speed()
 
     def to_json(self) -> dict[str, Any]:
-        record, memory, speed = self.record, self.memory, self.speed
+        record, memory, speed, session = self.record, self.memory, self.speed, self.session
         return {
             "rung": str(self.rung),
             "name": self.target.name,
@@ -63,6 +68,11 @@ class Row:
             "decode_tps": speed.decode_tps,
             "prefill_tps": speed.prefill_tps,
             "acceptance": speed.acceptance,
+            "session_s": session.total_s if session else None,
+            "session_depth": session.depth if session else None,
+            "session_decode_tps": session.decode_tps if session else None,
+            "reuse": self.conversation.reuse.model_dump() if self.conversation else None,
+            "tools": self.conversation.tools if self.conversation else None,
             "devices": [device.model_dump() for device in memory.devices] if memory else [],
             "coverage": record.coverage.model_dump() if record and not record.reported else None,
             "measurement": record.id if record else None,
@@ -136,6 +146,17 @@ def row(launcher: Launcher, target: Target, selected: Target | None = None) -> R
 
 
 def _row(standing: Standing) -> Row:
+    found = _judged(standing)
+    if found.admitted:
+        return replace(found, session=standing.contender.times(Goal.AGENT), conversation=standing.conversation)
+    if found.record and found.record.passed:
+        # As with its other figures, these are of the setup in which it was measured.
+        was = Contender(found.target, found.record, found.rung.ctx)
+        return replace(found, session=was.times(Goal.AGENT), conversation=found.record.conversation)
+    return found
+
+
+def _judged(standing: Standing) -> Row:
     target, decision = standing.target, standing.decision
     if standing.state is State.NO_PASS:
         return _without_a_pass(standing)

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
-from glmlaunch.core.measurement import Summary
+from glmlaunch.core.measurement import Memory, Summary
 from glmlaunch.core.setup import Gpu
 from glmlaunch.errors import ErrorKind, NotNow
 from glmlaunch.host import gpu as host_gpu
@@ -13,11 +13,15 @@ from glmlaunch.text import mib
 class RamNeed:
     """The highest figures of some passes, in MiB. A figure that no pass has is 0.
 
-    `shared` is what integrated GPUs take of the same RAM.
+    `shared` is what integrated GPUs take of the same RAM. `state` is the size of the context's KV cache, and
+    `checkpoints` what the checkpoints of all slots can grow to. A `forecast` counts like one more pass.
     """
 
-    def __init__(self, passes: Sequence[Summary]) -> None:
-        memories = [record.memory for record in passes]
+    def __init__(self, passes: Sequence[Summary], forecast: Memory | None = None) -> None:
+        memories = [*(record.memory for record in passes), *([forecast] if forecast else [])]
+        self.projected = max((one.ram_projected_mib or 0 for one in memories), default=0)
+        self.state = max((one.state_mib or 0 for one in memories), default=0)
+        self.checkpoints = max((one.checkpoints_mib or 0 for one in memories), default=0)
         self.peak = max((one.ram_mib or 0 for one in memories), default=0)
         self.held = max((one.ram_held_mib or 0 for one in memories), default=0)
         self.locked = max((one.ram_locked_mib or 0 for one in memories), default=0)
@@ -60,9 +64,11 @@ def ram_warning(need: RamNeed, prompt_cache_mib: int, leaving: Collection[int] =
             f"It used {mib(need.peak + need.shared)} of RAM with its mapped weights, and {room.limit} leaves "
             f"{mib(room.resident_mib)}: expect paging, and less speed."
         )
-    if need.held and need.held + need.shared + prompt_cache_mib > room.with_swap_mib:
+    left = room.with_swap_mib - need.held - need.shared
+    if need.held and prompt_cache_mib + need.checkpoints > left:
+        checkpoints = f" and its checkpoints to {mib(need.checkpoints)}" if need.checkpoints else ""
         return (
-            f"Its prompt cache can grow to {mib(prompt_cache_mib)}, and {room.limit} leaves "
-            f"{mib(room.with_swap_mib - need.held - need.shared)} for that. Lower --cache-ram."
+            f"Its prompt cache can grow to {mib(prompt_cache_mib)}{checkpoints}, and {room.limit} leaves {mib(left)} "
+            f"for that. Lower --cache-ram{' or --ctx-checkpoints' if checkpoints else ''}."
         )
     return None

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import cached_property
@@ -16,6 +17,8 @@ from glmlaunch.gate.speed import Contender, Goal, fastest, why_fastest
 from glmlaunch.launch import refusals
 from glmlaunch.launch.conversation import known_conversation
 from glmlaunch.launch.launcher import Launcher, Prepared
+from glmlaunch.launch.prompt_cache import PromptCache, size_prompt_cache
+from glmlaunch.launch.ram import RamNeed
 from glmlaunch.launch.targets import candidates, selected_target
 
 
@@ -78,6 +81,10 @@ class Standing:
     @property
     def conversation(self) -> Conversation | None:
         return known_conversation(self.decision.passes, self.prepared) if self.decision.passes else None
+
+    def prompt_cache(self, leaving: Collection[int] = ()) -> PromptCache:
+        """As `serve` would size it now. `leaving` are the PIDs of a server that is stopped first."""
+        return size_prompt_cache(self.launcher, self.prepared, RamNeed(self.decision.passes), leaving)
 
     @cached_property
     def refusal(self) -> GlmlaunchError | None:

@@ -8,7 +8,7 @@ from typing import Literal
 
 from glmlaunch.core.measurement import DeviceMemory, Failure, Memory
 from glmlaunch.core.setup import Gpu
-from glmlaunch.engine import buffers, rpc
+from glmlaunch.engine import buffers, rpc, state
 from glmlaunch.engine.build import Build
 from glmlaunch.engine.devices import free_vram
 from glmlaunch.host import gpu as host_gpu
@@ -125,15 +125,19 @@ class MemoryMonitor:
         vram = sum(reading.processes.get(pid) or 0 for reading in readings for pid in self._own)
         return vram or None, used.anonymous + used.shared
 
-    def memory(self, log: str) -> Memory:
+    def memory(self, log: str, slots: int = 1) -> Memory:
+        # How much of these a run happens to make says nothing of the service, so they are budgeted by their limits.
+        passing = buffers.prompt_cache_mib(log) + state.held_checkpoints_mib(log)
         used, host_buffers = self._peaks, buffers.host_buffers_mib(log)
         # The GPU's host buffer shows as shared, as anonymous or not at all, by driver. A model on tmpfs is shared too.
-        private = max(used.anonymous - buffers.prompt_cache_mib(log), 0) + min(used.shared, host_buffers)
+        private = max(used.anonymous - passing, 0) + min(used.shared, host_buffers)
         held = max(private, host_buffers) + used.locked_files
         devices = (device.result(size, held, host_buffers) for device, size in self._with_logged(log))
         return Memory(
             devices=tuple(devices),
-            ram_mib=used.peak or None,
+            state_mib=state.logged_state_mib(log),
+            checkpoints_mib=slots * buffers.checkpoints_mib(log) or None,
+            ram_mib=max(used.peak - passing, min(held, used.peak)) or None,
             ram_held_mib=held if used.peak else None,
             ram_locked_mib=max(used.locked, host_buffers + used.locked_files) or None,
             ram_free_mib=self._room.resident_mib,

@@ -48,6 +48,69 @@ _LEDGER = '''class Ledger:
 
 COPY = f"```python\n{_LEDGER}```\n\nRepeat this class exactly, with its name changed to Book, and nothing else."
 
+# A file that an agent has read, and from which its next answer copies.
+SOURCE = """import csv
+from datetime import date, timedelta
+
+LATE_FEE_CENTS = 35
+GRACE = timedelta(days=2)
+
+
+def read_loans(path):
+    with open(path, newline="") as handle:
+        for row in csv.DictReader(handle):
+            yield row["member"], row["title"].strip(), date.fromisoformat(row["due"])
+
+
+def fee(due, today):
+    overdue = (today - due - GRACE).days
+    return min(max(overdue, 0) * LATE_FEE_CENTS, 1200)
+
+
+def reminders(loans, today):
+    letters = {}
+    for member, title, due in sorted(loans, key=lambda loan: loan[2]):
+        if cents := fee(due, today):
+            line = f"{title}, due on {due:%d %B}: {cents / 100:.2f}"
+            letters.setdefault(member, []).append(line)
+    return letters
+
+
+def renew(shelf, title, waiting):
+    if waiting.get(title):
+        raise PermissionError("another reader has reserved this book")
+    shelf[title] += timedelta(weeks=3)
+    return shelf[title]
+
+
+def busiest_month(returns):
+    counts = [0] * 12
+    for moment in returns:
+        counts[moment.month - 1] += 1
+    return counts.index(max(counts)) + 1
+
+
+if __name__ == "__main__":
+    import sys
+
+    for name, lines in reminders(read_loans(sys.argv[1]), date.today()).items():
+        print("Dear", name + ",", "these books are late:", *lines, sep="\\n  ")
+"""
+
+# What an agent writes that it has not seen before.
+FRESH = """The failing test expects no charge on a public holiday, but the calculation counts every calendar day. I \
+could pass the closures in as a set, which keeps the function pure and easy to check. Before changing anything I \
+want to see who else calls it, since the nightly export may rely on the present behaviour. A search shows two \
+callers, and neither stores its result. So the plan is small: add a parameter with an empty default, subtract the \
+closed days that fall inside the period, and cover both edges with new cases.
+
+    def open_days(first, last, closed=frozenset()):
+        span = range(first.toordinal(), last.toordinal())
+        return sum(1 for number in span if date.fromordinal(number) not in closed)
+
+After that I will run the whole suite again, look at any warning from the linter, and update the paragraph in the \
+handbook that explains how much a borrower owes."""
+
 PROMPTS = {"code": CODE, "prose": PROSE, "copy": COPY}
 
 

@@ -2,8 +2,11 @@
 
 import contextlib
 import re
+import tempfile
 from dataclasses import dataclass, replace
+from pathlib import Path
 
+from glmlaunch.core.command import Command
 from glmlaunch.core.flags import Setting
 from glmlaunch.core.measurement import PROMPT_KINDS, Failure, Measurement, Memory, Speed, Summary, Task, Tuning
 from glmlaunch.core.stats import median
@@ -15,18 +18,23 @@ from glmlaunch.gate.decision import highest_peaks
 from glmlaunch.gate.differences import device_choice, differences
 from glmlaunch.host import gpu as host_gpu
 from glmlaunch.host.hashes import file_hash
+from glmlaunch.launch.conversation import conversation_warnings
 from glmlaunch.launch.launcher import Launcher, Prepared
+from glmlaunch.launch.prompt_cache import size_prompt_cache
 from glmlaunch.launch.ram import RamNeed, require_ram
 from glmlaunch.launch.resources import require_vram
 from glmlaunch.planner.advice import decline_hopeless, with_projection
 from glmlaunch.planner.arithmetic import Prediction
+from glmlaunch.planner.conversations import forecast_memory
 from glmlaunch.planner.predict import Planner
+from glmlaunch.probe.conversation import Conversing
 from glmlaunch.probe.encoding import Encoding, probed_task
 from glmlaunch.probe.output import OutputCheck, checks_output
 from glmlaunch.probe.pace import Pace, nearest_timing
+from glmlaunch.probe.schedule import DEFAULT_TOKENS, Schedule
 from glmlaunch.probe.session import DEFAULT_TIMEOUT_S, Findings, ServerFailed, Session
 from glmlaunch.probe.soak import Soaking
-from glmlaunch.probe.workload import DEFAULT_TOKENS, Schedule, Workload
+from glmlaunch.probe.workload import Workload
 from glmlaunch.progress import SILENT, Progress
 
 UNSTABLE_SPREAD = 0.15
@@ -38,6 +46,7 @@ class Options:
 
     `rounds` is how often each prompt runs. `deep` hashes the weights whole. `anyway` overrides the planner.
     `renew_reference` makes this launch the one that later probes are set against. `soak_s` adds mixed traffic.
+    `saved_slot` is a file through which several loads share one long prompt.
     """
 
     quick: bool = False
@@ -49,6 +58,8 @@ class Options:
     tuning: Tuning | None = None
     renew_reference: bool = False
     soak_s: float = 0
+    converse: bool = True
+    saved_slot: Path | None = None
 
     def like(self, earlier: Measurement) -> "Options":
         """With the workload of an earlier probe where none was asked for, so that the two can be compared."""
@@ -80,24 +91,36 @@ def measure(launcher: Launcher, target: Target, options: Options, progress: Prog
         prepared = _with_whole_hashes(launcher, prepared, progress)
     schedule = options.schedule(prepared)
     pace = Pace.like(nearest_timing(launcher, target.rung), progress, schedule.prefill_tokens, schedule.decode_tokens)
-    session = Session(launcher, prepared, options.timeout_s)
-    workload: Workload | Encoding = Workload(schedule, pace)
+    slot_folder = tempfile.TemporaryDirectory(prefix="glmlaunch-slots-")
+    command = _as_served(launcher, prepared, forecast)
+    # A wrapper may hide the folder from the server, which would then not start.
+    can_save = bool(command.table.get(Setting.SLOT_FOLDER)) and not command.wrapper
+    saved_slot = options.saved_slot if can_save and options.saved_slot and options.saved_slot.parent.is_dir() else None
+    if can_save:
+        folder = saved_slot.parent if saved_slot else slot_folder.name
+        command = command.with_values({Setting.SLOT_FOLDER: f"{folder}/"})
+    session = Session(launcher, prepared, options.timeout_s, command)
+    conversing = Conversing(prepared, pace.show, can_save=can_save)
+    workload: Workload | Encoding = Workload(schedule, pace, saved_slot)
     if task is not Task.TEXT:
         workload = Encoding(prepared, task, progress, quick=options.quick, rounds=options.rounds)
     soak = Soaking(session, options.soak_s, progress)
     try:
-        with session.running(pace.loading) as client:
+        with slot_folder, session.running(pace.loading) as client:
             _require_gpu_use(prepared, session.memory())
             if problem := not_applied(prepared.command, target.overlay, session.server.log):
                 raise ServerFailed(Failure(cause="not-applied", message=problem))
             with output.around(client, pace.show) if output else contextlib.nullcontext():
                 workload.run(client)
+                if isinstance(workload, Workload) and options.converse:
+                    conversing.run(client, [] if options.quick else workload.context)
                 if options.soak_s:
                     soak.run(client, workload)
         failure = _missing_drafts(target, workload)
     except ServerFailed as error:
         failure = error.failure
     warnings = [*session.monitor.warnings(), *([] if failure else _warnings(prepared, workload, session))]
+    warnings += [] if failure else conversation_warnings(conversing.found, command)
     if options.soak_s and not failure:
         warnings += soak.warnings
     session.require_measured_weights()
@@ -110,7 +133,13 @@ def measure(launcher: Launcher, target: Target, options: Options, progress: Prog
     memory = with_projection(session.memory(), forecast)
     findings = Findings(failure, workload.coverage, workload.samples, warnings, memory, options.quick, options.tuning)
     findings = replace(findings, task=task, fidelity=output.fidelity if output else None, soak=soak.result)
-    return session.measurement("probe", findings), session.server.log
+    return session.measurement("probe", replace(findings, conversation=conversing.found)), session.server.log
+
+
+def _as_served(launcher: Launcher, prepared: Prepared, forecast: Prediction | None) -> Command:
+    """With the prompt cache that `serve` would give it."""
+    need = RamNeed(launcher.decide(prepared.target).passes, forecast_memory(forecast) if forecast else None)
+    return size_prompt_cache(launcher, prepared, need).sized_command
 
 
 def require_known_need(launcher: Launcher, prepared: Prepared) -> None:
@@ -192,6 +221,10 @@ def _warnings(prepared: Prepared, workload: Workload | Encoding, session: Sessio
         found.append(f"The runs are unstable: they differ by {spread:.0%}. Is something else running?")
     if spec.types and not any(sample.drafted for sample in workload.samples):
         found.append(f"+{spec} made no draft on these prompts.")
+    elif spec.has_draft and not any(sample.accepted for sample in workload.samples):
+        found.append(
+            f"The model kept none of the drafts of +{spec}, so they only cost time. Use +none, or another build."
+        )
     if SLOW_ATTENTION in session.server.log:
         found.append(f"This build has no fast attention kernel for {prepared.target.rung.kv}.")
     if unused := _beyond_the_split(prepared):

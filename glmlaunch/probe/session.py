@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 
-from glmlaunch.core.command import is_same_window
+from glmlaunch.core.command import Command, is_same_window
+from glmlaunch.core.conversation import Conversation
 from glmlaunch.core.flags import Flag, Setting
 from glmlaunch.core.measurement import (
     Audit,
@@ -69,6 +70,7 @@ class Findings:
     abandoned: bool = False
     advisory: bool = False
     soak: Soak | None = None
+    conversation: Conversation | None = None
 
     @property
     def outcome(self) -> Outcome:
@@ -78,13 +80,22 @@ class Findings:
 
 
 class Session:
-    """One load of a launch, on a private port. `timeout_s` bounds the load, and each silence of the server after it."""
+    """One load of a launch, on a private port. `timeout_s` bounds the load, and each silence of the server after it.
 
-    def __init__(self, launcher: Launcher, prepared: Prepared, timeout_s: float = DEFAULT_TIMEOUT_S) -> None:
+    `command` is the launch's own with flags that bind no measurement, such as the size of the prompt cache.
+    """
+
+    def __init__(
+        self,
+        launcher: Launcher,
+        prepared: Prepared,
+        timeout_s: float = DEFAULT_TIMEOUT_S,
+        command: Command | None = None,
+    ) -> None:
         self.launcher = launcher
         self.prepared = prepared
         self.timeout_s = timeout_s
-        self.command = private(prepared.command)
+        self.command = private(command or prepared.command)
         self.server = ChildServer(self.command)
         self.monitor = MemoryMonitor(launcher.build, prepared.setup.gpus)
         self.load_s: float | None = None
@@ -113,7 +124,7 @@ class Session:
                 self.monitor.stop()
 
     def memory(self) -> Memory:
-        return self.monitor.memory(self.server.log)
+        return self.monitor.memory(self.server.log, self.command.slots)
 
     def measurement(self, kind: Kind, findings: Findings) -> Measurement:
         """The record of this load, once it is over."""
@@ -141,6 +152,7 @@ class Session:
             fidelity=findings.fidelity,
             advisory=findings.advisory,
             soak=findings.soak,
+            conversation=findings.conversation,
         )
 
     def require_measured_weights(self) -> None:

@@ -11,18 +11,21 @@ from itertools import count
 
 from glmlaunch.core.measurement import Coverage, Failure, Soak, SoakPoint, Speed
 from glmlaunch.core.stats import median
+from glmlaunch.core.work import FULL_WINDOW
 from glmlaunch.engine import buffers
 from glmlaunch.engine.client import GREEDY, Client
 from glmlaunch.probe import prompts
 from glmlaunch.probe.encoding import Encoding
 from glmlaunch.probe.session import ServerFailed, Session
 from glmlaunch.probe.slowdown import TOLERATED
-from glmlaunch.probe.workload import FULL_WINDOW, Workload, filler_tokens
+from glmlaunch.probe.workload import Workload, filler_tokens
 from glmlaunch.progress import Progress
 from glmlaunch.text import counted, duration, mib
 
 _ANSWER_TOKENS = 16
-_SHORT_PROMPT = 48
+_SHORT_PROMPT, _RETURNING_PROMPT = 48, 500
+# A server looks once a second whether a waiting client is still there. Only the first round waits for that.
+_NOTICES_A_HANG_UP_S, _FIRST_ROUND_PROMPTS = 2, 7
 # The long prompt takes this share of the time at most, so that there are rounds enough to show a trend.
 _LONG_PROMPT_SHARE = 1 / 50
 _LEAST_ROUNDS = 8
@@ -40,7 +43,7 @@ class Reading:
 
 
 class _TextTraffic:
-    """One round has a new short prompt, a long one after it, a repeat, a stream that is cancelled, and all slots."""
+    """One round has new short and long prompts, repeats, clients that hang up, and all slots at once."""
 
     def __init__(self, workload: Workload, seconds: float, share: int) -> None:
         self.slots, self.tokens = workload.schedule.slots, max(min(_ANSWER_TOKENS, share // 16), 2)
@@ -57,13 +60,11 @@ class _TextTraffic:
         self._ask(client, self._new(client, self.short))
         self._ask(client, self._new(client, self.chance.randint(self.longest // 2, self.longest)))
         self._ask(client, filler_tokens(client, *self.chance.choice(self.earlier[-32:])))
-        body = GREEDY | {
-            "prompt": self._new(client, self.short),
-            "n_predict": self.room - self.short,
-            "cache_prompt": True,
-        }
-        with contextlib.closing(client.stream("/completion", body)) as events:
-            next(events, None)
+        # A prompt that comes back from the prompt cache whole leaves the server no token to start from.
+        first, second = (self._new(client, min(_RETURNING_PROMPT, self.longest)) for _ in range(2))
+        for prompt in (first, second, first):
+            client.complete(prompt, 1, cache_prompt=True)
+        self._hang_up(client)
         together = [self._new(client, self.short) for _ in range(self.slots if self.slots > 1 else 0)]
         pool = ThreadPoolExecutor(self.slots)
         try:
@@ -71,7 +72,18 @@ class _TextTraffic:
         finally:
             # After Ctrl-C the requests end with the server, which stops once this returns.
             pool.shutdown(wait=False)
-        return 5 + len(together), self._ask(client, client.chat_tokens(prompts.CODE)[-self.short :])
+        return 10 + len(together), self._ask(client, client.chat_tokens(prompts.CODE)[-self.short :])
+
+    def _hang_up(self, client: Client) -> None:
+        """A client hangs up while it waits behind a stream, which must go on. Then the stream's own client does."""
+        endless = GREEDY | {"n_predict": self.room - self.short, "cache_prompt": True}
+        running, waiting = (endless | {"prompt": self._new(client, self.short)} for _ in range(2))
+        with contextlib.closing(client.stream("/completion", running)) as events:
+            next(events, None)
+            client.abandon("/completion", waiting | {"stream": True})
+            until = time.monotonic() + _NOTICES_A_HANG_UP_S if len(self.earlier) < _FIRST_ROUND_PROMPTS else 0
+            while next(events, None) and time.monotonic() < until:
+                pass
 
     def _new(self, client: Client, length: int) -> list[int]:
         self.earlier.append((length, next(self.seeds)))
@@ -119,8 +131,7 @@ class Soaking:
             seeds = count(workload.runs)
             return lambda: (1, workload.batch(client, next(seeds)).prefill_tps), 0
         command = self.session.command
-        share = min(command.window, self.session.prepared.target.rung.ctx // command.slots)
-        traffic = _TextTraffic(workload, self.seconds, share)
+        traffic = _TextTraffic(workload, self.seconds, command.sure_window)
         return lambda: traffic.round(client), traffic.longest
 
     def _read(self, elapsed_s: float, tps: float | None) -> Reading:

@@ -1,9 +1,10 @@
-"""Try a new build against the one in use: does it answer as that does, and is it as fast?"""
+"""Try a new build against the one in use: does it answer and converse as that does, and is it as fast?"""
 
 from collections.abc import Callable
 from dataclasses import replace
 
-from glmlaunch.core.measurement import Measurement, Speed, Summary
+from glmlaunch.core.conversation import Conversation
+from glmlaunch.core.measurement import Measurement, Speed, Summary, Task
 from glmlaunch.core.target import Target
 from glmlaunch.errors import ErrorKind, GlmlaunchError, NotNow, RunFailed
 from glmlaunch.gate.differences import is_same_machine
@@ -43,6 +44,7 @@ class Upgrade:
         self.old_loads = [admitting.speed] if admitting else []
         self.new_loads: list[Speed] = []
         self.old_runs = True
+        self.old_conversation = assess_exactly(old, target).conversation if admitting else None
 
     def require_right_answers(self) -> None:
         """Probes the new build, unless it has passed with its output set against the reference."""
@@ -53,11 +55,26 @@ class Upgrade:
             # Only the build in use can give a reference that may judge this launch.
             self._load_old()
         record = self._admitting(self.new)
+        if record and record.task is Task.TEXT and self._new_conversation() is None:
+            record = None
         if record and not (checks and references.best() and self._missed_reference(record, references)):
             self.progress.note(f"{self.target.label} has already passed on {self.new.binary}.")
             self.new_loads.append(record.speed)
         else:
             self._load_new(self.options, recorded=True)
+
+    def lost_abilities(self) -> list[str]:
+        """What the new build's conversation lacks and the old one's had. The old build is loaded if that is unknown."""
+        new = self._new_conversation()
+        if new is None or not (new.lacks or new.reuse.poor):
+            return []
+        if self.old_runs and (self.old_conversation is None or not self.old_conversation.is_known_like(new)):
+            self.progress.note("Loading the pinned build, to see whether its conversations go any better.")
+            self._load_old(quick=self.options.quick)
+        return new.lost_since(self.old_conversation) if self.old_conversation else []
+
+    def _new_conversation(self) -> Conversation | None:
+        return assess_exactly(self.new, self.target).conversation
 
     def compare_speed(self, *, reload: bool) -> list[Change]:
         """With `reload`, both builds are loaded again while a loss could be noise, or nothing can be compared."""
@@ -91,11 +108,11 @@ class Upgrade:
         self.make_room()
         return measure(launcher, self.target, options, Prefixed(self.progress, f"the {which} build"))
 
-    def _load_old(self) -> bool:
+    def _load_old(self, *, quick: bool = True) -> bool:
         """An old build that no longer runs must not keep the operator from a new one."""
         problem = None
         try:
-            measurement, _ = self._measure(self.old, "pinned", replace(self.options, quick=True))
+            measurement, _ = self._measure(self.old, "pinned", replace(self.options, quick=quick))
             problem = measurement.failure.message if measurement.failure else None
         except GlmlaunchError as error:
             if isinstance(error, NotNow) and error.kind != ErrorKind.ABSENT:
@@ -106,6 +123,8 @@ class Upgrade:
             self.progress.warn(f"The pinned build could not be run for comparison: {problem}.")
         else:
             self.old_loads.append(measurement.speed)
+            # A quick load does not try the whole window, so it stands only for a probe that is as quick.
+            self.old_conversation = measurement.conversation if quick == self.options.quick else self.old_conversation
         return self.old_runs
 
     def _load_new(self, options: Options, *, recorded: bool) -> None:

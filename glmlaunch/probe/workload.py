@@ -1,118 +1,19 @@
 """The requests of a probe: warm-up, a long prompt, the speed runs, the depths, all slots, an image."""
 
 import base64
-import math
+import contextlib
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from glmlaunch.core.command import Command
-from glmlaunch.core.flags import Setting
-from glmlaunch.core.measurement import Coverage, Sample, Tuning
-from glmlaunch.core.rung import Rung
+from glmlaunch.core.measurement import APPEND, Coverage, Sample
 from glmlaunch.engine.client import GREEDY, Client, Completion, RequestFailed
-from glmlaunch.probe import prompts
+from glmlaunch.probe import prompts, steps
 from glmlaunch.probe.pace import Pace
+from glmlaunch.probe.schedule import DEPTH_TOKENS, SPARE_TOKENS, Schedule
 
-DEPTHS = (4096, 32768, 131072)
-FULL_WINDOW = 0.9
-DEFAULT_TOKENS = 256
-# On either side of the batch size from which llama.cpp sends the CPU's experts to the GPU.
-SHORT_PROMPTS = (24, 48)
-_WARM_UP_TOKENS = 16
-# An expert cache behaves as in service only once it is full.
-_CACHE_WARM_UP_TOKENS = 96
-# A greedy answer can fall into a loop, which asks for the same few experts and flatters a cache.
-_SAMPLED = {"temperature": 1.0, "top_k": 100}
-_DEPTH_RUNS, _DEPTH_TOKENS = 3, 64
-_SPARE_TOKENS = 8
-# These learn from earlier requests, so a repeated prompt would measure their memory of it.
-_LEARNING_TYPES = frozenset({"ngram-mod", "ngram-cache"})
-
-
-def depths_for(window: int, answer_tokens: int) -> list[int]:
-    """The standard depths that leave room for an answer, and one at 90% of the window or more."""
-    depths = [depth for depth in DEPTHS if depth + answer_tokens + _SPARE_TOKENS <= window]
-    deepest = math.ceil(window * FULL_WINDOW)
-    return depths if depths and depths[-1] >= deepest else [*depths, deepest]
-
-
-@dataclass(frozen=True)
-class Schedule:
-    """What a probe will ask, known before the load."""
-
-    window: int
-    tokens: int
-    rounds: int
-    batch: int
-    batch_runs: int
-    depths: tuple[int, ...]
-    slots: int
-    slot_depth: int
-    image: bool
-    has_cache: bool = False
-    tuning: Tuning | None = None
-
-    @classmethod
-    def of(
-        cls,
-        command: Command,
-        rung: Rung,
-        *,
-        quick: bool,
-        tokens: int,
-        rounds: int | None = None,
-        tuning: Tuning | None = None,
-    ) -> "Schedule":
-        window, slots = command.window, command.slots
-        share = min(window, rung.ctx // slots)
-        batch = command.batch
-        prefill = max(min(max(batch, 2 * command.ubatch), window - _SPARE_TOKENS), 1)
-        tokens = max(min(tokens, window // 2), 2)
-        depths = depths_for(window, _DEPTH_RUNS * min(tokens, _DEPTH_TOKENS))
-        batch_runs = min(rounds or (1 if quick else 2), 2)
-        if quick:
-            depths = depths[:1] if tuning else []
-        if quick and tuning and prefill <= max(depths[0], DEPTHS[0]):
-            # Filling the window to that depth is the long prompt.
-            batch_runs = 0
-        single_round = quick or not _LEARNING_TYPES.isdisjoint(rung.speculation.types)
-        slot_depth = math.ceil(share * FULL_WINDOW)
-        return cls(
-            window=window,
-            tokens=tokens,
-            rounds=rounds or (1 if single_round else 2),
-            batch=prefill,
-            batch_runs=batch_runs,
-            depths=tuple(depths),
-            slots=slots,
-            slot_depth=0 if slots == 1 else min(batch, slot_depth) if quick else slot_depth,
-            image=command.value(Setting.PROJECTOR) is not None,
-            has_cache=command.number(Setting.EXPERT_CACHE, 0) > 0,
-            tuning=tuning,
-        )
-
-    @property
-    def warm_up_tokens(self) -> int:
-        return min(self.tokens, _CACHE_WARM_UP_TOKENS if self.has_cache else _WARM_UP_TOKENS)
-
-    @property
-    def short_prompts(self) -> tuple[int, ...]:
-        for_agent = self.tuning is not None and self.tuning.goal == "agent"
-        return SHORT_PROMPTS if for_agent and self.window > SHORT_PROMPTS[-1] + _SPARE_TOKENS else ()
-
-    def sampling(self, workload: str) -> dict[str, Any]:
-        """`tune` sets launches with and without a cache side by side at depth, so there it samples in both."""
-        return _SAMPLED if self.has_cache or (self.tuning and workload == "depth") else {}
-
-    @property
-    def prefill_tokens(self) -> int:
-        return self.batch * self.batch_runs + max(self.depths, default=0) + self.slots * self.slot_depth
-
-    @property
-    def decode_tokens(self) -> int:
-        at_depth = len(self.depths) * _DEPTH_RUNS * min(self.tokens, _DEPTH_TOKENS)
-        return self.warm_up_tokens + self.rounds * len(prompts.PROMPTS) * self.tokens + at_depth
+# Tokens a second, to or from a disk.
+_SLOWEST_SAVE_TPS = 200
 
 
 def filler_tokens(client: Client, count: int, seed: int = 0) -> list[int]:
@@ -123,10 +24,13 @@ def filler_tokens(client: Client, count: int, seed: int = 0) -> list[int]:
 class Workload:
     """The requests of one probe, and their samples.
 
-    `coverage` grows before each request, so that a failure is recorded with what brought it on.
+    `coverage` grows before each request, so that a failure is recorded with what brought it on. `context` is what
+    slot 0 holds after the depths. `saved_slot` is a file that spares later loads the prefill up to the steps' depth.
     """
 
-    def __init__(self, schedule: Schedule, pace: Pace) -> None:
+    def __init__(self, schedule: Schedule, pace: Pace, saved_slot: Path | None = None) -> None:
+        self.saved_slot = saved_slot
+        self.context: list[int] = []
         self.schedule = schedule
         self.pace = pace
         self.samples: list[Sample] = []
@@ -146,16 +50,21 @@ class Workload:
                     self._prompt(client, text),
                     schedule.tokens,
                 )
-        self._depths(client)
-        for length in schedule.short_prompts:
-            self._ask(client, "short-prompt", "a short turn", filler_tokens(client, length, seed=length), 1)
         if schedule.slot_depth:
             self._all_slots(client)
         if schedule.image:
             self._image(client)
+        if schedule.step_depth:
+            self._time_dictation(client)
+        for depth in schedule.depths:
+            if depth == schedule.step_depth:
+                self._steps(client, depth)
+            else:
+                self._extend(client, self._question(client, depth - len(self.context), depth), depth)
+                self._own_runs(client, depth)
 
     def _prompt(self, client: Client, text: str) -> list[int]:
-        room = max(self.schedule.window - self.schedule.tokens - _SPARE_TOKENS, 1)
+        room = max(self.schedule.window - self.schedule.tokens - SPARE_TOKENS, 1)
         return client.chat_tokens(text)[-room:]
 
     def _reach(self, prompt_tokens: int, slots: int = 1, *, image: bool = False) -> None:
@@ -165,16 +74,24 @@ class Workload:
         )
 
     def _ask(
-        self, client: Client, workload: str, label: str, prompt: list[int], tokens: int, depth: int | None = None
+        self,
+        client: Client,
+        workload: str,
+        label: str,
+        prompt: list[int],
+        tokens: int,
+        depth: int | None = None,
+        **options: Any,
     ) -> list[int]:
         """With `depth`, the prompt continues what slot 0 holds."""
         self._reach(depth or len(prompt))
         self.pace.show(label)
-        sampling = self.schedule.sampling(workload)
-        answer = client.complete(prompt, tokens, cache_prompt=depth is not None, id_slot=0, **sampling)
+        options = options or self.schedule.sampling(workload)
+        answer = client.complete(prompt, tokens, cache_prompt=depth is not None, id_slot=0, **options)
         sample = answer.sample(workload, depth or len(prompt))
         self.samples.append(sample)
-        self.pace.prefilled(sample.prompt_tokens if workload in ("prefill", "warm-up") else 0, sample.prompt_ms)
+        is_planned = workload in ("prefill", "warm-up") or workload.startswith(APPEND)
+        self.pace.prefilled(sample.prompt_tokens if is_planned else 0, sample.prompt_ms)
         self.pace.decoded(sample.tokens, sample.decode_ms)
         return answer.tokens
 
@@ -202,26 +119,77 @@ class Workload:
                 generated += event.get("tokens", [])
         raise RequestFailed("/completion broke off")
 
-    def _depths(self, client: Client) -> None:
-        """Each prompt extends the last with its answer, so no token is prefilled twice, on recurrent models either."""
-        context: list[int] = []
-        question = client.chat_tokens(prompts.PROSE) if self.schedule.depths else []
-        for depth in self.schedule.depths:
-            label, gap = f"depth {depth:,}", max(depth - len(context), 1)
-            context += (filler_tokens(client, gap - len(question), seed=depth) + question)[-gap:]
-            self._reach(depth)
-            filled = self._fill(client, label, context, 1, slot=0)
-            self.samples.append(filled.sample("fill" if self.schedule.batch_runs else "prefill", depth))
-            context += filled.tokens
-            room = (self.schedule.window - len(context) - _SPARE_TOKENS) // _DEPTH_RUNS
-            for _ in range(_DEPTH_RUNS if room > 1 else 0):
-                context += self._ask(
-                    client, "depth", label, context, min(self.schedule.tokens, _DEPTH_TOKENS, room), depth
-                )
+    def _question(self, client: Client, length: int, seed: int) -> list[int]:
+        """Filler that ends by asking for prose."""
+        question, length = client.chat_tokens(prompts.PROSE), max(length, 1)
+        return (filler_tokens(client, length - len(question), seed) + question)[-length:]
+
+    def _extend(self, client: Client, tokens: list[int], depth: int) -> None:
+        """Each prompt extends the last, so no token is read twice, on recurrent models either."""
+        self.context += tokens
+        self._reach(depth)
+        self.samples.append(
+            self._fill(client, f"depth {depth:,}", self.context, 1, 0).sample("fill", len(self.context))
+        )
+
+    def _own_runs(self, client: Client, depth: int) -> None:
+        tokens = self.schedule.run_tokens(depth)
+        for _ in range(self.schedule.own_runs if tokens > 1 else 0):
+            self.context += self._ask(client, "depth", f"depth {depth:,}", self._next_prompt(), tokens, depth)
+
+    def _next_prompt(self) -> list[int]:
+        """After a bare prompt the server holds all of the context, and would have to read its last token again."""
+        if self.samples[-1].tokens == 1:
+            self.context.append(self.context[-1])
+        return self.context
+
+    def _steps(self, client: Client, depth: int) -> None:
+        """The appends end at `depth`. They start at one place in every launch, so one saved slot serves all."""
+        schedule = self.schedule
+        source = steps.text_tokens(client, prompts.SOURCE, steps.SOURCE_TOKENS)
+        room = depth - len(self.context) - len(source) - SPARE_TOKENS
+        start = depth - sum(steps.append_sizes(room, ubatch=0))
+        self._reach_by_saved_slot(
+            client, filler_tokens(client, start - len(self.context) - len(source), depth) + source
+        )
+        answers = (schedule.own_runs * schedule.run_tokens(depth)) + schedule.fresh_tokens + schedule.copied_tokens
+        for size in steps.append_sizes(min(room, schedule.window - start - answers - SPARE_TOKENS), schedule.ubatch):
+            self.context += self._question(client, size, seed=size)
+            self._ask(client, f"{APPEND}{size}", "an agent's appends", self.context, 1, depth)
+        self._own_runs(client, depth)
+        copied = steps.copying_answer(source)[: schedule.copied_tokens]
+        fresh = steps.text_tokens(client, prompts.FRESH, schedule.fresh_tokens)
+        for workload, answer in (("fresh", fresh), ("copied", copied)):
+            if len(answer) > 1:
+                options = steps.dictation(answer, self._decoy)
+                prompt = self._next_prompt()
+                self.context += self._ask(client, workload, "an agent's answers", prompt, len(answer), depth, **options)
+                self.samples[-1] = self.samples[-1].model_copy(update={"dictation_ms": self._dictation_ms})
+
+    def _reach_by_saved_slot(self, client: Client, tokens: list[int]) -> None:
+        """Where a save or a restore fails, the tokens are simply read."""
+        saved, depth = self.saved_slot, self.schedule.step_depth
+        patience_s = depth / _SLOWEST_SAVE_TPS
+        if saved and saved.exists():
+            with contextlib.suppress(RequestFailed):
+                client.slot_action(0, "restore", saved.name, patience_s)
+                self.pace.prefill_left -= len(tokens)
+        else:
+            self._extend(client, tokens[:-1], depth)
+            tokens = tokens[-1:]
+            if saved:
+                with contextlib.suppress(RequestFailed):
+                    client.slot_action(0, "save", saved.name, patience_s)
+        self._extend(client, tokens, depth)
+
+    def _time_dictation(self, client: Client) -> None:
+        """Before the depths, since it empties the slot. The decoy is a token that no dictated text has."""
+        self._decoy = client.tokenize("~")[-1]
+        self._dictation_ms = steps.dictation_ms(client, client.tokenize("a")[-1], self._decoy)
 
     def _all_slots(self, client: Client) -> None:
         slots, depth = self.schedule.slots, self.schedule.slot_depth
-        tokens = max(min(self.schedule.tokens, _DEPTH_TOKENS, depth // 12), 1)
+        tokens = max(min(self.schedule.tokens, DEPTH_TOKENS, depth // 12), 1)
         fillers = [filler_tokens(client, depth, seed=-1 - slot) for slot in range(slots)]
         self._reach(depth, slots)
         pool = ThreadPoolExecutor(slots)

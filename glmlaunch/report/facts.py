@@ -18,7 +18,7 @@ from glmlaunch.engine.engines import engine_with_command
 from glmlaunch.errors import GlmlaunchError
 from glmlaunch.export.confidential import Redactor
 from glmlaunch.gate.differences import describe_gpu
-from glmlaunch.gate.speed import Contender, Goal, rankable, speedup
+from glmlaunch.gate.speed import Contender, Goal, Scale, speedup
 from glmlaunch.launch.ladder import Row, ladder
 from glmlaunch.launch.launcher import Launcher
 from glmlaunch.launch.standing import assess_exactly
@@ -140,7 +140,7 @@ def _gains(launcher: Launcher, rows: Sequence[Row]) -> Iterator[Gain]:
     for row, own in zip(admitted, contenders, strict=True):
         for goal in Goal:
             found = None if row.beaten_by else speedup(own, contenders, goal)
-            if found and rankable([own, found[0]], goal) is goal:
+            if found and (goal is Goal.CHAT or Scale.of([own, found[0]], goal).by_steps):
                 yield Gain(row, goal, own, *found)
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from glmlaunch.core.measurement import Fidelity, kld_text
-from glmlaunch.gate.speed import AGENT_ANSWER_TOKENS, AGENT_PROMPT_TOKENS, Goal, common_depth
+from glmlaunch.gate.speed import Goal, Scale
 from glmlaunch.launch.ladder import Row
 from glmlaunch.report.facts import Facts, Gain, public_settings
 from glmlaunch.text import counted
@@ -169,23 +169,21 @@ def _speedups(facts: Facts) -> Iterator[str | Table]:
         yield _table(facts, headers, rows, headers[2:6])
     else:
         yield "No launch that tune tried is clearly faster than the baseline."
-    yield (
-        "The baseline is the placement that llama.cpp fits by itself, at the same context and KV type. "
-        "The speed-up compares them prompt by prompt, so it is not quite the ratio of the two medians."
-    )
-    if any(gain.goal is Goal.AGENT for gain in gains(facts)):
-        yield f"An agent turn is {AGENT_PROMPT_TOKENS:,} tokens in and {AGENT_ANSWER_TOKENS:,} out."
+    names = " or ".join(dict.fromkeys(gain.baseline.baseline_name for gain in facts.gains))
+    yield f"The baseline is {names}, at the same context and KV type."
+    for goal in Goal:
+        if any(gain.goal is goal and gain.own.steps(goal) for gain in gains(facts)):
+            yield goal.work.describe()
 
 
 def _speedup_cells(gain: Gain) -> list[str]:
     pair, ratio = (gain.own, gain.baseline), gain.ratio
-    depth = common_depth(pair)
-    if gain.goal is Goal.CHAT:
-        measure = f"decode at {depth:,}, tok/s" if depth else "decode, tok/s"
-        figures = [_speed(each.score(gain.goal, depth)) for each in pair]
+    scale = Scale.of(pair, gain.goal)
+    where = f"at depth {scale.depth:,}" if scale.depth else "on short prompts"
+    if scale.by_steps:
+        measure, figures = f"{gain.goal.work.name} {where}, s", [_number(1 / scale.score(each), 1) for each in pair]
     else:
-        measure = "agent turn, s"
-        figures = [_number(1 / score, 1) if (score := each.score(gain.goal, depth)) else "" for each in pair]
+        measure, figures = f"decode {where}, tok/s", [_speed(scale.score(each)) for each in pair]
     interval = "" if ratio.low is None else f"{ratio.low:.2f} to {ratio.high:.2f}"
     return [label(gain.row), measure, *figures, f"{ratio.value:.2f}", interval, gain.baseline.target.label]
 

@@ -11,7 +11,7 @@ from glmlaunch.core.rung import PLAIN
 from glmlaunch.core.target import Target
 from glmlaunch.engine.engines import BY_NAME
 from glmlaunch.errors import BadInput, ErrorKind, Refused, RunFailed
-from glmlaunch.gate.speed import AGENT_TURN_TOKENS, Contender, Goal
+from glmlaunch.gate.speed import Contender, Goal
 from glmlaunch.home import Home
 from glmlaunch.host.lock import measuring_lock
 from glmlaunch.launch.access import require_startable
@@ -123,8 +123,6 @@ def _tune_and_probe(launcher: Launcher, request: Request, progress: Progress) ->
         f"KV type {plain.rung.kv}. That should take about {duration(takes)}, of a budget of "
         f"{duration(request.budget_s)}. Ctrl-C keeps what was measured."
     )
-    if search.lacks_agent_window:
-        progress.warn(f"An agent's turn needs {AGENT_TURN_TOKENS:,} tokens, so decode decides. Try --ctx 16k.")
     run.tune(search, _TUNING, request.budget_s, progress, full_probe_s)
     return tested_winner(search, Options(), progress).target
 

@@ -1,4 +1,4 @@
-"""What a tune found: the winners, what beats what, and the speed-up over `--fit on`."""
+"""What a tune found: the winners, what beats what, and the speed-up over the baseline."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -7,8 +7,8 @@ from typing import Any
 from glmlaunch.core.stats import Ratio
 from glmlaunch.core.target import Target
 from glmlaunch.engine.expert_memory import is_locked
-from glmlaunch.gate.speed import C, Contender, Goal, agent_turn_s, common_depth, fastest, rankable, speedup
-from glmlaunch.launch.ladder import Row, ladder, selected_launch
+from glmlaunch.gate.speed import C, Contender, Goal, Scale, fastest, speedup
+from glmlaunch.launch.ladder import ladder, row, selected_launch
 from glmlaunch.launch.launcher import Launcher
 from glmlaunch.launch.standing import assess_exactly
 from glmlaunch.text import duration, mib
@@ -49,10 +49,13 @@ def _speedup(launcher: Launcher, one: Contender, others: Sequence[Contender], go
         return None
     baseline, ratio = found
     if baseline.target == one.target:
-        return Speedup(*found, ["Nothing that was tried is clearly faster than llama-server's own choice (--fit on)."])
-    what = "An agent's turn" if rankable([one, baseline], goal) is Goal.AGENT else "Decode"
-    interval = f" (95% interval {ratio.low:.2f} to {ratio.high:.2f})" if ratio.low and ratio.high else ""
-    lines = [f"{what} is {ratio.value:.2f} times as fast as with llama-server --fit on{interval}."]
+        return Speedup(*found, [f"Nothing that was tried is faster than {baseline.baseline_name}."])
+    scale = Scale.of([one, baseline], goal)
+    what = goal.work.name.capitalize() if scale.by_steps or goal is Goal.AGENT else "Decode"
+    interval = f"95% interval {ratio.low:.2f} to {ratio.high:.2f}"
+    lines = [f"{what} is {ratio.value:.2f} times as fast as with {baseline.baseline_name} ({interval})."]
+    if not ratio.significant:
+        lines.append("Two loads of one launch can differ by that much, so the lead is not certain.")
     locks, locked_before = (is_locked(launcher.prepare(each.target).command) for each in (one, baseline))
     if locks and not locked_before:
         memory = one.record.memory
@@ -72,9 +75,9 @@ class Results:
         by_cell = [found for cell in search.cells if (found := search.contenders(cell))]
         self.picks = [fastest(found, self.goal, self.selected) for found in by_cell]
         every = [one for found in by_cell for one in found]
-        self.depth = common_depth(every)
-        ranked_by = rankable(every, self.goal)
-        self.all = sorted(every, key=lambda one: (-one.rung.ctx, -one.rung.kv_bits, -one.score(ranked_by, self.depth)))
+        self.untried = [cell for cell in search.cells if not search.had_alternatives(cell)]
+        self.scale = Scale.of([one for one in every if one.steps(self.goal)] or every, self.goal)
+        self.all = sorted(every, key=lambda one: (-one.rung.ctx, -one.rung.kv_bits, -self.scale.score(one)))
         self.winners: dict[str, Contender] = {}
         if every:
             self.winners["fastest"] = chosen or fastest(self.all, self.goal, self.selected)
@@ -82,7 +85,7 @@ class Results:
 
     def beaten_by(self, one: Contender) -> Contender | None:
         rivals = [other for other in self.all if beats(other, one, self.goal)]
-        return max(rivals, key=lambda other: other.score(self.goal), default=None)
+        return max(rivals, key=self.scale.score, default=None)
 
     def speedup(self, one: Contender) -> Speedup | None:
         return _speedup(self.launcher, one, self.all, self.goal)
@@ -107,10 +110,9 @@ class Results:
 
     def _row(self, one: Contender) -> dict[str, Any]:
         rival, found = self.beaten_by(one), self.speedup(one)
-        return Row(one.target, "ok", True, one.target.is_same(self.selected), one.record).to_json() | {
+        return row(self.launcher, one.target, self.selected).to_json() | {
             "best_variant": one in self.picks,
             "beaten_by": rival.target.typed if rival else None,
-            "agent_turn_s": agent_turn_s(one.record.speed),
             "is_baseline": one.is_baseline,
             "speedup": asdict(found.ratio) if found else None,
         }

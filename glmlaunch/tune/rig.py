@@ -1,35 +1,37 @@
 """Find out what the search needs to know of this machine, model and profile."""
 
+import contextlib
 from collections.abc import Collection, Sequence
 
 from glmlaunch.core.flags import Setting
 from glmlaunch.core.measurement import Task
-from glmlaunch.core.rung import MTP, PLAIN, Rung
+from glmlaunch.core.rung import DRAFT_TYPES, MTP, PLAIN, Rung, Spec
 from glmlaunch.core.target import Target
-from glmlaunch.engine.expert_memory import is_locked
+from glmlaunch.engine.expert_memory import LOCKED, is_locked
 from glmlaunch.engine.process import Server
-from glmlaunch.gate.speed import AGENT_TURN_TOKENS, Goal
+from glmlaunch.errors import GlmlaunchError
+from glmlaunch.gate.speed import Goal
 from glmlaunch.host.cpus import usable_cpus
 from glmlaunch.host.memory import ram_room
+from glmlaunch.launch.launcher import Launcher, Prepared
+from glmlaunch.launch.prompt_cache import ram_to_leave_mib
+from glmlaunch.planner.arithmetic import Prediction
+from glmlaunch.planner.conversations import forecast_prompt_cache
 from glmlaunch.planner.frontier import Frontier, Kv
 from glmlaunch.probe.encoding import probed_task
 from glmlaunch.tune import settings
 from glmlaunch.tune.point import Rig
 
-_LARGEST_UBATCH = 8192
-# Locked memory can't be paged out, so this much must stay available beside it and the prompt cache.
-_SPARE_RAM_SHARE, _LEAST_SPARE_RAM_MIB = 0.1, 2048
-
-
-def has_ram_to_lock(host_mib: int, prompt_cache_mib: int, available_mib: int) -> bool:
-    return host_mib + prompt_cache_mib + max(host_mib * _SPARE_RAM_SHARE, _LEAST_SPARE_RAM_MIB) <= available_mib
+_LARGEST_UBATCH = 4096
+# It locks the experts too, and reads them past the page cache.
+_DIRECT = "dio"
 
 
 def survey(frontier: Frontier, ctx: int, kv: Kv, goal: Goal, vary: Collection[str], ubatches: Sequence[int]) -> Rig:
     launcher, placer, model = frontier.launcher, frontier.placer, frontier.launcher.model
     anchor, plain = frontier.anchor(ctx, kv, PLAIN), frontier.best(ctx, kv, PLAIN)
-    has_mtp = MTP in frontier.specs
-    prepared = launcher.prepare(Target(Rung(ctx, 0, *kv, MTP if has_mtp else PLAIN)))
+    draft = MTP if MTP in frontier.specs else _draft_model(launcher, plain.rung)
+    prepared = launcher.prepare(Target(Rung(ctx, 0, *kv, draft)))
     command, gpus = prepared.command, prepared.setup.gpus
     # With unified memory there is no upload to save, and a worker's experts would cross the network.
     has_card = any(not (gpu.integrated or gpu.worker) for gpu in gpus)
@@ -38,16 +40,23 @@ def survey(frontier: Frontier, ctx: int, kv: Kv, goal: Goal, vary: Collection[st
         axes -= {"cache", "cpu-share"}
     host_mib = placer.host_expert_mib(anchor, plain)
     is_batch_fixed = command.value(Setting.BATCH) is not None and settings.BATCH not in vary
-    available = ram_room([server.pid for server in Server.serving(launcher.profile.model)]).resident_mib
     cores, cpus = usable_cpus()
-    draft_mib = frontier.anchor(ctx, kv, MTP).split["mtp"] if has_mtp else 0
+    draft_mib = frontier.anchor(ctx, kv, MTP).split["mtp"] if draft == MTP else 0
+    ngram = Target(plain.rung.with_spec(Spec((*draft.types, settings.NGRAM))))
+    with_ngram = _prepared(launcher, ngram) or _prepared(
+        launcher, Target(plain.rung.with_spec(Spec((settings.NGRAM,))))
+    )
+    if with_ngram:
+        # The profile's n-gram settings show only in the command of a launch that drafts so.
+        axes -= {"ngram-length", "ngram-match"} - settings.open_axes(with_ngram.command, vary)
     return Rig(
-        goal=goal if command.window >= AGENT_TURN_TOKENS else Goal.CHAT,
+        goal=goal,
         open_axes=axes,
+        has_gpu=bool(gpus),
         has_card=has_card,
         host_share=host_mib / max(placer.expert_mib, 1e-3) if gpus else 1,
-        active_share=model.number("expert_used_count") / max(model.number("expert_count"), 1),
-        can_lock=has_card and has_ram_to_lock(anchor.ram_mib, command.prompt_cache_mib, available),
+        active_share=model.number("expert_used_count") / max(model.number("expert_count"), 1) or 1,
+        load_modes=_load_modes(launcher, anchor) if has_card else (),
         is_locked=is_locked(command),
         has_cache=command.number(Setting.EXPERT_CACHE, 0) > 0,
         ubatch=command.ubatch,
@@ -56,6 +65,40 @@ def survey(frontier: Frontier, ctx: int, kv: Kv, goal: Goal, vary: Collection[st
         threads=anchor.projection.threads or command.number(Setting.THREADS, cores),
         cores=cores,
         cpus=cpus,
-        has_mtp=has_mtp,
-        draft_kv_share=draft_mib / max(placer.expert_mib - host_mib, 1),
+        draft_type=next(iter(draft.types), None),
+        has_ngram=bool(with_ngram) and "ngram" in axes,
+        levers=launcher.build.engine.levers(command, model, on_gpu=bool(gpus)),
+        expert_gb=(placer.expert_mib or sum(model.tensors.values()) / 2**20) / 1024,
+        draft_share=draft_mib / max(placer.expert_mib, 1),
+        ubatch_share=anchor.split["compute"] / command.ubatch / max(placer.expert_mib, 1),
     )
+
+
+def _prepared(launcher: Launcher, target: Target) -> Prepared | None:
+    """None where the build or the profile lacks what the launch needs."""
+    with contextlib.suppress(GlmlaunchError):
+        return launcher.prepare(target)
+    return None
+
+
+def _draft_model(launcher: Launcher, rung: Rung) -> Spec:
+    """The speculation that uses the profile's draft model. A head such as EAGLE's has a type of its own name."""
+    simple = Spec(("draft-simple",))
+    if (prepared := _prepared(launcher, Target(rung.with_spec(simple)))) is None:
+        return PLAIN
+    own = f"draft-{prepared.head.architecture}"
+    return Spec((own,)) if own in DRAFT_TYPES else simple
+
+
+def _load_modes(launcher: Launcher, anchor: Prediction) -> tuple[str, ...]:
+    """Locked experts can't be paged out, so the RAM must hold them and a prompt cache for a whole window."""
+    leaving = [server.pid for server in Server.serving(launcher.profile.model)]
+    cache = forecast_prompt_cache(launcher, anchor, leaving)
+    cache_mib = cache.largest_mib if cache.is_stated else cache.wanted_mib
+    spare = ram_room(leaving).resident_mib - anchor.ram_mib - cache_mib - ram_to_leave_mib()
+    if spare < 0:
+        return ()
+    if not launcher.build.table.get(Setting.LOAD_MODE):
+        return (LOCKED,)
+    # The page cache speeds up the next start only if it has room for a second copy of the experts.
+    return (LOCKED, _DIRECT) if spare >= anchor.ram_mib else (_DIRECT, LOCKED)

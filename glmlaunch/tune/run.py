@@ -1,12 +1,18 @@
 """Spend a time budget on the search's loads."""
 
+import contextlib
+import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from glmlaunch.core.measurement import Summary
+from glmlaunch.core.rung import Rung
+from glmlaunch.core.stats import median
 from glmlaunch.core.target import Target
-from glmlaunch.gate.speed import Contender, Goal, common_depth
+from glmlaunch.gate.speed import Contender, Goal, Scale
+from glmlaunch.host.cache import cache_folder
 from glmlaunch.host.cpus import usable_cpus
 from glmlaunch.launch.launcher import Launcher
 from glmlaunch.models.weights import EXPERT_TENSOR, Weights
@@ -23,9 +29,10 @@ _RAM_BYTES_PER_S = 3e10
 # A few cores can't work through all that the RAM delivers.
 _CORE_BYTES_PER_S = 3e9
 _PREFILL_OVER_DECODE_ON_GPU, _PREFILL_OVER_DECODE_ON_CPU = 15, 3
-_START_S = 2
-# The runs at depth decide. Those before them warm a cache, and show what a draft gains.
-TOKENS, ROUNDS = 96, 1
+# For what a load does beside its timed requests: the planner's questions, the output check and the server's end.
+_START_S, _UNTIMED_SHARE = 2, 0.3
+# The steps at depth decide. The runs before them warm a cache, and show what a draft gains.
+TOKENS, ROUNDS = 48, 1
 
 
 @dataclass
@@ -48,7 +55,7 @@ def expected_s(launcher: Launcher, target: Target, options: Options) -> float:
         faster = _PREFILL_OVER_DECODE_ON_GPU if prepared.setup.gpus else _PREFILL_OVER_DECODE_ON_CPU
         pace.prefill_tps = pace.decode_tps * faster
         pace.load_s = sum(file.size for file in model.files) / _DISK_BYTES_PER_S
-    return _START_S + (pace.load_s or 0) + (pace.work_left_s or 0)
+    return _START_S + (pace.load_s or 0) + (pace.work_left_s or 0) * (1 + _UNTIMED_SHARE)
 
 
 def _active_bytes(model: Weights) -> float:
@@ -71,26 +78,75 @@ def tune(
 
     The caller holds `measuring_lock`.
     """
-    result, started = Outcome(), time.monotonic()
-    while pending := search.pending():
-        left_s = budget_s - (time.monotonic() - started)
-        if result.loads and step_s(search, pending[0], options) > left_s - reserve_s():
-            result.left = pending
-            break
-        if (step := search.placed(pending[0])) is None:
-            continue
-        label, target = f"load {len(result.loads) + 1}, {step}", step.forecast.target
-        record = probe(search.launcher, target, replace(options, tuning=search.tuning(step)), Prefixed(progress, label))
-        result.loads.append(record)
-        if not search.learned_from(record, target):
-            search.settle(step)
-        said = record.failure.message if record.failure else _figures(Contender(target, record), search.wishes.goal)
-        progress.note(f"{label}: {said}; {duration(time.monotonic() - started)} of {duration(budget_s)} used")
+    result, started, goal = Outcome(), time.monotonic(), search.wishes.goal
+    clock = _Clock(search, options)
+    with _slot_folder(search.launcher) as folder:
+        while pending := search.pending():
+            left_s = budget_s - (time.monotonic() - started) - reserve_s()
+            if result.loads and clock.expected_s(pending[0]) > left_s:
+                result.left = pending
+                break
+            if not result.loads and sum(map(clock.expected_s, pending[:2])) > left_s:
+                # With time for one load alone, it is the one that is likeliest to run.
+                pending = sorted(pending[:2], key=lambda step: step.proposal is not None)
+            began = time.monotonic()
+            if (step := search.placed(pending[0])) is None:
+                continue
+            label, target = f"load {len(result.loads) + 1}, {step}", step.forecast.target
+            saved_slot = folder / search.slot_name(step)
+            own = replace(options, tuning=search.tuning(step), saved_slot=saved_slot, converse=not result.loads)
+            record = probe(search.launcher, target, own, Prefixed(progress, label))
+            result.loads.append(record)
+            clock.note(record, time.monotonic() - began, saved_slot)
+            if not search.learned_from(record, target):
+                search.settle(step)
+            said = record.failure.message if record.failure else _figures(search.launcher, target, record, goal)
+            used_s = time.monotonic() - started
+            to_go = min(sum(map(clock.expected_s, search.pending())) + clock.confirmation_s, max(budget_s - used_s, 0))
+            progress.note(f"{label}: {said}; {duration(used_s)} used, about {duration(to_go)} left")
     return result
 
 
-def _figures(one: Contender, goal: Goal) -> str:
-    decode = one.decode_tps(common_depth([one]))
-    if goal is Goal.AGENT or not decode:
-        return f"prefill {one.prefill_tps():,.0f} tok/s" + (f", decode {decode:.2f}" if decode else "")
-    return f"{decode:.2f} tok/s"
+class _Clock:
+    """How long the next loads will take: by a guess at first, and then by those of this run."""
+
+    def __init__(self, search: Search, options: Options) -> None:
+        self.search, self.options = search, options
+        self.loads_s: list[float] = []
+
+    def note(self, record: Summary, seconds: float, saved_slot: Path) -> None:
+        """Later loads restore the long prompt, so the time for reading it is left out."""
+        if record.passed:
+            samples = self.search.launcher.records.read(Rung.parse(record.rung), record.id).samples
+            fill_s = sum(sample.prompt_ms for sample in samples if sample.workload == "fill") / 1000
+            self.loads_s.append(seconds - (fill_s if saved_slot.exists() else 0))
+
+    def expected_s(self, step: Step) -> float:
+        return median(self.loads_s) or step_s(self.search, step, self.options)
+
+    @property
+    def confirmation_s(self) -> float:
+        is_to_come = any(not (step.proposal and step.proposal.again) for step in self.search.pending())
+        return (median(self.loads_s) or 0) if is_to_come else 0
+
+
+@contextlib.contextmanager
+def _slot_folder(launcher: Launcher) -> Iterator[Path]:
+    """On a disk, since a slot can take many GB. Its name is fixed, so that the next run clears what a kill left."""
+    folder = cache_folder(launcher.home.environ) / "tune-slots"
+    shutil.rmtree(folder, ignore_errors=True)
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True)
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _figures(launcher: Launcher, target: Target, record: Summary, goal: Goal) -> str:
+    one = Contender(target, record, launcher.prepare(target).command.window)
+    return (
+        f"prefill {record.speed.prefill_tps or 0:,.0f} tok/s"
+        if record.only_reads
+        else Scale.of([one], goal).describe(one)
+    )

@@ -4,18 +4,19 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from glmlaunch.core.measurement import ALLOCATION_CAUSES, Summary, Tuning
+from glmlaunch.core.measurement import ALLOCATION_CAUSES, Summary, Task, Tuning
 from glmlaunch.core.rung import PLAIN, Rung
 from glmlaunch.core.target import Target, targets_for
 from glmlaunch.engine import overlays
 from glmlaunch.engine.projection import TIMEOUT_S
-from glmlaunch.errors import RunFailed
+from glmlaunch.errors import BadInput, RunFailed
 from glmlaunch.gate.speed import Contender, Goal
 from glmlaunch.launch.launcher import Launcher
 from glmlaunch.launch.standing import assess_exactly
 from glmlaunch.planner.arithmetic import Prediction
 from glmlaunch.planner.frontier import Frontier, Kv
 from glmlaunch.planner.predict import DEFAULT_HEADROOM_MIB, Planner, is_capped
+from glmlaunch.probe.schedule import SHORTEST_WINDOW_FOR_STEPS
 from glmlaunch.progress import SILENT, Progress
 from glmlaunch.tune import settings, strategy
 from glmlaunch.tune.point import Point, Rig, Trial
@@ -28,6 +29,7 @@ _HEADROOM_SLACK_MIB = 64
 _SAME_ROOM = 0.03
 # Gains from this size on are taken at every context before any context gets its small ones.
 _LARGE_GAIN = 1.15
+_FITTED = Point(fitted=True).choices
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,7 @@ class Step:
     def __str__(self) -> str:
         target = self.forecast.target
         if self.proposal is None:
-            return f"{target.rung} (--fit on)" if self.forecast.room.devices else str(target.rung)
+            return f"{target.rung} (the baseline)"
         notes = [overlays.short(target.overlay)]
         if self.proposal.point.cache and not self.forecast.split["cache"]:
             notes.insert(0, "cache")
@@ -96,6 +98,7 @@ class Search:
         )
         self.frontier = Frontier(self.planner, wishes.contexts, wishes.kv_types)
         self._rigs: dict[Cell, Rig] = {}
+        self._fits: dict[Cell, Target | None] = {}
         # What this run has settled without a record of its own: points that don't fit, or that were probed by hand.
         self._settled: dict[Cell, list[Trial]] = {}
         self._unconfirmable: set[tuple[Cell, Point]] = set()
@@ -113,9 +116,11 @@ class Search:
         plain = self.frontier.best(cell.ctx, cell.kv, PLAIN)
         return (plain.fits or self.wishes.spill) and not is_capped(self.launcher.prepare(plain.target))
 
-    @property
-    def lacks_agent_window(self) -> bool:
-        return self.wishes.goal is Goal.AGENT and all(self.rig(cell).goal is Goal.CHAT for cell in self.cells)
+    def had_alternatives(self, cell: Cell) -> bool:
+        """Whether `tune` has loaded anything here beside the baseline."""
+        return any(
+            (trial.contender or trial.failed) for trial in self._trials(cell)[0] if trial.point.choices - _FITTED
+        )
 
     def rig(self, cell: Cell) -> Rig:
         if cell not in self._rigs:
@@ -126,20 +131,38 @@ class Search:
     def tuning(self, step: Step) -> Tuning:
         again = step.proposal.again if step.proposal else None
         is_baseline = step.proposal is None or bool(again and again.contender and again.contender.is_baseline)
-        point = step.proposal.point if step.proposal else Point(fitted=bool(step.forecast.target.overlay) or None)
-        chosen = dict(sorted(point.choices))
-        return Tuning(goal=self.wishes.goal.value, baseline=is_baseline, room_mib=self._room_mib, point=chosen)
+        by_fit = is_baseline and self._fitted(step.cell) is not None
+        point = (
+            step.proposal.point
+            if step.proposal
+            else Point(fitted=(by_fit and bool(step.forecast.target.overlay)) or None)
+        )
+        return Tuning(
+            goal=self.wishes.goal.value,
+            baseline=is_baseline,
+            by_fit=by_fit or None,
+            room_mib=self._room_mib,
+            point=dict(sorted(point.choices)),
+        )
+
+    def slot_name(self, step: Step) -> str:
+        """Loads whose steps have the same name can read each other's saved slots."""
+        point = step.proposal.point if step.proposal else Point()
+        return "-".join(map(str, (step.cell.ctx, *step.cell.kv, bool(point.draft), point.draft_kv, *point.lever_names)))
 
     def pending(self) -> list[Step]:
         """The loads that would pay as things stand, best first. Each load changes those after it."""
         steps, earlier = list[Step](), list[Trial]()
         for cell in self.cells:
             trials, loads, has_baseline = self._trials(cell)
+            rig = self.rig(cell)
+            found: list[Proposal | None] = list(strategy.proposals(rig, trials, loads + (not has_baseline), earlier))
             if not has_baseline:
-                steps.append(Step(cell, None, self._rough(cell, Point())))
-            found = strategy.proposals(self.rig(cell), trials, loads, earlier)
-            found = [each for each in found if (cell, each.point) not in self._unconfirmable]
-            steps += [Step(cell, each, self._rough(cell, each.point)) for each in found]
+                # The opener reads a long prompt much faster, and the baseline can then restore it.
+                opens = rig.has_card and found[:1] == [strategy.opener(rig, earlier)]
+                found.insert(opens, None)
+            found = [each for each in found if not (each and (cell, each.point) in self._unconfirmable)]
+            steps += [Step(cell, each, self._rough(cell, each.point if each else Point())) for each in found]
             earlier = earlier or [trial for trial in trials if trial.contender]
         return sorted(steps, key=lambda step: not step.is_large)
 
@@ -150,12 +173,13 @@ class Search:
             return replace(step, forecast=self.planner.predict(proposal.again.contender.target))
         try:
             forecast = self._place(cell, proposal.point) if proposal else self._baseline(cell)
-        except RunFailed as error:
+        except (RunFailed, BadInput) as error:
             self.planner.progress.warn(f"Leaving out {step}: {error.message}")
             forecast = None
         record = self._record(forecast.target) if forecast else None
         known = self._contender(forecast.target) if forecast else None
-        if forecast and (record is None or (proposal is None and known and not known.is_baseline)):
+        is_outdated = known and not self._has_its_figures(known.passes or [known.record], known.window)
+        if forecast and (record is None or is_outdated or (proposal is None and known and not known.is_baseline)):
             return replace(step, forecast=forecast)
         self.settle(step, known)
         return None
@@ -201,6 +225,9 @@ class Search:
             decision = self.launcher.decide(target)
             runs = {record.id: record for record in (*decision.passes, decision.record) if record}
             ours = [record.tuning for record in runs.values() if record.tuning and self._is_ours(record)]
+            window = self.launcher.prepare(target).command.window
+            if decision.passes and not self._has_its_figures(decision.passes, window):
+                continue
             loads += sum(tuning.goal == self.wishes.goal for tuning in ours)
             is_baseline = any(tuning.baseline for tuning in ours)
             has_baseline |= is_baseline
@@ -211,6 +238,12 @@ class Search:
                 point = points[0] if points else Point(fitted=bool(target.overlay) or None)
                 trials.append(Trial(point, contender, failed=contender is None))
         return trials, loads, has_baseline
+
+    def _has_its_figures(self, passes: Sequence[Summary], window: int) -> bool:
+        """A launch that only a quick probe or a tune for chat has timed must be loaded again to be ranked."""
+        depths = [record.speed.steps.depth for record in passes if record.speed.steps]
+        has_no_steps = window < SHORTEST_WINDOW_FOR_STEPS or passes[-1].task is not Task.TEXT
+        return has_no_steps or max(depths, default=0) >= self.wishes.goal.work.depth_in(window)
 
     def _is_ours(self, record: Summary) -> bool:
         then = record.tuning.room_mib if record.tuning else None
@@ -231,8 +264,9 @@ class Search:
         return sum(size - room.headroom_mib for size in room.devices.values())
 
     def _anchor(self, cell: Cell, point: Point) -> Target:
-        flags = settings.flags_of(point, self.launcher.prepare(self._sample.target).command)
-        return self.frontier.placer.anchor(Rung(cell.ctx, "all", *cell.kv, settings.spec_of(point)), flags)
+        rig = self.rig(cell)
+        flags = settings.flags_of(point, rig, self.launcher.prepare(self._sample.target).command)
+        return self.frontier.placer.anchor(Rung(cell.ctx, "all", *cell.kv, settings.spec_of(point, rig)), flags)
 
     def _rough(self, cell: Cell, point: Point) -> Prediction:
         """Without a projection of its own, which takes seconds."""
@@ -246,8 +280,12 @@ class Search:
 
     def _baseline(self, cell: Cell) -> Prediction | None:
         """Where `--fit on` has nothing to place, or gives up, it is the profile's flags with the planner's rung."""
-        target = self.frontier.placer.as_fit_would(Rung(cell.ctx, 0, *cell.kv, PLAIN))
-        return self.planner.predict(target) if target else self._place(cell, Point())
+        return self.planner.predict(target) if (target := self._fitted(cell)) else self._place(cell, Point())
+
+    def _fitted(self, cell: Cell) -> Target | None:
+        if cell not in self._fits:
+            self._fits[cell] = self.frontier.placer.as_fit_would(Rung(cell.ctx, 0, *cell.kv, PLAIN))
+        return self._fits[cell]
 
 
 def _ran_out(record: Summary) -> bool:

@@ -1,15 +1,14 @@
 """A point in the server's words."""
 
 from collections.abc import Collection
-from dataclasses import replace
 
 from glmlaunch.core.command import Command
 from glmlaunch.core.flags import Flag, FlagTable, Setting
-from glmlaunch.core.rung import MTP, PLAIN, Spec
-from glmlaunch.engine.expert_memory import LOCKED, OFFLOAD_VARIABLE
+from glmlaunch.core.rung import DEFAULT_DRAFT_LENGTH, Spec
+from glmlaunch.engine.expert_memory import OFFLOAD_VARIABLE
 from glmlaunch.errors import BadInput, did_you_mean
 from glmlaunch.tune.axes import AXES
-from glmlaunch.tune.point import Point
+from glmlaunch.tune.point import Point, Rig
 
 EVERY_AXIS = "all"
 # It follows the micro-batch, so it is no axis, but `--vary` can release it.
@@ -24,8 +23,14 @@ _VALUES: dict[str, tuple[str, ...]] = {
     "batch_threads": (Setting.BATCH_THREADS,),
     "p_min": (Setting.DRAFT_THRESHOLD,),
     "draft_kv": (Setting.DRAFT_K_TYPE, Setting.DRAFT_V_TYPE),
+    "ngram_length": (Setting.NGRAM_LONGEST_DRAFT,),
+    "ngram_match": (Setting.NGRAM_MATCH,),
     "offload": (OFFLOAD_VARIABLE,),
 }
+# The one n-gram type that keeps what it has learned from request to request.
+NGRAM = "ngram-mod"
+# The server's default would drop every draft that is shorter than 48 tokens.
+_SHORTEST_NGRAM_DRAFT = 4
 
 
 def varied(names: Collection[str], table: FlagTable) -> frozenset[str]:
@@ -51,11 +56,12 @@ def open_axes(command: Command, vary: Collection[str]) -> frozenset[str]:
     return frozenset(found)
 
 
-def spec_of(point: Point) -> Spec:
-    return replace(MTP, draft_length=point.draft) if point.draft else PLAIN
+def spec_of(point: Point, rig: Rig) -> Spec:
+    types = [rig.draft_type if point.draft else None, NGRAM if point.ngram else None]
+    return Spec(tuple(filter(None, types)), point.draft or DEFAULT_DRAFT_LENGTH)
 
 
-def flags_of(point: Point, command: Command) -> list[Flag]:
+def flags_of(point: Point, rig: Rig, command: Command) -> list[Flag]:
     """All but the placement and the cache's size, which the planner works out. `command` has the profile's flags."""
     values = {name: getattr(point, field) for field, names in _VALUES.items() for name in names}
     if point.ubatch and point.ubatch > command.batch:
@@ -63,12 +69,14 @@ def flags_of(point: Point, command: Command) -> list[Flag]:
     if point.cache is not None and command.number(Setting.EXPERT_CACHE, 0):
         values[Setting.EXPERT_CACHE] = 0
     table = command.table
+    if point.ngram_length and table.get(Setting.NGRAM_SHORTEST_DRAFT):
+        values[Setting.NGRAM_SHORTEST_DRAFT] = _SHORTEST_NGRAM_DRAFT
     flags = [Flag(_name(name, table), (str(value),)) for name, value in values.items() if value is not None]
-    if point.locked and table.get(Setting.LOAD_MODE):
-        flags.append(Flag(table.spelling(Setting.LOAD_MODE), (LOCKED,)))
-    elif point.locked:
+    if point.load_mode and table.get(Setting.LOAD_MODE):
+        flags.append(Flag(table.spelling(Setting.LOAD_MODE), (point.load_mode,)))
+    elif point.load_mode:
         flags.append(Flag(table.spelling(Setting.NO_MMAP)))
-    return flags
+    return flags + [lever.flag for lever in rig.levers if lever.name in point.lever_names]
 
 
 def _name(name: str, table: FlagTable) -> str:

@@ -1,22 +1,23 @@
 """Which load should pay next for one context and KV type. Pure, so it follows from the records alone."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
-from glmlaunch.gate.speed import CLOSE, LOAD_NOISE, fastest, gain
+from glmlaunch.gate.speed import CLOSE, fastest
 from glmlaunch.tune.axes import AXES, Axis
-from glmlaunch.tune.costs import Costs
-from glmlaunch.tune.point import Move, Point, Rig, Trial
+from glmlaunch.tune.outlook import Outlook
+from glmlaunch.tune.point import Point, Rig, Trial
 
-MOST_LOADS = 10
-# The last loads are kept for confirming a close winner.
-_MOST_NEW_LOADS = 8
+# The last is kept for the winner, whose first load may have won by luck. With `--use` its full probe is the tenth.
+MOST_LOADS = 9
+# Another value of a setting that has been tried is worth a load only if it should gain this much on average.
+_LEAST_HOPE = 0.002
 
 
 @dataclass(frozen=True)
 class Proposal:
-    """A load, and the factor that it should gain. With `again` it is a second load of that trial."""
+    """A load, and the factor that it may gain. With `again` it is a second load of that trial."""
 
     point: Point
     gain: float = 1
@@ -29,70 +30,87 @@ def best_trial(rig: Rig, trials: Sequence[Trial]) -> Trial | None:
     return next((trial for trial in trials if winner and trial.contender is winner), None)
 
 
-def proposals(rig: Rig, trials: Sequence[Trial], loads: int, elsewhere: Sequence[Trial] = ()) -> list[Proposal]:
-    """After the baseline, the likeliest large gain first. `loads` have been spent.
-
-    `elsewhere` are the trials of a context that was tuned before: its winner is tried first, and its losers never.
-    """
-    if loads >= MOST_LOADS:
-        return []
-    best = best_trial(rig, trials)
-    if best is None and trials:
-        # The baseline failed, and the planner's own placement is the one thing left to build on.
-        return [] if any(trial.point == Point() for trial in trials) else [Proposal(Point(), CLOSE)]
-    found = list(_moves(Costs(rig, trials, best or Trial(Point())), elsewhere))
-    found = [each for each in found if loads < _MOST_NEW_LOADS or each.point.ubatch in rig.asked_ubatches]
-    ranked = {each.point: each for each in sorted(found, key=lambda each: each.gain)}
-    return sorted(ranked.values(), key=lambda each: -each.gain) or _confirmations(rig, trials, best)
-
-
-def _moves(costs: Costs, elsewhere: Sequence[Trial]) -> Iterator[Proposal]:
-    rig, known = costs.rig, list(costs.trials)
+def opener(rig: Rig, elsewhere: Sequence[Trial] = ()) -> Proposal | None:
+    """The best first guess: the winner of a context that was tuned before, or else what the cost model prefers."""
     if (proven := best_trial(rig, elsewhere)) and not proven.point.fitted:
-        here = next((trial for trial in known if trial.point == proven.point), None)
-        if here is None and proven.point != Point():
-            yield Proposal(proven.point, CLOSE**2)
-        elif here and here.contender:
-            # A draft's worth depends on the VRAM that it takes, which is another share at each context.
-            known += [trial for trial in elsewhere if trial.contender and not trial.point.draft]
-    for axis in AXES:
-        if axis.name not in rig.open_axes and not (axis.name == "ubatch" and rig.asked_ubatches):
-            continue
-        for move in axis.moves(costs):
-            point, hope = _moved(costs.point, move), costs.gain(move)
-            if (hope > LOAD_NOISE or move.wanted) and not _is_spent(axis, point, known):
-                yield Proposal(point, max(hope, LOAD_NOISE))
+        point = proven.point
+    else:
+        axes = [axis for axis in AXES if axis.is_safe and axis.name in rig.open_axes and rig.offloads]
+        outlook = Outlook(rig, (), Point())
+        point = _climbed(rig, axes, Point(), lambda each: outlook.lead(each).mean, lambda _: True)
+    return Proposal(point, CLOSE**2) if point != Point() else None
 
 
-def _moved(point: Point, move: Move) -> Point:
-    changes: dict[str, Any] = {"fitted": None, **move.changes}
-    return replace(point, **changes)
+def proposals(rig: Rig, trials: Sequence[Trial], loads: int, elsewhere: Sequence[Trial] = ()) -> list[Proposal]:
+    """All but the baseline, the likeliest large gain first, for as long as loads are left. `loads` have been spent."""
+    best, tried = best_trial(rig, trials), {trial.point for trial in trials}
+    if best is None and any(trial.failed and trial.point.fitted for trial in trials):
+        # Nothing has passed, and the planner's own placement is the one thing left to build on.
+        return [] if Point() in tried else [Proposal(Point(), CLOSE)]
+    start = replace(best.point, fitted=None) if best else Point()
+    sizes = [size for size in rig.asked_ubatches if not any(point.ubatch == size for point in tried)]
+    asked = [Proposal(replace(start, ubatch=size)) for size in sizes]
+    found = []
+    if (room := MOST_LOADS - 1 - loads - len(asked)) > 0:
+        first = (
+            opener(rig, elsewhere) if all(trial.point.fitted or not trial.point.choices for trial in trials) else None
+        )
+        found = [*([first] if first else []), *_promising(rig, trials, start)]
+        found = list({each.point: each for each in found[::-1]}.values())[::-1][:room]
+    return found + asked or (_confirmation(trials, best) if loads < MOST_LOADS else [])
 
 
-def _is_spent(axis: Axis, point: Point, trials: Sequence[Trial]) -> bool:
-    """Whether this value was already tested with the same related settings, or would repeat a load that failed."""
-    names = (axis.field, *axis.depends_on)
+def _promising(rig: Rig, trials: Sequence[Trial], start: Point) -> list[Proposal]:
+    """The most promising combination of changes, then the most promising change on each axis.
+
+    An axis that no load has varied is always among them, whatever the cost model thinks of it.
+    """
+    hope, axes = Outlook(rig, trials, start).hope, [axis for axis in AXES if axis.name in rig.open_axes]
+
+    def is_open(point: Point) -> bool:
+        return _is_open(point, trials)
+
+    combined = _climbed(rig, axes, start, hope, is_open)
+    points = [point for point in (combined, start) if is_open(point) and hope(point) > _LEAST_HOPE]
+    for axis in axes:
+        if point := max(filter(is_open, _neighbours(rig, axis, start)), key=hope, default=None):
+            was_varied = len({getattr(each, axis.field) for each in (start, *(trial.point for trial in trials))}) > 1
+            if hope(point) > _LEAST_HOPE or not was_varied:
+                points.append(point)
+    return [Proposal(point, math.exp(hope(point))) for point in sorted(points, key=hope, reverse=True)]
+
+
+def _neighbours(rig: Rig, axis: Axis, point: Point) -> Iterator[Point]:
+    return (replace(point, **changes) for changes in axis.changes(rig, point))
+
+
+def _climbed(
+    rig: Rig, axes: Sequence[Axis], point: Point, hope: Callable[[Point], float], is_open: Callable[[Point], bool]
+) -> Point:
+    """Take the best single change for as long as there is one that helps."""
+    height = hope(point) if is_open(point) else -math.inf
+    while True:
+        around = [each for axis in axes for each in _neighbours(rig, axis, point) if is_open(each)]
+        higher = max(around, key=hope, default=None)
+        if higher is None or hope(higher) <= height:
+            return point
+        point, height = higher, hope(higher)
+
+
+def _is_open(point: Point, trials: Sequence[Trial]) -> bool:
+    """Not if it was tried, needs as much memory as a launch that did not fit, or has all that was new in a failure."""
     proven = {choice for trial in trials if trial.contender for choice in trial.point.choices}
     for trial in trials:
-        suspects = trial.point.choices - proven
-        if trial.failed and suspects and suspects <= point.choices:
-            return True
-        alike = all(getattr(trial.point, name) == getattr(point, name) for name in names)
-        if trial.point == point or (trial.contender and alike):
-            return True
-    return False
+        if trial.point == point or (not (trial.contender or trial.failed) and point.needs_as_much_as(trial.point)):
+            return False
+        if trial.failed and (suspects := trial.point.choices - proven) and suspects <= point.choices:
+            return False
+    return True
 
 
-def _confirmations(rig: Rig, trials: Sequence[Trial], best: Trial | None) -> list[Proposal]:
-    """A close winner is loaded again, and then the runner-up, whose one load may have been a slow one."""
-    if best is None or best.contender is None or best.contender.is_baseline:
-        return []
-    leads = [(gain(best.contender, trial.contender, rig.goal), trial) for trial in trials if trial.contender]
-    # Where a rival only adds to the winner, the winner is the simpler of the two, and a tie is already its own.
-    close = [
-        (lead.value, trial)
-        for lead, trial in leads
-        if lead and lead.value < CLOSE and not trial.point.choices >= best.point.choices
-    ]
-    pair = [best, min(close, key=lambda each: each[0])[1]] if close else []
-    return [Proposal(each.point, again=each) for each in pair if each.contender and len(each.contender.loads) < 2]
+def _confirmation(trials: Sequence[Trial], best: Trial | None) -> list[Proposal]:
+    """The fastest of several loads is also the luckiest, so its figure would overstate the gain."""
+    has_rival = sum(bool(trial.contender) for trial in trials) > 1
+    if has_rival and best and best.contender and not best.contender.is_baseline and len(best.contender.loads) < 2:
+        return [Proposal(best.point, again=best)]
+    return []

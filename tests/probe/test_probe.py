@@ -11,7 +11,7 @@ from glmlaunch.core.target import Target
 from glmlaunch.demo.model import TINY, write_tiny
 from glmlaunch.probe.monitor import MemoryMonitor
 from glmlaunch.probe.run import Options, probe
-from glmlaunch.probe.workload import depths_for
+from glmlaunch.probe.schedule import depths_for
 from tests.support.box import QUICK
 from tests.support.models import write_dense, write_projector
 

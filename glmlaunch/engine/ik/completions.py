@@ -58,9 +58,9 @@ class Completions:
             yield _translated(body, event) if event.get("choices") else event
 
     def _piece_ends(self, body: Json) -> range:
-        """A piece that ended inside what the slot holds would throw the rest of that away."""
+        """A piece that ended inside what the slot holds would throw the rest away, so the slot must be known."""
         prompt, last = body["prompt"], self._last_prompts.get(body.get("id_slot"))
-        if not (body.get("return_progress") and isinstance(prompt, list)):
+        if not (body.get("return_progress") and "id_slot" in body and isinstance(prompt, list)):
             return range(0)
         held = _shared_length(prompt, last) if body.get("cache_prompt") and isinstance(last, list) else 0
         return range(held + _PIECE_TOKENS, len(prompt), _PIECE_TOKENS)

@@ -28,8 +28,8 @@ _SPELLINGS: dict[str, str] = {
     Setting.REUSE_PROMPT: "--cache-prompt",
     Setting.SLOT_FOLDER: "--slot-save-path",
     Setting.JINJA: "--jinja",
-    Setting.TEMPLATE: "--chat-template",
     Setting.TEMPLATE_FILE: "--chat-template-file",
+    Setting.NO_PARSING: "--skip-chat-parsing",
     Setting.BATCH: "--batch-size",
     Setting.UBATCH: "--ubatch-size",
     Setting.FLASH_ATTENTION: "--flash-attn",
@@ -161,7 +161,7 @@ _HARMLESS = frozenset(
     --reasoning-budget-message --reasoning-preserve --no-reasoning-preserve --prefill-assistant
     --no-prefill-assistant --mcp-servers-config --threads-http --skip-chat-parsing --no-skip-chat-parsing --special
     --ui-mcp-proxy --no-ui-mcp-proxy --webui-mcp-proxy --no-webui-mcp-proxy --ui-mcp-proxy-allow-private-urls
-    --allow-unauthenticated-tools --fit-target --fit-ctx""".split()
+    --allow-unauthenticated-tools --fit-target --fit-ctx --cache-ram""".split()
 ).union(_ACCESS, _LOG, _CONSTRAINT, SECRET_FLAGS)
 
 # Weights bind by their content, under these roles.

@@ -67,8 +67,19 @@ def update(switch: Switch, options: Options, *, stop_unit: bool = False, accept_
         upgrade = Upgrade(current, source, target, options, switch.progress, make_room)
         upgrade.require_right_answers()
         if is_new:
+            _require_abilities(switch, target, upgrade.lost_abilities())
             _require_speed(switch, target, upgrade.compare_speed(reload=not accept_slower), accept_slower)
         return _move_to(switch, source, target)
+
+
+def _require_abilities(switch: Switch, target: Target, lost: Sequence[str]) -> None:
+    if lost:
+        unpin = switch.home.command_line("pin", switch.profile, "--off")
+        raise RunFailed(
+            f"On the new build, {target.label} loses {' and '.join(lost)}. The pin stays where it was.",
+            f"Wait for a build that mends it. To run the new one all the same: {unpin}",
+            kind=ErrorKind.CONVERSATION,
+        )
 
 
 def _require_speed(switch: Switch, target: Target, changes: Sequence[Change], accept_slower: bool) -> None:
