@@ -18,6 +18,7 @@ EXAMPLES = {
     "compare": ["compare glm 64k/92/q8_0+none 64k/92/q8_0+mtp"],
     "verify": ["verify glm --deep"],
     "serve": ["serve glm", "serve glm 64k/92/q8_0+mtp --dry-run"],
+    "connect": ["connect opencode --write", "connect glm pi --url http://gpu-box:8080"],
     "use": ["use glm --fastest --min-ctx 64k", "use glm 64k/92/q8_0+mtp --restart"],
     "pin": ["pin glm", "pin glm --update --restart"],
     "unit": ["unit glm --user --install", "unit --worker --listen 192.168.1.20 --allow 192.168.1.10 --install"],

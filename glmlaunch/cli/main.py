@@ -24,7 +24,7 @@ GROUPS = {
     "Start": {"up": "up", "init": "init", "import": "importing", "demo": "demo"},
     "Measure": {"plan": "plan", "probe": "probe", "tune": "tune", "audit": "audit"},
     "Look": {"rungs": "rungs", "show": "rungs", "compare": "compare", "verify": "serve"},
-    "Run": {"serve": "serve", "use": "use", "pin": "pin", "unit": "unit", "wait": "wait"},
+    "Run": {"serve": "serve", "connect": "connect", "use": "use", "pin": "pin", "unit": "unit", "wait": "wait"},
     "Control": {"start": "control", "stop": "control", "restart": "control"},
     "Monitor": {"status": "status", "logs": "logs", "watch": "watch"},
     "Keep": {"profile": "profile"},
