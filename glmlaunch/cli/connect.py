@@ -24,7 +24,9 @@ def _complete(ctx: typer.Context, incomplete: str) -> list[str]:
 def connect(
     words: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[PROFILE] CLIENT", help=f"CLIENT is {', '.join(CLIENTS)}.", autocompletion=_complete),
+        typer.Argument(
+            metavar="[PROFILE] CLIENT", help=f"CLIENT is one of {', '.join(CLIENTS)}.", autocompletion=_complete
+        ),
     ] = None,
     write: Annotated[
         bool, typer.Option("--write", help="Merge the settings into the client's files, and keep a backup.")

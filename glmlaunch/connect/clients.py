@@ -68,17 +68,19 @@ def _codex(to: Connection, environ: Environ) -> Settings:
     provider = {"name": name, "base_url": f"{to.url}/v1", "wire_api": "responses"}
     key = {"env_key": to.key_variable} if to.key_variable else {}
     timeout = {"stream_idle_timeout_ms": to.timeout_s * 1000}
-    profile = {
-        "model_provider": name,
-        "model": to.model,
-        "model_context_window": to.window,
-        "model_auto_compact_token_limit": to.window - to.max_output,
-        "web_search": "disabled",
+    profile: dict[tuple[str, ...], object] = {
+        ("model_provider",): name,
+        ("model",): to.model,
+        ("model_context_window",): to.window,
+        ("model_auto_compact_token_limit",): to.window - to.max_output,
+        # These tools are not plain functions. llama.cpp drops them, and ik_llama.cpp rejects the whole request.
+        ("web_search",): "disabled",
+        ("agents", "enabled"): False,
+        ("features", "goals"): False,
+        ("tools", "experimental_request_user_input", "enabled"): False,
     }
-    files = [
-        ClientFile(folder / "config.toml", {("model_providers", name): provider | key | timeout}),
-        ClientFile(folder / f"{name}.config.toml", {(setting,): value for setting, value in profile.items()}),
-    ]
+    providers = ClientFile(folder / "config.toml", {("model_providers", name): provider | key | timeout})
+    files = [providers, ClientFile(folder / f"{name}.config.toml", profile)]
     return Settings(f"{to.url}/v1", f"codex --profile {name}", files, ca_variable="CODEX_CA_CERTIFICATE")
 
 

@@ -6,6 +6,7 @@ import re
 import tomllib
 from collections.abc import MutableMapping, Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 from functools import reduce
 from itertools import count
 from pathlib import Path
@@ -13,6 +14,7 @@ from typing import Any
 
 import tomlkit
 from tomlkit.exceptions import TOMLKitError
+from tomlkit.items import Table
 
 from glmlaunch.errors import BadInput, ErrorKind
 from glmlaunch.host.files import file_error, replace_file
@@ -73,7 +75,7 @@ def write_all(files: Sequence[ClientFile]) -> dict[Path, str | None]:
     for file in files:
         try:
             contents[file.path] = file.new_content()
-        except (ValueError, RecursionError, TOMLKitError, OSError, BadInput) as error:
+        except (ValueError, ArithmeticError, RecursionError, TOMLKitError, OSError, BadInput) as error:
             reason = str(getattr(error, "strerror", error)).rstrip(".")
             raise BadInput(
                 f"{file.path} can't be rewritten without loss: {reason}. Nothing was changed.",
@@ -107,7 +109,7 @@ def _put(table: Any, keys: Sequence[str], value: Any) -> None:
     old = table.get(key)
     if inner and key in table:
         _put(old, inner, value)
-    elif isinstance(old, MutableMapping) and isinstance(value, dict):
+    elif isinstance(old, Table) and isinstance(value, dict):
         # In place, because the comment above the next table counts as a part of this one.
         for stale in old.keys() - value.keys():
             del old[stale]
@@ -123,9 +125,15 @@ def _parse_json(text: str) -> Any:
         document = json.loads(text)
     except json.JSONDecodeError as error:
         raise ValueError(f"at line {error.lineno} it has a comment, or something else that is not plain JSON") from None
-    if "".join(_json_like(text, document).split()) != "".join(text.split()):
-        raise ValueError("it repeats a key, or has a number or an escape that would be spelled differently")
+    if _pieces(_json_like(text, document)) != _pieces(text):
+        raise ValueError("it repeats a key, or has a number or an escape that would not come out the same")
     return document
+
+
+def _pieces(text: str) -> list[str | Decimal]:
+    """Without the whitespace, and with each number as its exact value."""
+    found = re.findall(r'([0-9][0-9.eE+-]*)|("(?:\\.|[^"\\])*"|\S)', text)
+    return [Decimal(number) if number else other for number, other in found]
 
 
 def _json_like(text: str, document: Any) -> str:

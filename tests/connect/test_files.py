@@ -22,6 +22,7 @@ def merge(path, content, entries=ENTRIES):
         lambda text: text.encode(),
         lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
         lambda text: text.encode("utf-16"),
+        lambda text: text.replace("0.7", "7.0e-1").encode(),
         lambda text: text.replace("\u00fc", "\\u00fc").encode(),
     ],
 )
@@ -72,7 +73,7 @@ def test_toml_keeps_comments_and_other_tables(tmp_path, old):
         ("c.json", b"[]", "belongs in a table"),
         ("c.json", b'{"provider": null}', "belongs in a table"),
         ("c.toml", b"[[provider]]", "belongs in a table"),
-        ("c.toml", b"a = 1\na = 2", "line 2"),
+        ("c.toml", b"a = 1\na = 2", "Cannot overwrite"),
         ("c.toml", b"provider.theirs.n = 1\nlast = 2\n", "moving other settings"),
     ],
 )

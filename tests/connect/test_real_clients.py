@@ -66,6 +66,7 @@ def test_a_client_runs_a_tool_and_its_second_step_reuses_the_first(isolated, new
     )
 
     assert ANSWER in ran.stdout, ran.stdout + ran.stderr + log.read_text()[-3000:]
+    assert "unsupported Responses tool" not in log.read_text()
     read = [int(tokens) for tokens in re.findall(r"prompt eval time = .*?/ +(\d+) tokens", log.read_text())]
     # One long read, then the tool's result, and from opencode a request for a title.
     assert len(read) >= 2 and sum(read) < 1.2 * max(read), read
