@@ -5,6 +5,7 @@ import re
 from glmlaunch.core.command import Command
 from glmlaunch.core.flags import Setting
 from glmlaunch.core.overlay import Overlay
+from glmlaunch.engine.engines import engine_of
 
 # The load mode that copies the host's experts into memory which the GPU can read directly.
 LOCKED = "none"
@@ -22,8 +23,7 @@ _LOCKING_BACK_ENDS = ("CUDA", "ROCm", "Vulkan", "SYCL")
 
 
 def is_locked(command: Command) -> bool:
-    """Whether it copies the weights where it would map them."""
-    return command.value(Setting.LOAD_MODE) in (LOCKED, "mlock", "dio") or command.value(Setting.NO_MMAP) is not None
+    return engine_of(command.table).locks_experts(command)
 
 
 def cache_hit_rate(log: str) -> float | None:

@@ -17,7 +17,9 @@ _ASKED = (
     (re.compile(r"attempted to allocate +([\d.]+) MB"), 1.0),
     (re.compile(r"(?:buffer|allocation) of size (\d+)"), 2.0**-20),
 )
-_ON_HOST = re.compile(r"insufficient memory|allocate CPU\w* buffer|bad_alloc|Cannot allocate memory")
+_ON_HOST = re.compile(
+    r"insufficient memory|allocate (CPU\w*|\w+_Host) buffer|cpu_buffer_type_alloc|bad_alloc|Cannot allocate memory"
+)
 _NO_MEMORY = re.compile(r"out of memory|OutOfDeviceMemory|cudaMalloc failed|failed to allocate|" + _ON_HOST.pattern)
 # In order: a failed MTP context logs the failed buffer inside it first.
 _ALLOCATIONS = (
@@ -26,7 +28,9 @@ _ALLOCATIONS = (
     ("weights", r"unable to allocate \S+ buffer", "the weights could not be allocated"),
     ("compute-buffer", "failed to allocate (compute|graph)", "the compute buffer could not be allocated"),
 )
-_ERROR = re.compile(r"^\S* ?E |GGML_ASSERT|^error|\berror:|what\(\):|\.(cpp|cuh?|c|h|hpp):\d+: ")
+_ERROR = re.compile(r"^\S* ?E |GGML_ASSERT|^error|\berror( loading model)?:|what\(\):|\.(cpp|cuh?|c|h|hpp):\d+: ")
+# ik_llama.cpp marks no line as an error. Its reason is the line before these, and it then aborts while it cleans up.
+_FORK_GAVE_UP = re.compile(r"(?m)^(.*)\n(?:.*: failed to load model\n)?llama_init_from_gpt_params: error: ")
 _GENERIC = re.compile(r"exiting due to|cleaning up|failed to (load model|create context)(?!:)|Function not implemented")
 # Harmless flags cause those after the first line, so a record of them would outweigh passes that had good values.
 _BAD_ARGUMENT = re.compile(
@@ -97,6 +101,8 @@ def explain_exit(log: str, status: int, *, loaded: bool) -> Failure:
     if failure := allocation_failure(log):
         return failure
     reason = error_line(_last_lines(log))
+    if not loaded and (gave_up := _FORK_GAVE_UP.search(_last_lines(log))):
+        return Failure(cause="load", message=f"the server could not load the model: {reason or gave_up[1][:300]}")
     ending = f"ended with {_signal_name(-status)}" if status < 0 else f"exited with status {status}"
     message = f"the server {ending}{f': {reason}' if reason else ''}"
     if status == -signal.SIGKILL:
@@ -107,7 +113,7 @@ def explain_exit(log: str, status: int, *, loaded: bool) -> Failure:
 
 def _last_lines(log: str) -> str:
     # The server goes on when it cannot lock host memory, so that warning explains no failure.
-    return "\n".join(line for line in log.splitlines()[-300:] if "pinned memory" not in line)
+    return "\n".join(line for line in log.splitlines()[-300:] if not re.search("pinned memory|cuda_host_malloc", line))
 
 
 def _signal_name(number: int) -> str:

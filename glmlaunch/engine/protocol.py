@@ -48,6 +48,10 @@ class Engine(Protocol):
     socket_option: int
     # A file of settings that its newer builds read, and that no flag switches off.
     system_config: Path | None
+    # Whether, with layers split over several GPUs, --n-cpu-moe takes each one's share from the end of its layers.
+    spreads_cpu_layers: bool
+    # What an operator does so that experts which it would lock are paged in from disk.
+    paging_advice: str
 
     def read_flags(self, build: Binary, help_text: str) -> Iterable[FlagSpec]:
         """The flags that the build takes. Asked once for each build."""
@@ -77,6 +81,9 @@ class Engine(Protocol):
         self, command: Command, devices: Sequence[str], free_mib: Sequence[int], timeout_s: float
     ) -> list[Flag] | None:
         """The flags for the placement that the server would choose by itself. None if it chooses none."""
+
+    def locks_experts(self, command: Command) -> bool:
+        """Whether experts that a rung leaves on the CPU are copied into RAM, and not mapped from their file."""
 
     def levers(self, command: Command, model: Weights, *, on_gpu: bool) -> list[Lever]:
         """Its own settings that could speed this launch up, for `tune` to try, the likeliest gain first."""

@@ -22,10 +22,12 @@ def decline_hopeless(launcher: Launcher, forecast: Prediction) -> None:
         least = [need - _DOUBT_MIB for need in forecast.device_mib]
     else:
         least = [round(parts.total * (0.8 if projection.derived else 1)) for parts in projection.devices]
-    # Mapped weights can stay on the disk; caches and buffers can't.
-    unmapped = projection.host.total - projection.host.weights
+    # Mapped weights can stay on the disk; locked ones, caches and buffers can't.
+    unmapped = projection.host.total - (0 if forecast.is_locked else projection.host.weights)
     memory = machine.total_ram_mib() + (machine.proc_mib("/proc/meminfo", "SwapTotal") or 0)
     places = [(gpu.device, need, gpu.total_mib) for gpu, need in zip(gpus, least, strict=True)]
+    if forecast.is_locked and unmapped > memory:
+        plan = f"To page the experts in from disk, {launcher.build.engine.paging_advice}.\n{plan}"
     for place, need, size in (*places, ("RAM and swap", unmapped, memory)):
         if need > size:
             raise Refused(

@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from itertools import islice
 from typing import Any
 
 from glmlaunch.core.command import DEFAULT_UBATCH
@@ -13,6 +14,7 @@ from glmlaunch.core.rung import Rung
 from glmlaunch.core.target import Target
 from glmlaunch.engine.projection import Parts, Projection
 from glmlaunch.models.weights import EXPERT_TENSOR, Weights
+from glmlaunch.planner.filling import layer_counts
 
 MIB = 2**20
 # What a projection leaves out before anything is measured. Seen on an H200: 725 MiB, and 917 with MTP.
@@ -241,6 +243,18 @@ def with_missing_draft(projection: Projection, rung: Rung, model: Weights, head:
     return replace(projection, devices=(*others, last)) if projection.devices else replace(projection, host=last)
 
 
+def move_order(model: Weights, *, moves_last: bool, spread_over: Sequence[float] = ()) -> tuple[int, ...]:
+    """The blocks in the order in which `--n-cpu-moe` takes them. `spread_over` has each GPU's share of the layers."""
+    if len(spread_over) > 1:
+        blocks = iter(range(model.block_count))
+        by_gpu = [list(islice(blocks, count)) for count in layer_counts(spread_over, model.block_count)]
+        turns = {block: (place + 0.5) / len(own) for own in by_gpu for place, block in enumerate(reversed(own))}
+        return tuple(sorted(turns, key=turns.__getitem__))
+    trunk = model.block_count - model.number("nextn_predict_layers")
+    with_experts = (block for block in sorted(movable_experts(model), reverse=True) if block < trunk)
+    return tuple(with_experts if moves_last else range(model.block_count))
+
+
 def onto_devices(
     on_cpu: Projection, rung: Rung, model: Weights, shares: Sequence[float], overrides: Sequence[str], cache_mib: int
 ) -> Projection:
@@ -249,12 +263,16 @@ def onto_devices(
     For a card that is not here, one too full to start a driver context on, or an engine that projects no GPU.
     """
     trunk = model.block_count - (0 if rung.speculation.has_mtp else model.number("nextn_predict_layers"))
+    moved = (on_cpu.move_order or range(model.block_count))[: rung.cpu_layers]
+    if on_cpu.moves_last and rung.cpu_layers >= model.block_count:
+        # Told to move every layer, such a build leaves the MTP head's experts where they are, on several GPUs too.
+        moved = move_order(model, moves_last=True)
     on_host = on_gpu = largest_offloaded = 0.0
     for name, size in model.tensors.items():
         block = int(name.split(".")[1]) if name.startswith("blk.") else -1
         if block >= trunk:
             continue
-        by_rung = "CPU" if EXPERT_TENSOR.match(name) and block < rung.cpu_layers else None
+        by_rung = "CPU" if EXPERT_TENSOR.match(name) and block in moved else None
         if (_placed(name, overrides) or by_rung) == "CPU":
             on_host, largest_offloaded = on_host + size / MIB, max(largest_offloaded, size / MIB)
         elif name.startswith(_INPUT_TENSORS):
@@ -265,7 +283,7 @@ def onto_devices(
             on_gpu += size / MIB
     # A long prompt runs the CPU's experts on the GPU, on copies. Room for one was 265 MiB short on GLM-4.7.
     compute = on_cpu.host.compute + 2 * largest_offloaded
-    head_on_cpu = rung.speculation.has_mtp and rung.cpu_layers >= model.block_count
+    head_on_cpu = rung.speculation.has_mtp and model.block_count - 1 in moved
     whole = Parts(on_gpu, on_cpu.host.kv, 0, on_cpu.host.mtp + (largest_offloaded if head_on_cpu else 0), cache_mib)
     devices = tuple(whole * (share / sum(shares)) + Parts(compute=compute if share else 0) for share in shares)
     return replace(on_cpu, devices=devices, host=Parts(weights=on_host), derived=True)

@@ -76,7 +76,9 @@ class Planner:
             ubatch=prepared.command.ubatch,
             counted=[index for index, gpu in enumerate(prepared.setup.gpus) if not (gpu.uuid or self.budget)],
         )
-        forecast = Prediction(target, projection, overhead, self.room(prepared))
+        # Without a GPU, RAM decides whether or not the weights are locked.
+        is_locked = bool(projection.devices) and self.launcher.build.engine.locks_experts(prepared.command)
+        forecast = Prediction(target, projection, overhead, self.room(prepared), is_locked=is_locked)
         return replace(forecast, warnings=tuple(self._warnings(prepared, forecast)))
 
     def project(self, target: Target) -> Projection:
@@ -160,14 +162,11 @@ class Planner:
             main = command.number(Setting.MAIN_GPU, 0) if len(sizes) > 1 else 0
             sizes = [size if index == main % len(sizes) else 0 for index, size in enumerate(sizes)]
         cache_mib = command.number(Setting.EXPERT_CACHE, 0)
-        return arithmetic.onto_devices(
-            projection,
-            prepared.target.rung,
-            prepared.weights[0],
-            sizes,
-            command.values(Setting.OVERRIDE_TENSOR),
-            cache_mib,
-        )
+        model, overrides = prepared.weights[0], command.values(Setting.OVERRIDE_TENSOR)
+        spreads = self.launcher.build.engine.spreads_cpu_layers and split_mode in (None, "layer")
+        order = arithmetic.move_order(model, moves_last=projection.moves_last, spread_over=sizes if spreads else ())
+        projection = replace(projection, move_order=order)
+        return arithmetic.onto_devices(projection, prepared.target.rung, model, sizes, overrides, cache_mib)
 
     def has_room_to_ask(self, gpus: tuple[Gpu, ...]) -> bool:
         if any(gpu.worker for gpu in gpus) and not self.launcher.workers_are_free:
@@ -190,7 +189,7 @@ class Planner:
         shape = command.without([*command.table.with_role(Role.HARMLESS), *_WEIGHTLESS])
         setup = prepared.setup
         given = [shape.argv, setup.env, [file.header_sha256 for file in setup.weights], [g.name for g in setup.gpus]]
-        topic = f"projection {hashlib.sha256(repr(given).encode(errors='replace')).hexdigest()}"
+        topic = f"forecast {hashlib.sha256(repr(given).encode(errors='replace')).hexdigest()}"
         model, head = prepared.weights[0], prepared.head
         log = self.launcher.build.remember(topic, start)
         projection = engine.parse_projection(log, devices, shares_model=head is model)
@@ -215,7 +214,12 @@ class Planner:
     def _warnings(self, prepared: Prepared, forecast: Prediction) -> list[str]:
         rung, found = forecast.rung, []
         cache = prepared.command.prompt_cache_mib
-        if forecast.ram_mib + max(cache, 0) > forecast.room.ram_mib:
+        if forecast.fits_mapped and not forecast.fits:
+            found.append(
+                f"The experts on the CPU are locked in RAM, and this machine's {mib(forecast.room.ram_mib)} are too "
+                f"little. To page them in from disk, which is slower, {self.launcher.build.engine.paging_advice}."
+            )
+        elif forecast.ram_mib + max(cache, 0) > forecast.room.ram_mib:
             found.append(
                 f"The weights on the CPU and the prompt cache (--cache-ram {cache}) exceed this machine's "
                 f"{mib(forecast.room.ram_mib)} of RAM: expect paging, or the OOM killer."

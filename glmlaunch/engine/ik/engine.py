@@ -10,7 +10,7 @@ from glmlaunch.core.command import Command
 from glmlaunch.core.flags import Flag, FlagSpec, FlagTable, Lever, Setting
 from glmlaunch.core.rung import KV_TYPES, Rung
 from glmlaunch.engine.ik import rungflags
-from glmlaunch.engine.ik.flags import NAME, flag_table
+from glmlaunch.engine.ik.flags import COPYING, NAME, NO_PINNING, flag_table
 from glmlaunch.engine.known import known_table
 from glmlaunch.engine.projection import Projection
 from glmlaunch.engine.protocol import Binary, Listed
@@ -20,6 +20,7 @@ from glmlaunch.errors import BadInput
 from glmlaunch.host import ports
 from glmlaunch.models.weights import Weights
 
+_NO_SHIFT = "--no-context-shift"
 _FLAG_STRING = re.compile(rb"\0(--?[a-z][a-z0-9-]{1,40})(?=\0)")
 _TYPE_STRING = re.compile(rb"(%s)\0" % "|".join(KV_TYPES).encode(), re.IGNORECASE)
 # The symbols of the methods that build its graphs. A static build that is stripped has none.
@@ -38,6 +39,8 @@ class Ik:
     no_device: str | None = None
     socket_option: int = socket.SO_REUSEPORT
     system_config: Path | None = None
+    spreads_cpu_layers = True
+    paging_advice = f'set {NO_PINNING} = "1" in the profile\'s [env], and leave out --no-mmap, -rtr, -muge and -mqkv'
 
     def read_flags(self, build: Binary, help_text: str) -> Iterable[FlagSpec]:
         from glmlaunch.engine.ik.helptext import read_flags
@@ -68,6 +71,9 @@ class Ik:
             # Older builds offload nothing unless told, and a rung counts from every layer on the GPU.
             fixed[Setting.GPU_LAYERS] = "999"
         command = rungflags.with_rung(command, rung).with_values(fixed)
+        if command.table.get(_NO_SHIFT) and not (command.is_on(_NO_SHIFT) or command.values("--context-shift")):
+            # It would drop part of a prompt that is too long, in silence, where llama.cpp answers with an error.
+            command = command.with_flags([Flag(_NO_SHIFT)])
         # Its variables win over its flags, the other way round from llama.cpp.
         passed = {command.table.spec(flag.name).env for flag in command.flags}
         return replace(command, env={name: value for name, value in command.env.items() if name not in passed})
@@ -89,9 +95,13 @@ class Ik:
     ) -> list[Flag] | None:
         return None
 
+    def locks_experts(self, command: Command) -> bool:
+        return NO_PINNING not in command.env or any(map(command.is_on, COPYING))
+
     def levers(self, command: Command, model: Weights, *, on_gpu: bool) -> list[Lever]:
-        found = [Lever("repack", Flag("--run-time-repack")), Lever("merge-experts", Flag("--merge-up-gate-experts"))]
-        return [lever for lever in found if command.table.get(lever.flag.name)]
+        from glmlaunch.engine.ik.levers import levers
+
+        return levers(command, model, on_gpu=on_gpu, is_copied=on_gpu and self.locks_experts(command))
 
     def projection_log(self, command: Command, timeout_s: float) -> str:
         from glmlaunch.engine.ik.projection import projection_log

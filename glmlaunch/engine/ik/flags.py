@@ -9,7 +9,8 @@ from glmlaunch.engine.llamacpp import flags as upstream
 NAME = "ik_llama.cpp"
 
 # It has flags of these names too, but its --fit is bare and off unless passed, and its RPC is another protocol.
-_LACKED = (Setting.FIT, Setting.WORKERS)
+# It reuses a prompt unless a request says otherwise, and has no flag for that.
+_LACKED = (Setting.FIT, Setting.WORKERS, Setting.REUSE_PROMPT)
 _SPELLINGS = {setting: name for setting, name in upstream.DIALECT.spellings.items() if setting not in _LACKED}
 _SPELLINGS |= {
     Setting.VERBOSITY: "--verbosity",
@@ -19,7 +20,15 @@ _SPELLINGS |= {
     Setting.DRAFT_V_TYPE: "--cache-type-v-draft",
     Setting.NO_MMAP: "--no-mmap",
     Setting.RUN_TIME_REPACK: "--run-time-repack",
+    Setting.NGRAM_MATCH: "--spec-ngram-size-n",
+    Setting.NGRAM_SHORTEST_DRAFT: "--spec-ngram-n-min",
+    Setting.NGRAM_LONGEST_DRAFT: "--spec-ngram-n-max",
 }
+
+# With any of these it copies the weights into RAM, where it would map them.
+COPYING = ("--no-mmap", "--run-time-repack", "--merge-up-gate-experts", "--merge-qkv", "--transparent-huge-pages")
+# Without this variable it also copies them once any tensor is moved to the CPU, and a CUDA build locks the copy.
+NO_PINNING = "GGML_CUDA_NO_PINNED"
 
 # Newer builds take these only inside --spec-type, under these keys. A profile keeps the flag for both.
 STAGE_KEYS = {
@@ -29,6 +38,8 @@ STAGE_KEYS = {
     "--spec-ngram-size-m": "ngram_size_m",
     "--spec-ngram-min-hits": "ngram_min_hits",
 }
+# No build has flags of its own for the length of an n-gram draft. A profile has these, and they become the keys.
+NGRAM_LENGTH_KEYS = {"--spec-ngram-n-min": "n_min", "--spec-ngram-n-max": "n_max"}
 
 # Its help does not name its variables.
 VARIABLES = {
@@ -58,7 +69,11 @@ _ROLES: dict[Role, Iterable[str]] = {
     Role.LOG: _LOG,
     Role.HARMLESS: _LOG
     + """--tfs --top-n-sigma --sampling-seq --penalize-nl --adaptive-updt-w-cur --reasoning-tokens --peg --send-done
-        --parallel-tool-calls --skip-chat-parsing --slot-prompt-similarity --sql-save-file""".split(),
+        --parallel-tool-calls --skip-chat-parsing --slot-prompt-similarity --sql-save-file --context-shift
+        --no-context-shift""".split(),
+    Role.TEMPLATE: ["--peg", "--parallel-tool-calls"],
+    Role.PROMPT_CACHE: """--cache-ram-similarity --cache-ram-n-min --ctx-checkpoints-interval --reasoning-tokens
+        --ctx-checkpoints-tolerance --ctx-checkpoints-eviction""".split(),
     Role.DRAFT | Role.SPECULATION: ["--draft-p-min", "--draft-min", "--draft-max", "--mtp-requantize-output-tensor"],
     Role.SPECULATION: ["--multi-token-prediction"],
     Role.SPEED_ONLY: """--gpu-layers --run-time-repack --mla-use --attention-max-batch --no-flash-attn --no-fused-moe
@@ -66,7 +81,7 @@ _ROLES: dict[Role, Iterable[str]] = {
         --split-mode-graph-scheduling --scheduler-async --max-gpu --offload-policy --no-offload-only-active-experts
         --cuda-params --transparent-huge-pages --defer-experts --prefetch-experts --draft-p-min --draft-min
         --cache-type-k-draft --cache-type-v-draft --gpu-layers-draft --spec-ngram-size-n --spec-ngram-size-m
-        --spec-ngram-min-hits""".split(),
+        --spec-ngram-min-hits --spec-ngram-n-min --spec-ngram-n-max --draft-max""".split(),
     Role.CHANGES_MODEL: ["--smart-expert-reduction", "--grouped-expert-routing", "--dsa-top-k"],
     Role.INPUT_FILE: ["--system-prompt-file", "--banned-string-file", "--expiring-logit-bias-file"],
     Role.OUTPUT_FILE: ["--sql-save-file"],
@@ -105,7 +120,7 @@ def _classify(spec: FlagSpec) -> FlagSpec:
     role, detail = spec.role & ~(Role.PATH_LIST | Role.SCALED), spec.detail
     for name in spec.names:
         role, detail = role | _ROLE_BY_NAME.get(name, Role.NONE), _OWNED.get(name, detail)
-    if spec.name == "--spec-type":
+    if {"--spec-type", "--draft-max"}.intersection(spec.names):
         role = role & ~Role.OWNED | Role.ASSEMBLED
     return spec._replace(role=role, detail=detail)
 
@@ -114,4 +129,7 @@ _DIALECT = Dialect(NAME, _SPELLINGS, _classify, _REPLACEMENTS, upstream.OWNED_VA
 
 
 def flag_table(specs: Iterable[FlagSpec]) -> FlagTable:
-    return FlagTable(specs, _DIALECT)
+    listed = list(specs)
+    taken = {name for spec in listed for name in spec.names}
+    added = (FlagSpec((name,), 1, "N") for name in STAGE_KEYS | NGRAM_LENGTH_KEYS if name not in taken)
+    return FlagTable([*listed, *added], _DIALECT)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 from glmlaunch.core.flags import FlagSpec, spelled
-from glmlaunch.engine.ik.flags import STAGE_KEYS, VARIABLES
+from glmlaunch.engine.ik.flags import VARIABLES
 
 _ENTRY = re.compile(r"^ {2,12}(-\S.*(?:\n {20,}.*)*)", re.MULTILINE)
 _NAME = re.compile(r"(?<![^\s,])--?[A-Za-z][\w-]*")
@@ -40,8 +40,6 @@ def read_flags(help_text: str, strings: Iterable[str], ask: Callable[..., str]) 
     unlisted += [FlagSpec((name,)) for name in sorted(set(strings) - named)]
     with ThreadPoolExecutor() as pool:
         specs = [spec for spec in pool.map(lambda spec: _counted(spec, ask), [*listed, *unlisted]) if spec]
-    taken = {name for spec in specs for name in spec.names}
-    specs += [FlagSpec((name,), 1, "N") for name in STAGE_KEYS if name not in taken]
     return [_completed(spec) for spec in specs]
 
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 from glmlaunch.core.command import Command
 from glmlaunch.core.flags import Flag, Setting
 from glmlaunch.core.rung import Rung
-from glmlaunch.engine.ik.flags import NAME, STAGE_KEYS
+from glmlaunch.engine.ik.flags import NAME, NGRAM_LENGTH_KEYS, STAGE_KEYS
 from glmlaunch.engine.rungflags import RungFlags, memory_flags
 from glmlaunch.errors import BadInput, ErrorKind
 
@@ -20,6 +20,8 @@ _MTP = "--multi-token-prediction"
 # A rung's type by the fork's name for it, where they differ.
 _TYPES = {"draft": "draft-simple", "dflash": "draft-dflash", "dspark": "draft-dspark"}
 _OWN_TYPES = {name: own for own, name in _TYPES.items()}
+# Older builds run one type at a time, and have one pair of flags for the length of any draft.
+_SHARED_LENGTHS = {"n_min": "--draft-min", "n_max": "--draft-max"}
 
 
 def with_rung(command: Command, rung: Rung) -> Command:
@@ -27,9 +29,14 @@ def with_rung(command: Command, rung: Rung) -> Command:
     if rung.speculation.has_draft and command.value(Setting.DRAFT_THRESHOLD) is None:
         # Its default of 0.75 cuts drafts short, and +mtp2 is to mean the same on both engines.
         command = command.with_values({Setting.DRAFT_THRESHOLD: "0"})
+    bare = command.without(NGRAM_LENGTH_KEYS)
     if has_stages(command):
-        return command.without(STAGE_KEYS).with_flags([*flags, *_stages(command, rung)])
-    return command.with_flags([*flags, *_separate_flags(command, rung)])
+        return bare.without(STAGE_KEYS).with_flags([*flags, *_stages(command, rung)])
+    return bare.with_flags([*flags, *_separate_flags(command, rung)])
+
+
+def _ngram_lengths(command: Command) -> dict[str, str]:
+    return {key: value for flag, key in NGRAM_LENGTH_KEYS.items() if (value := command.value(flag)) is not None}
 
 
 def has_stages(command: Command) -> bool:
@@ -44,7 +51,7 @@ def _stages(command: Command, rung: Rung) -> list[Flag]:
         if own not in command.table.spec("--spec-type").choices:
             raise _lacks(name)
         is_ngram = name.startswith("ngram-")
-        keys = {} if is_ngram else {"n_max": str(spec.draft_length)}
+        keys = _ngram_lengths(command) if is_ngram else {"n_max": str(spec.draft_length)}
         for flag, key in STAGE_KEYS.items():
             if (value := command.value(flag)) is not None and key.startswith("ngram_") == is_ngram:
                 keys[key] = value
@@ -67,7 +74,8 @@ def _separate_flags(command: Command, rung: Rung) -> list[Flag]:
         # The first flag changes nothing. It tells `status` whose command line this is.
         return [Flag("-no-mtp"), length]
     if spec.types[0] in table.spec("--spec-type").choices:
-        return [Flag("--spec-type", spec.types)]
+        lengths = (Flag(_SHARED_LENGTHS[key], (value,)) for key, value in _ngram_lengths(command).items())
+        return [Flag("--spec-type", spec.types), *lengths]
     raise _lacks(str(spec))
 
 

@@ -29,6 +29,8 @@ class LlamaCpp:
     no_device: str | None = "none"
     socket_option: int = socket.SO_REUSEADDR
     system_config: Path | None = Path("/etc/llama.cpp/config.ini")
+    spreads_cpu_layers = False
+    paging_advice = "leave --load-mode and --no-mmap out"
 
     def read_flags(self, build: Binary, help_text: str) -> Iterable[FlagSpec]:
         return parse_help(help_text)
@@ -67,6 +69,9 @@ class LlamaCpp:
         from glmlaunch.engine.llamacpp.fit import fitted_flags
 
         return fitted_flags(command, devices, free_mib, timeout_s)
+
+    def locks_experts(self, command: Command) -> bool:
+        return command.value(Setting.LOAD_MODE) in ("none", "mlock", "dio") or command.is_on(Setting.NO_MMAP)
 
     def levers(self, command: Command, model: Weights, *, on_gpu: bool) -> list[Lever]:
         return []
