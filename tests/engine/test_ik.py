@@ -1,16 +1,27 @@
 """ik_llama.cpp through the operator's commands, on a real build."""
 
 import shutil
+import subprocess
 import tomllib
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
 import pytest
 
+from glmlaunch.core.rung import Rung
+from glmlaunch.core.target import Target
 from glmlaunch.demo.model import write_tiny
 from glmlaunch.engine.build import Build
 from glmlaunch.engine.client import Client, RequestFailed
+from glmlaunch.engine.engines import IK
+from glmlaunch.engine.ik.projection import parse_buffers
+from glmlaunch.engine.llamacpp.projection import log_until
+from glmlaunch.engine.log import device_buffers, explain_exit
 from glmlaunch.host.cache import Cache
+from glmlaunch.host.memory import ram_capacity
+from glmlaunch.planner.predict import Planner
+from glmlaunch.planner.recommend import auto_placed
 from tests.support import faulty
 from tests.support.box import Box
 from tests.support.models import write_projector
@@ -177,3 +188,79 @@ def test_a_projector_gets_an_image(on_ik, ik_server, tiny_glm):
     # This build's flash attention aborts on the image.
     on_ik.profile(ik_server, tiny_glm, args=f'--mmproj = "{projector}"\n--flash-attn = "off"')
     assert on_ik.probe("1024/0/f16+none")[0]["coverage"]["image"]
+
+
+def test_a_prompt_that_is_too_long_is_an_error_unless_the_profile_wants_it_cut(on_ik, ik_server, tiny_glm):
+    with on_ik.serving(PLAIN) as (_, client), pytest.raises(RequestFailed, match="exceeds the available context"):
+        client.complete([300] * 600, 2)
+    on_ik.profile(ik_server, tiny_glm, args='--context-shift = "on"')
+    with on_ik.serving(PLAIN) as (_, client):
+        assert client.complete([300] * 600, 2).tokens
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "said"),
+    [
+        (b"glm4moe", b"glm9moe", "unknown model architecture"),
+        (b"1.attn_q.w", b"1.attn_z.w", "attn_q.weight' not found"),
+    ],
+)
+def test_a_failed_load_has_its_reason(on_ik, ik_server, tiny_glm, old, new, said):
+    (broken := on_ik.path / "broken.gguf").write_bytes(tiny_glm.read_bytes().replace(old, new))
+    on_ik.profile(ik_server, broken)
+    assert said in on_ik.probe(PLAIN, code=4)[0]["reason"]
+
+
+def test_a_failed_allocation_of_ram_is_not_put_down_to_a_gpu(ik_server, tiny_glm):
+    words = ["prlimit", f"--as={2**31}", ik_server, "-m", tiny_glm, "--port", "0", "-t", "1", "-c", "9000000"]
+    ran = subprocess.run(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=60)
+    failure = explain_exit(ran.stdout, ran.returncode, loaded=False)
+    assert (failure.cause, failure.on_host) == ("kv-cache", True)
+
+
+def test_the_length_of_an_ngram_draft_is_set_by_the_profile_and_binds(on_ik, ik_server, tiny_glm):
+    rung = "512/2/q8_0+ngram-mod"
+    on_ik.profile(ik_server, tiny_glm, args="--spec-ngram-n-max = 48\n--spec-ngram-n-min = 4")
+    on_ik.probe(rung)
+    assert "--draft-min 4 --draft-max 48" in on_ik.run("serve", rung, "--dry-run").out
+    on_ik.run("serve", MTP, "--dry-run")
+    on_ik.profile(ik_server, tiny_glm, args="--spec-ngram-n-max = 64\n--spec-ngram-n-min = 4")
+    assert "measured with 48" in on_ik.run("serve", rung, "--dry-run", code=2).err
+
+
+@pytest.mark.slow
+def test_the_twin_is_planned_in_little_ram_and_its_locked_experts_count(on_ik, ik_server, twin):
+    # The twin is fourteen times this limit, and its KV cache more than twice.
+    limited = f'wrapper = ["prlimit", "--as={10 * 2**30}"]'
+    on_ik.profile(ik_server, twin, top=limited)
+    (row,) = on_ik.run("plan", "131072/92/q8_0+none", "--vram", "48000", "--json").json
+    assert row["parts"]["kv"] == pytest.approx(25024, abs=8)
+    assert row["parts"]["weights"] + row["ram_mib"] - 512 == pytest.approx(136293, abs=4)
+    lacks_ram = row["ram_mib"] + 1024 > ram_capacity().resident_mib
+    assert row["fits"] != lacks_ram and ("GGML_CUDA_NO_PINNED" in row["warnings"][0]) == lacks_ram
+    on_ik.profile(ik_server, twin, top=limited, tables='[env]\nGGML_CUDA_NO_PINNED = "1"')
+    assert on_ik.run("plan", "131072/92/q8_0+none", "--vram", "48000", "--json").json[0]["fits"]
+
+
+def test_a_stand_in_for_shards_has_the_buffers_of_the_model(on_ik, ik_server, new_server, medium_glm):
+    split = [new_server.with_name("llama-gguf-split"), "--split-max-tensors", "100", medium_glm, on_ik.path / "m"]
+    subprocess.run(split, check=True, capture_output=True)
+    on_ik.profile(ik_server, min(on_ik.path.glob("m-*.gguf")))
+    command = on_ik.launcher().prepare(Target(Rung.parse("16384/4/f16+mtp"))).command
+    planned = IK.parse_projection(IK.projection_log(command, 60), (), shares_model=True)
+    log, _ = log_until(command, lambda log: "HTTP server listening" in log, 60)
+    loaded = parse_buffers(log)
+    assert (planned.host.kv, planned.host.mtp) == pytest.approx((loaded.kv, loaded.mtp), rel=0.02)
+    assert planned.host.total == pytest.approx(sum(device_buffers(log).values()), rel=0.02)
+    assert not planned.moves_last
+
+
+@pytest.mark.parametrize("moves_last", [False, True], ids=["April's order", "August's order"])
+def test_auto_fills_the_cards_in_either_order(on_ik, ik_server, medium_glm, monkeypatch, moves_last):
+    parse = IK.parse_projection
+    monkeypatch.setattr(IK, "parse_projection", lambda *a, **k: replace(parse(*a, **k), moves_last=moves_last))
+    on_ik.profile(ik_server, medium_glm)
+    one, two = (Planner(on_ik.launcher(), headroom_mib=0, vram_mib=[1100] * cards) for cards in (1, 2))
+    (on_one,), (on_two,) = (auto_placed(planner, "512/auto/f16+none") for planner in (one, two))
+    assert on_one.fits and not one.predict(Target(replace(on_one.rung, n_cpu_moe=on_one.rung.n_cpu_moe - 1))).fits
+    assert on_two.fits and on_two.ram_mib < on_one.ram_mib
