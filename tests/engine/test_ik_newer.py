@@ -1,4 +1,4 @@
-"""What the tests' build of ik_llama.cpp can't show: the newer spelling of speculation, and GPUs in its log."""
+"""What the tests' build of ik_llama.cpp can't show: what newer builds do, and what it does with GPUs."""
 
 import pytest
 

@@ -33,8 +33,8 @@ def write_stand_in(model: str, path: Path) -> dict[str, int]:
     experts, used, groups = (int(metadata.get(prefix + key, 0)) for key in ("count", "used_count", "group_count"))
     # Routing by groups looks at two experts of each.
     kept = min(experts, max(used, 2 * groups, 2))
-    key = f"{prefix}count".encode()
-    keys = start[_KEYS_AT:].replace(*(key + struct.pack("<II", _UINT32, count) for count in (experts, kept)))
+    old, new = (f"{prefix}count".encode() + struct.pack("<II", _UINT32, count) for count in (experts, kept))
+    keys = start[_KEYS_AT:].replace(old, new)
     with path.open("wb") as file:
         # Under another name of the same length, the key no longer sends the server looking for shards.
         file.write(start[:_COUNT_AT] + struct.pack("<Q", len(sizes)) + keys.replace(b"split.count", b"split.total"))
