@@ -18,7 +18,7 @@ from glmlaunch.host.cache import xdg_folder
 from glmlaunch.importer.notes import Notes
 from glmlaunch.importer.read import FoundLaunch
 from glmlaunch.launch.new_profile import find_binary
-from glmlaunch.models.download import download
+from glmlaunch.models.download import local_copy
 from glmlaunch.models.hub import HEADS, PROJECTOR, HubReference, cached_sidecar, find_in_cache
 from glmlaunch.models.weights import Weights, open_weights
 from glmlaunch.progress import Progress
@@ -56,7 +56,7 @@ class Places:
 
     def model(self, typed: str | None) -> str:
         launch = self.launch
-        if typed and (named := HubReference.parse(typed)):
+        if typed and (named := HubReference.parse(typed, self.home.environ)):
             return self.downloaded(named, "")
         if typed:
             return _existing(os.path.abspath(os.path.expanduser(typed)), "model", NEEDS_MODEL)
@@ -70,9 +70,11 @@ class Places:
         return self._anchored(launch.host_model, "model", NEEDS_MODEL)
 
     def downloaded(self, reference: HubReference, hint: str, sidecars: Iterable[str] = ()) -> str:
-        found = find_in_cache(reference, self.home.environ)
-        if found is None and self.downloads:
-            found = download(reference, self.home.environ, self.downloads, sidecars)
+        environ = self.home.environ
+        if self.downloads:
+            found: Path | None = local_copy(reference, environ, self.downloads, sidecars)
+        elif (found := find_in_cache(reference, environ)) and not find_in_cache(reference.without_guess(), environ):
+            self.notes.warn(f"{reference} names no quant, and llama-server may pick another than the cached one.")
         if found is None:
             raise BadInput(
                 f"{reference} is not downloaded yet.",

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,7 +19,8 @@ from glmlaunch.home import Home
 from glmlaunch.home.template import Draft, as_args, as_path
 from glmlaunch.launch.access import is_local
 from glmlaunch.launch.launcher import Launcher
-from glmlaunch.models.download import local_model
+from glmlaunch.models.download import local_copy
+from glmlaunch.models.hub import HEADS, PROJECTOR, HubReference, cached_sidecar
 from glmlaunch.models.weights import Weights, open_weights
 from glmlaunch.progress import SILENT, Progress
 
@@ -76,9 +77,15 @@ def init_profile(
     launcher = launcher_for(home, name, draft)
     with _typed("--binary"):
         table = launcher.build.table
-    # Without an alias, the API's name for the model is its path.
-    aliased = any(flag.name in table.names(Setting.ALIAS) for flag in flags)
-    rest = [] if aliased else [Flag(table.spelling(Setting.ALIAS), (name,))]
+    given = {table.canonical(flag.name) for flag in flags}
+
+    def is_open(*settings: Setting) -> bool:
+        """Whether the build has the first setting, and the operator's flags leave all of them alone."""
+        return bool(table.get(settings[0])) and given.isdisjoint(map(table.canonical, settings))
+
+    # Without an alias, the API's name for the model is its path. `status` reads the metrics.
+    defaults = {Setting.ALIAS: (name,), Setting.METRICS: ()}
+    rest = [Flag(table.spelling(setting), values) for setting, values in defaults.items() if is_open(setting)]
     for flag in flags:
         if flag.is_variable:
             raise BadInput(f"{flag.name} is a variable.", "Set it under [env] once the profile is written.")
@@ -90,7 +97,14 @@ def init_profile(
             rest.append(flag)
     checked = list(chosen_flags(launcher.profile, _ANY_RUNG, rest, table, home.environ))
     notes += secret_notes(checked, table)
-    weights = typed_model(home, model, progress)
+    sidecars = {Setting.PROJECTOR: PROJECTOR} if is_open(Setting.PROJECTOR, Setting.NO_PROJECTOR) else {}
+    sidecars |= {Setting.DRAFT_MODEL: HEADS["mtp"]} if is_open(Setting.DRAFT_MODEL) else {}
+    weights = typed_model(home, model, progress, sidecars.values())
+    reference = HubReference.parse(model, home.environ)
+    for setting, mark in sidecars.items():
+        if reference and (found := cached_sidecar(reference, Path(weights.path), mark)):
+            checked.append(Flag(table.spelling(setting), (str(found),)))
+            notes.append(f"{found.name} comes with the model, so the profile has it as {table.spelling(setting)}.")
     checked += _encoder_flags(weights, checked, table)
     draft = replace(draft, model=as_path(weights.path, home.environ), args=as_args(checked, table))
     if not is_local(host := launcher_for(home, name, draft).profile.host):
@@ -100,9 +114,13 @@ def init_profile(
     return home.create_profile(name, draft.to_toml()), notes
 
 
-def typed_model(home: Home, typed: str, progress: Progress = SILENT) -> Weights:
+def typed_model(home: Home, typed: str, progress: Progress = SILENT, sidecars: Iterable[str] = ()) -> Weights:
     """What --model names, downloaded if need be."""
-    path = local_model(typed, home.environ, progress)
+    if reference := HubReference.parse(typed, home.environ):
+        path = str(local_copy(reference, home.environ, progress, sidecars))
+        progress.note(f"{reference} is {path}")
+    else:
+        path = os.path.abspath(os.path.expanduser(typed))
     with _typed("--model"):
         return open_weights(path, "model", home.cache)
 

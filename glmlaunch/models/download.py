@@ -1,4 +1,4 @@
-"""Turn what was typed as a model into a file on this machine, downloading it from Hugging Face if need be."""
+"""Get a model from Hugging Face into the cache, unless it is there already."""
 
 from __future__ import annotations
 
@@ -10,34 +10,30 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from glmlaunch.core.secrets import scrubbed, without
 from glmlaunch.errors import BadInput, ErrorKind, GlmlaunchError, NotNow, did_you_mean
 from glmlaunch.host.files import file_error
-from glmlaunch.models.hub import HubReference, find_in_cache, model_files, quant_of
-from glmlaunch.models.weights import shard_names
+from glmlaunch.models.hub import HubReference, find_in_cache, mirror, model_files, quant_of
+from glmlaunch.models.weights import model_name, shard_names
 from glmlaunch.progress import SILENT, Progress
 from glmlaunch.text import counted, mib
 
 if TYPE_CHECKING:
-    from huggingface_hub import HfApi
+    from huggingface_hub import HfApi, ModelInfo
 
+_T = TypeVar("_T")
 _LIST_TIMEOUT_S = 30
 _AGAIN = "Run the command again: it goes on where it stopped."
-
-
-def local_model(typed: str, environ: Mapping[str, str], progress: Progress = SILENT) -> str:
-    """An absolute path for a path, which need not exist, or for `ORG/REPO[:QUANT]`."""
-    reference = HubReference.parse(typed)
-    if reference is None:
-        return os.path.abspath(os.path.expanduser(typed))
-    if found := find_in_cache(reference, environ):
-        progress.note(f"{reference} is in the cache: {found}")
-        return str(found)
-    return str(download(reference, environ, progress))
+# The hub refuses to send a very large file in one answer, but sends any range of it.
+_PIECE_BYTES = 2**30
+_BUSY_STATUSES = (429, 502, 503, 504)
+# How long to wait before each new try, where the hub does not say.
+_WAITS_S = (1, 2, 4, 8, 15, 30, 60)
 
 
 class _File(NamedTuple):
@@ -59,33 +55,85 @@ class _File(NamedTuple):
         return max(self.size - self.partial.stat().st_size, 0) if self.partial.exists() else self.size
 
 
-def download(
+def local_copy(
     reference: HubReference, environ: Mapping[str, str], progress: Progress = SILENT, sidecars: Iterable[str] = ()
 ) -> Path:
-    """Fetch every shard into the cache, and a file for each mark in `sidecars`. Returns the first shard."""
+    """The model's first shard in the cache. A download also fetches a file for each mark in `sidecars`."""
+    if found := find_in_cache(reference.without_guess(), environ):
+        return found
     from huggingface_hub import HfApi, get_token
 
-    api = HfApi(endpoint=environ.get("HF_ENDPOINT"), token=environ.get("HF_TOKEN", "").strip() or None)
-    cache = reference.cache(environ)
-    with _hub_errors(reference, cache, str(api.token or get_token() or "")):
-        files = _wanted(api, reference, environ, sidecars)
-        left = sum(file.bytes_left for file in files)
-        _require_space(reference, left, files[0].blob.parent)
-        progress.note(f"Downloading {files[0].name} to {cache}: {mib(left / 2**20)} in {counted(len(files), 'file')}.")
-        meter = _Meter(progress, sum(file.size for file in files), left)
-        paths = []
-        for file in files:
-            meter.start(f"Downloading {Path(file.name).name}")
-            _fetch_blob(api, reference.repo, file, meter)
-            # It finds the blob and links it. A file too large for plain HTTP it fetches itself, through Xet.
-            paths.append(api.hf_hub_download(reference.repo, file.name, cache_dir=cache))
-    return Path(paths[0])
+    api = HfApi(endpoint=mirror(environ), token=environ.get("HF_TOKEN", "").strip() or None)
+    refusing = partial(_hub_errors, reference, reference.cache(environ), str(api.token or get_token() or ""))
+    ask = partial(api.model_info, revision=reference.revision, files_metadata=True, timeout=_LIST_TIMEOUT_S)
+    try:
+        with refusing():
+            listing = _patiently(partial(ask, reference.repo), progress)
+    except GlmlaunchError as error:
+        if not (found := find_in_cache(reference, environ)):
+            raise
+        if error.kind != ErrorKind.NEEDS_MODEL:
+            progress.note(f"{error.message} The quant that is in the cache is used.")
+        return found
+    first, files = _wanted(listing, reference, environ, sidecars)
+    if found := find_in_cache(reference._replace(file=first), environ):
+        return found
+    with refusing():
+        return _download(api, reference, str(listing.sha), files, environ, progress) / first
 
 
-def _wanted(api: HfApi, reference: HubReference, environ: Mapping[str, str], sidecars: Iterable[str]) -> list[_File]:
-    info = api.model_info(reference.repo, files_metadata=True, timeout=_LIST_TIMEOUT_S)
+def _download(
+    api: HfApi, reference: HubReference, commit: str, files: list[_File], environ: Mapping[str, str], progress: Progress
+) -> Path:
+    """Every request names the commit, since a branch can move during a download. Returns the snapshot's folder."""
+    from huggingface_hub import hf_hub_url
+
+    cache, folder = reference.cache(environ), reference.folder(environ)
+    left = sum(file.bytes_left for file in files)
+    _require_space(reference, left, folder / "blobs")
+    progress.note(
+        f"Downloading {model_name(files[-1].name)} to {cache}: {mib(left / 2**20)} in {counted(len(files), 'file')}."
+    )
+    meter = _Meter(progress, sum(file.size for file in files), left)
+    for file in files:
+        meter.start(f"Downloading {Path(file.name).name}")
+        if not file.blob.exists():
+            _fetch_blob(api, hf_hub_url(reference.repo, file.name, revision=commit, endpoint=api.endpoint), file, meter)
+        # It finds the blob, and only links it into the snapshot.
+        api.hf_hub_download(reference.repo, file.name, revision=commit, cache_dir=cache)
+    if reference.revision != commit:
+        # The library records a branch only when it is asked for one, and llama.cpp finds the snapshot through it.
+        branch = folder / "refs" / (reference.revision or "main")
+        branch.parent.mkdir(parents=True, exist_ok=True)
+        branch.write_text(commit)
+    return folder / "snapshots" / commit
+
+
+def _patiently(request: Callable[[], _T], progress: Progress) -> _T:
+    """Wait while the hub says that it is busy. The library does so only for a 429 during a transfer."""
+    from huggingface_hub.errors import HfHubHTTPError
+    from huggingface_hub.utils._http import parse_ratelimit_headers
+
+    for usual_s in _WAITS_S:
+        try:
+            return request()
+        except HfHubHTTPError as error:
+            status, headers = error.response.status_code, error.response.headers
+            if status not in _BUSY_STATUSES:
+                raise
+        told, quota = headers.get("Retry-After", ""), parse_ratelimit_headers(headers)
+        wait_s = int(told) if told.isdecimal() else quota.reset_in_seconds if quota and not quota.remaining else usual_s
+        progress.note(f"The hub is busy (HTTP {status}). The next try is in {wait_s} s.")
+        time.sleep(wait_s)
+    return request()
+
+
+def _wanted(
+    listing: ModelInfo, reference: HubReference, environ: Mapping[str, str], sidecars: Iterable[str]
+) -> tuple[str, list[_File]]:
+    """The model's name, and all files. Its own come last, so a whole model means a finished download."""
     files = {}
-    for entry in info.siblings or ():
+    for entry in listing.siblings or ():
         sha256 = entry.lfs.sha256 if entry.lfs else None
         if re.fullmatch(r"[0-9a-f]+", blob := sha256 or entry.blob_id or ""):
             path = reference.folder(environ) / "blobs" / blob
@@ -93,11 +141,10 @@ def _wanted(api: HfApi, reference: HubReference, environ: Mapping[str, str], sid
     first = reference.pick(files)
     if first is None:
         raise _no_such_model(reference, model_files(files))
-    names = shard_names(first)
+    names = [*filter(None, (reference.sidecar(files, first, mark) for mark in sidecars)), *shard_names(first)]
     if missing := [name for name in names if name not in files]:
         raise BadInput(f"{reference.repo} lacks the shard {missing[0]}.", "Choose another quant or repository.")
-    names += filter(None, (reference.sidecar(files, first, mark) for mark in sidecars))
-    return [files[name] for name in names]
+    return first, [files[name] for name in names]
 
 
 def _no_such_model(reference: HubReference, models: list[str]) -> BadInput:
@@ -106,7 +153,7 @@ def _no_such_model(reference: HubReference, models: list[str]) -> BadInput:
         return BadInput(f"{reference.repo} has no GGUF model.", hint, kind=ErrorKind.NEEDS_MODEL)
     tags = sorted(set(map(quant_of, models)))
     return BadInput(
-        f"{reference.repo} has no {reference.file or reference.tag}.",
+        f"{reference.repo} has no {reference.file or reference.tag or f'model in {reference.subfolder}'}.",
         f"{did_you_mean(reference.tag or '', tags)}It has {', '.join(tags)}.",
         kind=ErrorKind.NEEDS_MODEL,
     )
@@ -154,29 +201,34 @@ class _MeteredFile(io.BufferedRandom):
         return count
 
 
-def _fetch_blob(api: HfApi, repo: str, file: _File, meter: _Meter) -> None:
+def _fetch_blob(api: HfApi, url: str, file: _File, meter: _Meter) -> None:
     """`hf_hub_download` deletes what it has fetched when it is interrupted, so the partial file is kept here."""
-    from huggingface_hub import constants, hf_hub_url
+    from huggingface_hub import constants
     from huggingface_hub.file_download import http_get
     from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
-    if file.blob.exists() or file.size > constants.MAX_HTTP_DOWNLOAD_SIZE:
-        return
-    with _MeteredFile(file.partial, meter) as partial:
+    def fetch_more() -> None:
+        have, end, headers = kept.tell(), file.size, build_hf_headers(token=api.token)
+        if file.size > constants.MAX_HTTP_DOWNLOAD_SIZE:
+            end = min(have + _PIECE_BYTES, end)
+            # The library moves the start of this range to `resume_size`.
+            headers["Range"] = f"bytes=0-{end - 1}"
+        http_get(url, kept, resume_size=have, headers=headers, expected_size=end)
+
+    with _MeteredFile(file.partial, meter) as kept:
         try:
-            fcntl.flock(partial, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(kept, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise NotNow(f"Another process is downloading {file.name}.", "Wait for it.", kind=ErrorKind.BUSY) from None
-        if (have := partial.seek(0, os.SEEK_END)) < file.size:
-            url = hf_hub_url(repo, file.name, endpoint=api.endpoint)
-            http_get(url, partial, resume_size=have, headers=build_hf_headers(token=api.token), expected_size=file.size)
+        while kept.seek(0, os.SEEK_END) < file.size:
+            _patiently(fetch_more, meter.progress)
         meter.start(f"Checking {Path(file.name).name}")
-        partial.seek(0)
-        if file.sha256 and hashlib.file_digest(partial, "sha256").hexdigest() != file.sha256:
+        kept.seek(0)
+        if file.sha256 and hashlib.file_digest(kept, "sha256").hexdigest() != file.sha256:
             file.partial.unlink()
             message = f"{file.name} arrived damaged: its SHA-256 is not the repository's."
             raise NotNow(message, "Run the command again.", kind=ErrorKind.DOWNLOAD)
-        os.fsync(partial.fileno())
+        os.fsync(kept.fileno())
         file.partial.rename(file.blob)
 
 
@@ -201,6 +253,9 @@ def _hub_errors(reference: HubReference, cache: Path, token: str) -> Iterator[No
             f"Check the name. For a private repository, {login}.",
             kind=ErrorKind.ABSENT,
         ) from None
+    except errors.RevisionNotFoundError:
+        message = f"{reference.repo} has no revision {reference.revision or 'main'}."
+        raise BadInput(message, "Check the address.", kind=ErrorKind.ABSENT) from None
     except errors.OfflineModeIsEnabled:
         message = f"{reference} is not in {cache}, and HF_HUB_OFFLINE forbids a download."
         raise BadInput(message, "Unset it, or name a GGUF file with --model.", kind=ErrorKind.NEEDS_MODEL) from None

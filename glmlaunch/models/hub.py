@@ -6,7 +6,9 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import parse_qs, urlsplit
 
+from glmlaunch.errors import BadInput
 from glmlaunch.models.weights import model_name, shard_names
 
 CACHE_VARIABLES = ("LLAMA_CACHE", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_HOME", "XDG_CACHE_HOME", "HOME")
@@ -22,38 +24,49 @@ HEADS = {
 _NOT_THE_MODEL = re.compile("|".join([PROJECTOR, *HEADS.values(), "imatrix", r"-(?!00001)\d{5}-of-\d{5}\.gguf"]))
 _REPO = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _NAME = re.compile(rf"(?:(?:https://)?(?:huggingface|hf)\.co/)?({_REPO.pattern})/?(?::([\w.-]+))?", re.ASCII)
+_ADDRESS = re.compile(r"(https?|hf)://|(huggingface|hf)\.co/")
 
 
 class HubReference(NamedTuple):
-    """A model on Hugging Face. `cache_env` holds a launch's own variables that move the cache."""
+    """A model on Hugging Face. `cache_env` holds a launch's own variables that move the cache.
+
+    Only a pasted address gives a `subfolder`, or a `revision` other than the main branch.
+    """
 
     repo: str
     tag: str | None = None
     file: str | None = None
     cache_env: tuple[tuple[str, str], ...] = ()
+    subfolder: str = ""
+    revision: str | None = None
 
     def __str__(self) -> str:
         return f"{self.repo}:{self.tag}" if self.tag else self.repo
 
     @staticmethod
-    def parse(typed: str) -> "HubReference | None":
-        """None for a path: what exists here, or is named like a GGUF file."""
-        found = _NAME.fullmatch(typed)
-        if not found or os.path.lexists(typed) or typed.lower().endswith(".gguf"):
+    def parse(typed: str, environ: Mapping[str, str]) -> "HubReference | None":
+        """None for a path: what exists here, or is named like a GGUF file and is no address."""
+        if os.path.lexists(typed):
             return None
-        return HubReference(found[1], found[2])
+        if (found := _NAME.fullmatch(typed)) and not typed.lower().endswith(".gguf"):
+            return HubReference(found[1], found[2])
+        return _from_address(typed, environ) if _ADDRESS.match(typed) else None
 
     def pick(self, names: Collection[str]) -> str | None:
         """The model among a repository's files; of a split one, the first shard."""
         if self.file:
             return self.file if self.file in names else None
-        models = model_files(names)
+        models = [name for name in model_files(names) if name.startswith(self.subfolder)]
         for tag in (self.tag,) if self.tag else _DEFAULT_TAGS:
             # A whole token, so that F16 does not find BF16.
             for name in models:
                 if re.search(rf"(^|[-./]){re.escape(tag)}[.-]", name, re.IGNORECASE):
                     return name
         return models[0] if models and not self.tag else None
+
+    def without_guess(self) -> "HubReference":
+        """What a cache can answer alone. Any other quant is the default only if the repository lacks this one."""
+        return self if self.tag or self.file or self.subfolder else self._replace(tag=_DEFAULT_TAGS[0])
 
     def sidecar(self, names: Collection[str], model: str, mark: str) -> str | None:
         """The file with `mark` in its name that goes with `model`: the nearest by folder, then by tag, then by bits."""
@@ -72,6 +85,31 @@ class HubReference(NamedTuple):
 
     def folder(self, environ: Mapping[str, str]) -> Path:
         return self.cache(environ) / f"models--{self.repo.replace('/', '--')}"
+
+
+def mirror(environ: Mapping[str, str]) -> str | None:
+    """The hub that is asked in place of Hugging Face, in llama.cpp's order of the two variables."""
+    return (environ.get("MODEL_ENDPOINT") or environ.get("HF_ENDPOINT", "")).strip().rstrip("/") or None
+
+
+def _from_address(address: str, environ: Mapping[str, str]) -> HubReference:
+    from huggingface_hub.utils import parse_hf_uri  # type: ignore[attr-defined]
+
+    try:
+        uri = parse_hf_uri(address, endpoint=mirror(environ))
+    except ValueError:
+        uri = None
+    if uri is None or uri.type != "model":
+        raise BadInput(
+            "This is not the address of a model's repository, folder or file on Hugging Face.",
+            "Give ORG/REPO[:QUANT] instead. For a mirror's address, set MODEL_ENDPOINT to that mirror.",
+        )
+    # A click on a quant in the repository's page puts its file into the query.
+    path = parse_qs(urlsplit(address).query).get("show_file_info", [uri.path_in_repo])[0]
+    reference = HubReference(uri.id, revision=None if uri.revision == "main" else uri.revision)
+    if path.endswith(".gguf"):
+        return reference._replace(file=shard_names(path)[0])
+    return reference._replace(subfolder=path and f"{path}/")
 
 
 def model_files(names: Collection[str]) -> list[str]:
@@ -106,10 +144,10 @@ def find_in_cache(reference: HubReference, environ: Mapping[str, str]) -> Path |
         return None
     flat = _first_folder({**environ, **dict(reference.cache_env)}, _FLAT_FOLDERS)
     try:
-        for snapshot in _snapshots(reference.folder(environ)):
+        for snapshot in _snapshots(reference.folder(environ), reference.revision):
             if found := _whole(_files_of(snapshot), reference):
                 return found
-        return _in_flat_cache(flat, reference) if flat else None
+        return _in_flat_cache(flat, reference) if flat and not reference.revision else None
     except (OSError, ValueError):
         return None
 
@@ -118,11 +156,14 @@ def _first_folder(env: Mapping[str, str], folders: Mapping[str, str]) -> Path | 
     return next((Path(env[name], below).expanduser() for name, below in folders.items() if env.get(name)), None)
 
 
-def _snapshots(folder: Path) -> Iterator[Path]:
+def _snapshots(folder: Path, revision: str | None) -> Iterator[Path]:
     """The main branch's first. A later download of another quant moves that branch, so the older ones count too."""
-    if (main := folder / "refs" / "main").is_file():
-        yield folder / "snapshots" / main.read_text().strip()
-    yield from sorted(folder.glob("snapshots/*"), key=os.path.getmtime, reverse=True)
+    if (branch := folder / "refs" / (revision or "main")).is_file():
+        yield folder / "snapshots" / branch.read_text().strip()
+    if revision:
+        yield folder / "snapshots" / revision
+    else:
+        yield from sorted(folder.glob("snapshots/*"), key=os.path.getmtime, reverse=True)
 
 
 def _files_of(snapshot: Path) -> dict[str, Path]:

@@ -2,11 +2,14 @@
 
 import os
 import subprocess
+import time
 import tomllib
 
 import pytest
 
+from glmlaunch.errors import BadInput, NotNow
 from glmlaunch.host.ports import free_port
+from glmlaunch.models import download
 from glmlaunch.models.hub import HubReference
 from tests.support.box import until
 from tests.support.hub import COMMIT, serving_hub
@@ -44,14 +47,14 @@ def written(box, name="p"):
     ],
 )
 def test_a_name_is_told_from_a_path(typed, expected):
-    reference = HubReference.parse(typed)
+    reference = HubReference.parse(typed, {})
     assert (reference and reference[:2]) == expected
 
 
 def test_init_downloads_once_and_names_the_local_file(box, hub, init):
-    assert "Downloading tiny-Q8_0.gguf" in init("org/tiny-GGUF").err
+    assert "Downloading tiny-Q8_0 to" in init("org/tiny-GGUF").err
     assert written(box)["model"] == f"{SNAPSHOT}/tiny-Q8_0.gguf"
-    assert written(box)["args"]["--alias"] == "p"
+    assert written(box)["args"] == {"--alias": "p", "--metrics": True}
     hub.repos.clear()
     init("org/tiny-GGUF:q8_0", "second")
     assert written(box, "second")["model"] == written(box)["model"]
@@ -111,8 +114,13 @@ def test_a_wrong_name_says_what_there_is(hub, init):
 def test_a_gated_repository_needs_the_token_which_is_not_stored(box, hub, init):
     hub.tokens["org/tiny-GGUF"] = "hf_hunter2"
     assert "HF_TOKEN" in init("org/tiny-GGUF", code=2).err
-    made = init("org/tiny-GGUF", env={"HF_TOKEN": "hf_hunter2"})
+    # A token that was pasted or read from a file often ends in white space.
+    made = init("org/tiny-GGUF", env={"HF_TOKEN": "hf_hunter2 \r\n", "GLMLAUNCH_DEBUG": "1"})
     assert "hunter2" not in made.text + str(written(box))
+
+
+def test_a_token_that_is_no_valid_header_is_not_quoted(hub, init):
+    assert "hunter" not in init("org/tiny-GGUF", code=75, env={"HF_TOKEN": "hf_hunter2\nhunter3\n"}).text
 
 
 def test_a_hub_that_is_down_is_a_reason_to_try_later(hub, init):
@@ -160,3 +168,94 @@ def test_a_sidecar_is_chosen_by_llama_cpps_rule(model, others, mark, expected):
 def test_import_takes_a_name_as_its_model(box, hub, new_server):
     box.run("import", "-", "--name", "p", "--model", "org/tiny-GGUF", input=f"{new_server} -m /m.gguf -c 512")
     assert written(box)["model"] == f"{SNAPSHOT}/tiny-Q8_0.gguf"
+
+
+@pytest.fixture
+def fetch(box, hub, monkeypatch):
+    """`local_copy` in this process, where sizes and waits can be changed."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+    return lambda typed, **env: download.local_copy(HubReference.parse(typed, box.env | env), box.env | env)
+
+
+@pytest.mark.parametrize(
+    ("address", "expected"),
+    [
+        ("https://huggingface.co/o/m/blob/main/m-Q2_K.gguf", {"file": "m-Q2_K.gguf"}),
+        ("hf.co/o/m/resolve/main/a/m-00002-of-00003.gguf?download=true", {"file": "a/m-00001-of-00003.gguf"}),
+        ("https://huggingface.co/o/m?show_file_info=a%2Fm-Q2_K.gguf", {"file": "a/m-Q2_K.gguf"}),
+        ("https://huggingface.co/o/m/tree/main", {}),
+        ("https://huggingface.co/o/m/tree/v2/UD-Q2_K_XL/", {"subfolder": "UD-Q2_K_XL/", "revision": "v2"}),
+        ("hf://o/m/m-Q2_K.gguf", {"file": "m-Q2_K.gguf"}),
+        ("https://mirror.example/o/m/tree/main", {}),
+    ],
+)
+def test_a_pasted_address_names_its_file_or_folder(address, expected):
+    assert HubReference.parse(address, {"MODEL_ENDPOINT": "https://mirror.example/"}) == HubReference("o/m", **expected)
+
+
+@pytest.mark.parametrize("address", ["https://other.example/o/m/m.gguf", "https://huggingface.co/datasets/o/m"])
+def test_another_address_is_not_taken_for_a_path(address):
+    with pytest.raises(BadInput, match="not the address of a model"):
+        HubReference.parse(address, {})
+
+
+def test_an_address_gets_its_own_folder_and_revision_from_the_mirror(box, hub, fetch):
+    hub.repos["org/m"] = {"m-Q4_K_M.gguf": b"default", "small/m-Q2_K.gguf": b"old"}
+    hub.push("org/m", {"small/m-Q2_K.gguf": b"new"})
+    env = {"MODEL_ENDPOINT": box.env["HF_ENDPOINT"] + "/", "HF_ENDPOINT": f"http://127.0.0.1:{free_port()}"}
+    assert fetch("hf.co/org/m/tree/main/small", **env).read_bytes() == b"new"
+    assert fetch(f"hf.co/org/m/tree/{COMMIT}/small", **env).read_bytes() == b"old"
+    with pytest.raises(BadInput, match="no revision v9"):
+        fetch("hf.co/org/m/tree/v9/small")
+
+
+def test_a_commit_during_a_download_does_not_reach_it(hub, fetch):
+    first, second = "m-Q4_K_M-00001-of-00002.gguf", "m-Q4_K_M-00002-of-00002.gguf"
+    hub.repos["org/m"] = {first: b"one", second: b"two"}
+    hub.on_fetch = lambda _: hub.push("org/m", {second: b"replaced"})
+    snapshot = fetch("org/m").parent
+    assert {path.name: path.read_bytes() for path in snapshot.iterdir()} == {first: b"one", second: b"two"}
+    assert snapshot.name == (snapshot.parents[1] / "refs/main").read_text() == COMMIT
+
+
+def test_a_file_too_large_for_one_answer_comes_in_pieces_and_resumes(hub, fetch, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.MAX_HTTP_DOWNLOAD_SIZE", 500)
+    monkeypatch.setattr(download, "_PIECE_BYTES", 400)
+    hub.longest_answer = 500
+    hub.repos["org/m"] = {"m-Q4_K_M.gguf": (data := bytes(range(250)) * 4)}
+    hub.on_fetch = lambda _: len(hub.fetched) == 1 and hub.refusals["file"].append((500, {}))
+    with pytest.raises(NotNow, match="500"):
+        fetch("org/m")
+    assert fetch("org/m").read_bytes() == data
+    assert [start for _, start in hub.fetched] == [0, 400, 800]
+
+
+def test_a_busy_hub_is_waited_for_as_it_says_but_not_for_ever(hub, fetch, monkeypatch):
+    waits = []
+    monkeypatch.setattr(time, "sleep", waits.append)
+    hub.refusals["listing"] = [(429, {"RateLimit": '"api";r=0;t=55'}), (503, {})]
+    hub.refusals["file"] = [(503, {"Retry-After": "120"})]
+    assert fetch("org/tiny-GGUF").name == "tiny-Q8_0.gguf"
+    assert waits == [55, 2, 120]
+    hub.refusals["listing"] = [(503, {})] * 20
+    with pytest.raises(NotNow, match="503"):
+        fetch("org/tiny-GGUF:BF16")
+
+
+def test_without_a_quant_a_cached_one_wins_only_where_the_hub_cannot_be_asked(hub, fetch):
+    hub.repos["org/m"] = {"m-IQ1_S.gguf": b"small", "m-Q8_0.gguf": b"large", "m-Q4_K_M.gguf": b"default"}
+    fetch("org/m:IQ1_S")
+    assert fetch("org/m", HF_ENDPOINT=f"http://127.0.0.1:{free_port()}").read_bytes() == b"small"
+    fetch("org/m:Q8_0")
+    assert fetch("org/m").read_bytes() == b"default"
+
+
+def test_init_takes_the_projector_and_the_head_unless_its_flags_decide(box, hub, init, new_server, tiny_glm):
+    hub.repos["org/tiny-GGUF"] |= {"mmproj-F16.gguf": b"p", "mtp-tiny-Q8_0.gguf": b"h"}
+    init("org/tiny-GGUF")
+    assert [name for name, _ in hub.fetched] == ["mmproj-F16.gguf", "mtp-tiny-Q8_0.gguf", "tiny-Q8_0.gguf"]
+    args = written(box)["args"]
+    assert (args["--mmproj"][-15:], args["--model-draft"][-18:]) == ("mmproj-F16.gguf", "mtp-tiny-Q8_0.gguf")
+    flags = ("--no-mmproj", "-md", tiny_glm, "--metrics=false")
+    box.run("init", "q", "--binary", new_server, "--model", "org/tiny-GGUF", "--", *flags)
+    assert set(written(box, "q")["args"]) == {"--alias", "--no-mmproj", "-md"}
