@@ -3,15 +3,19 @@
 import os
 import re
 import resource
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
-PROC, CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
+from glmlaunch.host.numa import bound_nodes, node_list
+
+PROC, CGROUPS, NODES = Path("/proc"), Path("/sys/fs/cgroup"), Path("/sys/devices/system/node")
 MACHINE = "this machine"
 _MIB = 2**20
 # cgroup v1 writes "no limit" as a number near 2**63.
 _NO_LIMIT_MIB = 2**40
+_FREE_ON_A_NODE = ("MemFree", "Active(file)", "Inactive(file)", "SReclaimable")
 
 
 @dataclass(frozen=True)
@@ -29,13 +33,27 @@ class RamRoom:
 
 @dataclass(frozen=True)
 class Usage:
-    """A process's RAM, in MiB. `anonymous` includes what is swapped out; `locked_files` are mapped and locked."""
+    """A process's RAM, in MiB. `anonymous` includes what is swapped out; `locked_files` are mapped and locked.
+
+    `huge` comes from the pool of explicit huge pages, which the kernel counts in none of the other figures.
+    """
 
     peak: int = 0
     anonymous: int = 0
     shared: int = 0
     locked: int = 0
     locked_files: int = 0
+    huge: int = 0
+
+
+class _Limit(NamedTuple):
+    """The MiB that one limit leaves: of RAM, of swap, of both together, and of RAM before it throttles."""
+
+    name: str
+    ram: int = _NO_LIMIT_MIB
+    swap: int = _NO_LIMIT_MIB
+    both: int = _NO_LIMIT_MIB
+    unthrottled: int = _NO_LIMIT_MIB
 
 
 def usage(pids: Collection[int]) -> Usage:
@@ -46,31 +64,34 @@ def usage(pids: Collection[int]) -> Usage:
 
     # The kernel doesn't say which pages are locked. A server locks its weights, so they are where they fit.
     locked_files = total("VmLck") if total("VmLck") <= total("RssFile") else 0
-    return Usage(total("VmHWM"), total("RssAnon", "VmSwap"), total("RssShmem"), total("VmLck"), locked_files)
+    anonymous, huge = total("RssAnon", "VmSwap"), total("HugetlbPages")
+    return Usage(total("VmHWM"), anonymous, total("RssShmem"), total("VmLck"), locked_files, huge)
 
 
-def ram_room(leaving: Collection[int] = ()) -> RamRoom:
-    """What a server started now could have. `leaving` are the PIDs of one that is stopped first."""
+def ram_room(leaving: Collection[int] = (), wrapper: Sequence[str] = ()) -> RamRoom:
+    """What a server started now through `wrapper` could have. `leaving` are the PIDs of one that is stopped first."""
     freed = _freed(leaving)
-    machine = machine_room(leaving)
-    swap = machine.with_swap_mib - machine.resident_mib
-    return _tightest([machine, *_cgroup_rooms(swap, freed), *_ulimit_rooms()])
+    return _within([_machine(freed), *_nodes(wrapper, freed + _zfs_mib()), *_cgroups(freed), *_ulimits()])
 
 
-def ram_capacity() -> RamRoom:
-    """What a server could have if nothing else ran."""
+def ram_capacity(wrapper: Sequence[str] = (), *, uses_huge_pages: bool = False) -> RamRoom:
+    """What a server could have if nothing else ran. The pool of huge pages is closed to ordinary allocations."""
     info = _table(PROC / "meminfo")
-    total, swap = info.get("MemTotal", 0) // 1024, info.get("SwapTotal", 0) // 1024
-    return _tightest([RamRoom(total, total + swap), *_cgroup_rooms(swap, _NO_LIMIT_MIB), *_ulimit_rooms()])
+    total = (info.get("MemTotal", 0) - (0 if uses_huge_pages else info.get("Hugetlb", 0))) // 1024
+    machine = _Limit(MACHINE, total, info.get("SwapTotal", 0) // 1024 - _zram_mib()[0])
+    return _within([machine, *_nodes(wrapper, _NO_LIMIT_MIB), *_cgroups(_NO_LIMIT_MIB), *_ulimits()])
 
 
 def machine_room(leaving: Collection[int] = ()) -> RamRoom:
     """Without the caps, which don't count what a GPU's driver takes."""
-    info, arc = _table(PROC / "meminfo"), _table(PROC / "spl/kstat/zfs/arcstats")
-    # ZFS gives its cache back as the page cache does, and MemAvailable leaves it out.
-    zfs = max(arc.get("size", 0) - arc.get("c_min", 0), 0) // _MIB
-    resident = info.get("MemAvailable", 0) // 1024 + zfs + _freed(leaving)
-    return RamRoom(resident, resident + info.get("SwapFree", 0) // 1024)
+    return _within([_machine(_freed(leaving))])
+
+
+def free_huge_pages_mib(leaving: Collection[int] = ()) -> int:
+    """Reserved pages are listed as free, though they are promised to a mapping."""
+    info = _table(PROC / "meminfo")
+    pages = info.get("HugePages_Free", 0) - info.get("HugePages_Rsvd", 0)
+    return pages * info.get("Hugepagesize", 0) // 1024 + usage(leaving).huge
 
 
 def address_space_mib() -> int | None:
@@ -84,9 +105,42 @@ def _freed(leaving: Collection[int]) -> int:
     return used.anonymous + used.shared + used.locked_files
 
 
-def _tightest(rooms: list[RamRoom]) -> RamRoom:
-    tightest = min(rooms, key=lambda room: room.with_swap_mib)
-    return RamRoom(min(room.resident_mib for room in rooms), tightest.with_swap_mib, tightest.limit)
+def _within(limits: list[_Limit]) -> RamRoom:
+    """RAM and swap are limited apart, so the least of each can come from different limits. The machine's is first."""
+    ram, swap = min(limits, key=lambda one: one.ram), min(limits, key=lambda one: one.swap)
+    apart = _Limit(swap.name if ram.name == MACHINE else ram.name, both=ram.ram + max(swap.swap, 0))
+    total = min([apart, *limits], key=lambda one: one.both)
+    return RamRoom(min(ram.ram, total.both, *(one.unthrottled for one in limits)), total.both, total.name)
+
+
+def _machine(freed_mib: int) -> _Limit:
+    info, (zram_size, zram_used) = _table(PROC / "meminfo"), _zram_mib()
+    ram = info.get("MemAvailable", 0) // 1024 + _zfs_mib() + freed_mib
+    return _Limit(MACHINE, ram, info.get("SwapFree", 0) // 1024 - (zram_size - zram_used))
+
+
+def _zfs_mib() -> int:
+    """ZFS gives its cache back as the page cache does, and MemAvailable leaves it out."""
+    arc = _table(PROC / "spl/kstat/zfs/arcstats")
+    return max(arc.get("size", 0) - arc.get("c_min", 0), 0) // _MIB
+
+
+def _zram_mib() -> tuple[int, int]:
+    """The size and the used part of swap that is itself kept in RAM. Weights barely compress, so it adds no room."""
+    rows = re.findall(r"^\S*/zram\d+\s+partition\s+(\d+)\s+(\d+)", _text(PROC / "swaps"), re.MULTILINE)
+    return sum(int(size) for size, _ in rows) // 1024, sum(int(used) for _, used in rows) // 1024
+
+
+def _nodes(wrapper: Sequence[str], freed_mib: int) -> Iterator[_Limit]:
+    if len(present := node_list(_text(NODES / "has_memory"))) < 2:
+        return
+    cpuset = "".join(re.findall(r"Mems_allowed_list:(.*)", _text(PROC / "self/status"))) or _text(NODES / "has_memory")
+    if (nodes := bound_nodes(cpuset, _text(PROC / "self/numa_maps"), wrapper) & present) != present:
+        infos = [_table(NODES / f"node{node}/meminfo") for node in nodes]
+        # A node has no MemAvailable.
+        free = sum(info.get(key, 0) for info in infos for key in _FREE_ON_A_NODE) // 1024
+        total = sum(info.get("MemTotal", 0) for info in infos) // 1024
+        yield _Limit(f"the binding to NUMA node {','.join(map(str, sorted(nodes)))}", min(free + freed_mib, total))
 
 
 def _ulimit(kind: int) -> int | None:
@@ -94,42 +148,36 @@ def _ulimit(kind: int) -> int | None:
     return None if soft == resource.RLIM_INFINITY else soft // _MIB
 
 
-def _ulimit_rooms() -> Iterator[RamRoom]:
+def _ulimits() -> Iterator[_Limit]:
     for name, kind in (("ulimit -v", resource.RLIMIT_AS), ("ulimit -d", resource.RLIMIT_DATA)):
         if (cap := _ulimit(kind)) is not None:
-            yield RamRoom(cap, cap, name)
+            yield _Limit(name, both=cap)
 
 
-def _cgroup_rooms(swap_mib: int, freed_mib: int) -> Iterator[RamRoom]:
+def _cgroups(freed_mib: int) -> Iterator[_Limit]:
     """A limit holds for every group below it. In a container the root of the tree is the container's own group."""
     for controllers, own in re.findall(r"^\d+:([^:]*):/(.*)$", _text(PROC / "self/cgroup"), re.MULTILINE):
         if controllers and "memory" not in controllers.split(","):
             continue
+        read = _v1_limit if controllers else _v2_limit
         for group in (Path(own), *Path(own).parents):
-            read = _v1_room if controllers else _v2_room
-            room = read(CGROUPS / controllers / group, swap_mib, freed_mib)
-            if room:
-                yield RamRoom(*room, f"the cgroup {Path('/', group)}")
+            yield read(f"the cgroup {Path('/', group)}", CGROUPS / controllers / group, freed_mib)
 
 
-def _v2_room(folder: Path, swap_mib: int, freed_mib: int) -> tuple[int, int] | None:
-    limit, throttle = _size(folder / "memory.max"), _size(folder / "memory.high")
-    swap_limit = _size(folder / "memory.swap.max")
-    if min(limit, throttle, swap_limit) == _NO_LIMIT_MIB:
-        return None
+def _v2_limit(name: str, folder: Path, freed_mib: int) -> _Limit:
     cache = _cache_mib(folder, "active_file", "inactive_file", "slab_reclaimable")
     used = max(_size(folder / "memory.current", 0) - cache - freed_mib, 0)
-    swap = min(swap_mib, max(swap_limit - _size(folder / "memory.swap.current", 0), 0))
-    return max(min(limit, throttle) - used, 0), max(limit - used, 0) + swap
+    ram, unthrottled = (max(_size(folder / file) - used, 0) for file in ("memory.max", "memory.high"))
+    swap = max(_size(folder / "memory.swap.max") - _size(folder / "memory.swap.current", 0), 0)
+    return _Limit(name, ram, swap, unthrottled=unthrottled)
 
 
-def _v1_room(folder: Path, swap_mib: int, freed_mib: int) -> tuple[int, int] | None:
-    if (limit := _size(folder / "memory.limit_in_bytes")) == _NO_LIMIT_MIB:
-        return None
+def _v1_limit(name: str, folder: Path, freed_mib: int) -> _Limit:
     cache = _cache_mib(folder, "total_active_file", "total_inactive_file")
-    resident = max(limit - max(_size(folder / "memory.usage_in_bytes", 0) - cache - freed_mib, 0), 0)
+    used = max(_size(folder / "memory.usage_in_bytes", 0) - cache - freed_mib, 0)
     # memsw limits RAM and swap together.
-    return resident, resident + min(swap_mib, _size(folder / "memory.memsw.limit_in_bytes") - limit)
+    ram, both = (max(_size(folder / f"memory.{kind}limit_in_bytes") - used, 0) for kind in ("", "memsw."))
+    return _Limit(name, ram, both=both)
 
 
 def _cache_mib(folder: Path, *keys: str) -> int:
@@ -145,7 +193,7 @@ def _size(path: Path, default: int = _NO_LIMIT_MIB) -> int:
 
 def _table(path: Path) -> dict[str, int]:
     """Lines of a name and a number, in the file's own unit. ZFS puts a type between the two."""
-    rows = re.findall(r"^(\w+):?[ \t]+(?:\d[ \t]+)?(\d+)(?: kB)?$", _text(path), re.MULTILINE)
+    rows = re.findall(r"^(?:Node \d+ )?([\w()]+):?[ \t]+(?:\d[ \t]+)?(\d+)(?: kB)?$", _text(path), re.MULTILINE)
     return {name: int(number) for name, number in rows}
 
 

@@ -85,14 +85,16 @@ def computing_pids(uuid: str) -> set[int]:
 
 def throttling(uuid: str) -> list[str]:
     if nvml := _library():
-        with contextlib.suppress(nvml.NVMLError):
-            found = nvml.nvmlDeviceGetCurrentClocksThrottleReasons(nvml.nvmlDeviceGetHandleByUUID(uuid))
-            reasons = {
-                "its power limit": nvml.nvmlClocksThrottleReasonSwPowerCap,
-                "heat": nvml.nvmlClocksThrottleReasonSwThermalSlowdown | nvml.nvmlClocksThrottleReasonHwThermalSlowdown,
-                "its power supply": nvml.nvmlClocksThrottleReasonHwPowerBrakeSlowdown,
-            }
-            return [reason for reason, bits in reasons.items() if found & bits]
+        reasons = {
+            "its power limit": nvml.nvmlClocksEventReasonSwPowerCap,
+            "heat": nvml.nvmlClocksEventReasonSwThermalSlowdown | nvml.nvmlClocksEventReasonHwThermalSlowdown,
+            "its power supply": nvml.nvmlClocksEventReasonHwPowerBrakeSlowdown,
+        }
+        # Older drivers have only the second function, and the binding is going to drop it.
+        for function in ("nvmlDeviceGetCurrentClocksEventReasons", "nvmlDeviceGetCurrentClocksThrottleReasons"):
+            with contextlib.suppress(nvml.NVMLError, AttributeError):
+                found = getattr(nvml, function)(nvml.nvmlDeviceGetHandleByUUID(uuid))
+                return [reason for reason, bits in reasons.items() if found & bits]
     return []
 
 
