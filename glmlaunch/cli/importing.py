@@ -33,7 +33,7 @@ def import_(
         Path | None,
         typer.Argument(
             metavar="[FILE]",
-            help="A command line, script, unit, Quadlet, llama-swap config, router preset or compose file; - is stdin.",
+            help="A command, script, unit, Quadlet, llama-swap config, preset, compose file or Dockerfile; - is stdin.",
         ),
     ] = None,
     pid: Annotated[int | None, typer.Option(metavar="N", help="A running llama-server, instead of a file.")] = None,

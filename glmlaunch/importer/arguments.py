@@ -23,12 +23,13 @@ _SET_BY_A_ROUTER = re.compile(r"LLAMA_SERVER_(ROUTER|CHILD)_\w+")
 class Translator:
     """One launch's settings, turned into a profile's.
 
-    `table` is the build's, or without one every flag that any known build has.
+    `table` is the build's, or without one every flag that any known build has. A newer build may have more.
     """
 
     places: Places
     table: FlagTable
     notes: Notes
+    has_build: bool
 
     def flags(self, given: Sequence[Flag]) -> list[Flag]:
         kept = []
@@ -41,7 +42,7 @@ class Translator:
                 kept.append(Flag("--model-draft", (self._draft_model(flag.values[0]),)))
             elif spec.has(Role.OWNED):
                 self.notes.leave_out(f"{flag.name}, which a profile can't have. {spec.detail}")
-            elif not self.table.get(flag.name):
+            elif not self.table.get(flag.name) and (self.has_build or flag.name in self.table.dialect.replacements):
                 self.notes.leave_out(f"{flag.name}, which the build does not have")
             elif "" in flag.values:
                 self.notes.leave_out(f"{flag.name}, whose value is empty")

@@ -71,7 +71,7 @@ class Drafter:
         self.launch = places.launch
         self.notes: Notes = places.notes
         self.table = located.build.table if located.build else ENGINES[self.launch.engine].known_flags()
-        self.translator = Translator(places, self.table, self.notes)
+        self.translator = Translator(places, self.table, self.notes, has_build=located.build is not None)
         self.defaults = ServerDefaults(located.build, places.weights(located.model), self.table, self.notes)
         self.assigned_port = assigned_port
         self.secret_args, self.secret_env, self.added = self.translator.secrets()

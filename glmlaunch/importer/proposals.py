@@ -115,7 +115,8 @@ def _own_name(launch: FoundLaunch, *, alone: bool) -> str:
     file = Path(launch.place.file)
     alias = next((flag.values[0].partition(",")[0] for flag in launch.flags if flag.name == "--alias"), "")
     model = model_name(launch.model or (launch.hub.repo if launch.hub else "")).lower()
-    names = (launch.name or "", file.stem if alone and file.is_absolute() else "", alias, model, "imported")
+    is_telling = alone and file.is_absolute() and file.stem not in ("Dockerfile", "Containerfile")
+    names = (launch.name or "", file.stem if is_telling else "", alias, model, "imported")
     return next(filter(None, map(slug, names)))
 
 

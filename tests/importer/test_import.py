@@ -50,7 +50,7 @@ def test_sample_reads_without_its_machine_and_becomes_profiles(box, sample, new_
     real = box.run("import", file, *first, "--binary", new_server, "--model", tiny_glm, "--json", env=env)
     (written,) = real.json["profiles"]
     profile = tomllib.loads(Path(written["path"]).read_text())
-    assert {key: profile[key] for key in expected.get("profile", ())} == expected.get("profile", {})
+    assert {key: profile.get(key) for key in expected.get("profile", ())} == expected.get("profile", {})
     everything = dry.text + real.text + Path(written["path"]).read_text()
     assert not [secret for secret in expected["secrets"] if secret in everything]
     assert list(written["rungs"].values()) == (expected["launches"][0].get("rungs") or [])
@@ -237,3 +237,8 @@ def test_bad_call_is_refused_and_writes_nothing(box, new_server, tiny_glm, words
     (box.path / "start.sh").write_text(f"{new_server} -m {tiny_glm} -c 512\n")
     result = box.run("import", *words, code=2)
     assert (said in result.err, KEY in result.text, box.home.exists()) == (True, False, False)
+
+
+def test_without_its_binary_a_flag_that_no_known_build_has_is_kept(imported):
+    _, profile = imported("$S -m $M -c 512 -mla 3 -fidx", server="/opt/ik_llama.cpp/bin/llama-server")
+    assert profile["args"] == {"--mla-use": 3, "-fidx": True}

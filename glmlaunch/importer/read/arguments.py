@@ -35,7 +35,10 @@ class Arguments:
         (program, *words), env, place = invocation.words, invocation.env, invocation.place
         self._place = place
         self._context = context
-        spoken = engine_with_command(invocation.container.image if invocation.container else program, words)
+        program = invocation.container.image if invocation.container else program
+        spoken = IK if program in context.fork_programs else engine_with_command(program, words)
+        if spoken is IK and not context.table:
+            context.fork_programs.add(program)
         self.engine = engine_of(context.table) if context.table else spoken
         self._known = self.engine.known_flags()
         if spoken is IK and self.engine is not IK:

@@ -9,16 +9,18 @@ from pathlib import Path
 from glmlaunch.errors import BadInput
 from glmlaunch.importer.read import docker, envfile, gpus, limits, yamltree
 from glmlaunch.importer.read.context import Context
+from glmlaunch.importer.read.dockerfile import Image, read_image
 from glmlaunch.importer.read.found import Place
 from glmlaunch.importer.read.invocation import Container, Invocation, Mount, Published, located
 from glmlaunch.importer.read.unknowns import Unknown
-from glmlaunch.importer.read.wrappers import split_quoted
+from glmlaunch.importer.read.wrappers import split_quoted, starts_server
 from glmlaunch.importer.read.yamltree import Entry
 
 _CARRIED = (
     "image", "command", "entrypoint", "environment", "env_file", "volumes", "ports", "working_dir", "network_mode",
-    "extends", "gpus",
+    "extends", "gpus", "build",
 )  # fmt: skip
+_MAY_LAUNCH = re.compile(r"llama|sh\b")
 _REFERENCE = re.compile(r"\$(?:(\$)|([A-Za-z_]\w*)|\{)")
 _BRACED = re.compile(r"([A-Za-z_]\w*)(?:(:?[-+?])(.*))?", re.DOTALL)
 
@@ -70,6 +72,9 @@ def _merged(base: Entry, over: Entry) -> Entry:
             fields[key] = Entry(entry.place, items=_as_list(base[key]) + _as_list(entry))
         elif key in ("volumes", "ports", "env_file") and entry.tag != "!override":
             fields[key] = Entry(entry.place, items=base[key].listed + entry.listed)
+        elif key in ("build", "args") and entry.fields and entry.tag != "!override":
+            under = Entry(entry.place, fields={"context": base[key]}) if base[key].text else base[key]
+            fields[key] = _merged(under, entry)
         else:
             fields[key] = entry
     return Entry(over.place, fields=fields)
@@ -166,12 +171,26 @@ class _Project:
         place = service["command"].place
         folder = self._text(service["working_dir"]) or None
         entrypoint, command = self._words(service["entrypoint"]), self._words(service["command"]) or ()
-        inline = self._inline_environment(service)
+        inline = self._variables(service["environment"])
         outline = Invocation((), place, inline, folder, container=container, name=name)
+        image = self._built(service["build"])
         # Another service's missing env_file must not stop the import.
-        is_wanted = docker.in_container(outline, entrypoint, command) is not None
-        env = self._environment_files(service, required=is_wanted) | inline
-        return docker.in_container(replace(outline, env=env), entrypoint, command)
+        found = image.run(outline, entrypoint, command)
+        is_wanted = found and found.words and (starts_server(found) or _MAY_LAUNCH.search(" ".join(found.words)))
+        env = self._environment_files(service, required=bool(is_wanted)) | inline
+        return image.run(replace(outline, env=env), entrypoint, command)
+
+    def _built(self, build: Entry) -> Image:
+        if build.text is None and not build.fields:
+            return Image()
+        folder = located(self._text(build["context"] if build.fields else build) or ".", self._folder(build))
+        file = located(self._text(build["dockerfile"]) or "Dockerfile", folder)
+        if not (text := self._text(build["dockerfile_inline"])):
+            if not os.path.isfile(file):
+                self.context.warn(build.place, f"{file} is absent, so its ENV, ENTRYPOINT and CMD are not imported.")
+                return Image()
+            text = self.context.read(Path(file))
+        return read_image(text, file, folder, self.context, self._variables(build["args"]), self._text(build["target"]))
 
     def _gpus(self, service: Entry) -> Iterator[str]:
         for request in (*service["deploy"]["resources"]["reservations"]["devices"].items, *service["gpus"].listed):
@@ -188,9 +207,9 @@ class _Project:
             return split_quoted(self._text(entry).replace("\\\n", " "), entry.place)
         return tuple(map(self._text, entry.items)) if entry.tag.endswith(":seq") or entry.items else None
 
-    def _inline_environment(self, service: Entry) -> dict[str, str]:
+    def _variables(self, listed: Entry) -> dict[str, str]:
         env = {}
-        for entry in _as_list(service["environment"]):
+        for entry in _as_list(listed):
             name, equals, given = self._text(entry).partition("=")
             value = given if equals else self._variable(name, entry.place)
             value = self.context.unseen_secret(name, entry.place) if value is None else value

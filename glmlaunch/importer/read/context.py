@@ -45,8 +45,14 @@ class Context:
         self.used_settings: set[str] = set()
         # The variables that the file itself reads.
         self.expanded: set[str] = set()
+        # Those that a unit's command line reads. A script that sets them again does not undo that.
+        self.expanded_by_unit: set[str] = set()
         # Names asked for and never set, in order: the likely reason when a script launches nothing.
         self.missed: dict[str, Place] = {}
+        # The last command of which not even the program is known: another such reason.
+        self.unknown_command: Unknown | None = None
+        # The binaries and images that some launch has shown to be ik_llama.cpp.
+        self.fork_programs: set[str] = set()
         self._lacks_a_file = False
         self._texts: dict[Path, str] = {}
         self._scripts: dict[tuple[str, Place], Script] = {}

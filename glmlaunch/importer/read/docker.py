@@ -19,7 +19,7 @@ _SWITCHES = re.compile(
     r"|oom-kill-disable|sig-proxy|disable-content-trust|env-host|no-hosts|use-api-socket|rmi)"
 )
 _LONG_NAMES = {"-e": "--env", "-v": "--volume", "-p": "--publish", "-w": "--workdir", "--net": "--network"}
-_IMAGE_FOLDER = "/app"
+IMAGE_FOLDER = "/app"
 ONE_GPU = "The container gets {}, and the profile every GPU. Choose among them with --device in [args]."
 
 
@@ -32,7 +32,7 @@ def run_words(words: Sequence[str]) -> Sequence[str] | None:
     return None
 
 
-def _is_server_image(word: str) -> bool:
+def is_server_image(word: str) -> bool:
     return bool(re.search(r"llama[._-]?(cpp|server)", word, re.IGNORECASE)) and not word.startswith(("/", "."))
 
 
@@ -53,12 +53,12 @@ def in_container(outline: Invocation, entrypoint: Sequence[str] | None, command:
     """The command that the container runs. None when the image's own entry point is not llama-server."""
     assert outline.container
     image = outline.container.image
-    outline = replace(outline, folder=outline.folder or _IMAGE_FOLDER, wrapper=())
+    outline = replace(outline, folder=outline.folder or IMAGE_FOLDER, wrapper=())
     if entrypoint is not None or (command and not command[0].startswith("-") and not first_marker(command[0])):
         return replace(outline, words=(*(entrypoint or ()), *command))
     names_model = "LLAMA_ARG_MODEL" in outline.env or "LLAMA_ARG_HF_REPO" in outline.env or "-hf" in command
     names_model = names_model or any(word.endswith(".gguf") for word in command)
-    if _is_server_image(image) or (names_model and "vllm" not in image):
+    if is_server_image(image) or (names_model and "vllm" not in image):
         # The `full` images pick their tool by a first option.
         tool_chosen = tuple(command[:1]) in (("--server",), ("-s",)) and "full" in image
         return replace(outline, words=("", *command[tool_chosen:]))
@@ -109,16 +109,21 @@ def is_one_gpu(device: str) -> bool:
 
 def _entrypoint(value: str) -> list[str]:
     """Podman also takes a JSON list."""
+    words = json_words(value)
+    return list(filter(None, [value])) if words is None else words
+
+
+def json_words(value: str) -> list[str] | None:
     with suppress(ValueError):
         if isinstance(words := json.loads(value), list):
             return [str(word) for word in words]
-    return [value] if value else []
+    return None
 
 
 def _split(words: Sequence[str], context: Context) -> tuple[list[tuple[str, str]], list[str]]:
     options = []
     rest = list(reversed(words))
-    image_at = next((at for at, word in enumerate(rest) if _is_server_image(word)), len(rest))
+    image_at = next((at for at, word in enumerate(rest) if is_server_image(word)), len(rest))
     # An unknown word is the image, unless the image is still to come.
     while rest and (rest[-1].startswith("-") or (first_marker(rest[-1][:1]) and len(rest) - 1 > image_at)):
         name, equals, value = rest.pop().partition("=")

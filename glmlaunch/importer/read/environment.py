@@ -48,7 +48,7 @@ def _why_not(name: str, value: str, invocation: Invocation, context: Context) ->
         return "names paths inside the container"
     if is_setting(name):
         return None
-    if name in context.expanded:
+    if name in context.expanded or name in context.expanded_by_unit:
         return "the file sets for its own use"
     if first_marker(value):
         return "only a run could give"

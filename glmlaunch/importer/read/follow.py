@@ -56,6 +56,10 @@ class Follower:
             return launches
         if starts_server(invocation):
             return [invocation]
+        program, *arguments = invocation.words
+        unknown = self.context.unknowns.first(program) if len(program) == 1 else None
+        if unknown and not unknown.unset and all(word.startswith("-") for word in arguments[:1]):
+            self.context.unknown_command = unknown
         if script := next((word for word in invocation.words[1:] if word.endswith(".sh")), None):
             self.context.leave_out(invocation.place, f"{script}, which this command may start. Import it by itself")
         return []

@@ -8,7 +8,7 @@ from glmlaunch.importer.read import router
 from glmlaunch.importer.read.context import Context
 from glmlaunch.importer.read.found import Format, Place
 
-FORMATS = "a command line, shell script, systemd unit, Quadlet, llama-swap config, router preset or compose file"
+FORMATS = "a command, shell script, systemd unit, Quadlet, llama-swap config, router preset, compose file or Dockerfile"
 
 _WINDOWS_SUFFIXES = (".bat", ".cmd", ".ps1")
 # A program, a drive, a path to a model, a continued line, a variable, and how a batch file starts.
@@ -27,6 +27,8 @@ def detect(text: str, source: str, path: Path | None, context: Context) -> Forma
         raise windows_refusal(Place(source))
     if text.lstrip().startswith("#!") or suffix in (".sh", ".bash"):
         return "shell"
+    if re.match(r"(?i)(FROM|ARG)\s", first) and re.search(r"(?mi)^[ \t]*FROM\s", text):
+        return "dockerfile"
     starts_as_ini = bool(re.match(r"\[[^]\s[][^]]*\]\s*($|[;#])|version *=|[\w-]+ += ", first))
     if suffix == ".container" or (starts_as_ini and _has_section(text, "Container")):
         return "quadlet"

@@ -10,7 +10,7 @@ from glmlaunch.engine.engines import LLAMA_CPP
 from glmlaunch.engine.rungflags import RungFlags
 from glmlaunch.models.hub import HubReference
 
-Format = Literal["shell", "systemd", "quadlet", "llama-swap", "router", "compose", "process"]
+Format = Literal["shell", "systemd", "quadlet", "llama-swap", "router", "compose", "dockerfile", "process"]
 
 _JSON_KEYS = (
     "name", "binary", "model", "ctx", "n_cpu_moe", "cache_type_k", "cache_type_v", "spec_type", "spec_draft_n_max",

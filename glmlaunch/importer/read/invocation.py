@@ -12,11 +12,13 @@ from glmlaunch.importer.read.found import Place
 class Mount(NamedTuple):
     """A folder mounted into a container.
 
-    `source` is None for a named volume, whose folder only the container engine knows.
+    `source` is None for a named volume, whose folder only the container engine knows. A copy that the
+    build made hides nothing else in its folder.
     """
 
     source: str | None
     target: str
+    is_copy: bool = False
 
 
 class Published(NamedTuple):
@@ -36,10 +38,12 @@ class Container:
 
     def host_path(self, path: str) -> str | None:
         path = posixpath.normpath(path)
-        for source, target in sorted(self.mounts, key=lambda mount: -len(mount.target)):
+        for source, target, is_copy in sorted(self.mounts, key=lambda mount: -len(mount.target)):
             target = posixpath.normpath(target)
             if path == target or path.startswith(target.rstrip("/") + "/"):
-                return source and os.path.normpath(os.path.join(source, posixpath.relpath(path, target)))
+                outside = source and os.path.normpath(os.path.join(source, posixpath.relpath(path, target)))
+                if not is_copy or os.path.exists(outside or ""):
+                    return outside
         return None
 
 

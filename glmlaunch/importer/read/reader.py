@@ -10,15 +10,17 @@ from pathlib import Path
 
 from glmlaunch.core.flags import FlagTable
 from glmlaunch.core.variables import API_KEY, API_KEY_FILE
+from glmlaunch.engine.engines import IK
 from glmlaunch.errors import BadInput, ErrorKind
 from glmlaunch.importer.read import limits, yamltree
 from glmlaunch.importer.read.combinations import Rerun, Run, with_table
 from glmlaunch.importer.read.compose import read_compose
 from glmlaunch.importer.read.context import Context
+from glmlaunch.importer.read.dockerfile import read_image
 from glmlaunch.importer.read.follow import Follower
 from glmlaunch.importer.read.formats import FORMATS, detect
 from glmlaunch.importer.read.found import Format, FoundLaunch, Note, Place, Reading
-from glmlaunch.importer.read.invocation import Invocation
+from glmlaunch.importer.read.invocation import Container, Invocation
 from glmlaunch.importer.read.launch import interpret
 from glmlaunch.importer.read.pasted import without_fences, without_prompts
 from glmlaunch.importer.read.process import running_command
@@ -97,11 +99,16 @@ def _read(text: str, source: str, path: Path | None, base: str, context: Context
     text = without_fences(text)
     kind = detect(text, source, path, context)
     launches: list[FoundLaunch] = []
+    known_forks = set(context.fork_programs)
     for name, place, find in _entries(kind, text, source, path, base, context):
         follower = partial(Follower, context, base, inherits=kind in ("shell", "llama-swap"))
         with context.entry(name, place):
             launches += _launches(partial(_run, find, follower), base, context)
         limits.LAUNCHES.check(len(launches), source)
+    if context.fork_programs != known_forks and any(launch.engine != IK.name for launch in launches):
+        # A later launch may have shown that an earlier one's binary is the fork.
+        context.warnings, context.left_out = {}, {}
+        return _read(text, source, path, base, context)
     if not launches:
         raise _nothing_found(source, kind, context)
     return _reading(kind, launches, source, context)
@@ -155,6 +162,9 @@ def _entries(
         commands = read_quadlet(text, source, path, context)
     elif kind == "router":
         commands = list(read_presets(text, source, context))
+    elif kind == "dockerfile":
+        outline = Invocation((), Place(source), container=Container(""))
+        commands = list(filter(None, [read_image(text, source, base, context, {}).run(outline, None, ())]))
     elif kind == "compose":
         commands = list(read_compose(yamltree.load(text, source), path, base, context))
     else:
@@ -196,6 +206,8 @@ def _served(invocation: Invocation, base: str, context: Context) -> list[FoundLa
 def _nothing_found(source: str, kind: Format, context: Context) -> BadInput:
     message = f"{source}, read as {kind}, does not start llama-server."
     unread = [str(note) for note in (*context.warnings, *context.left_out) if _WHY_NO_LAUNCH.search(note.text)]
+    if context.unknown_command and not unread:
+        return context.unknown_command.refusal()
     names = sorted(context.missed, key=lambda name: not name.isdigit())[:5]
     if not names or unread:
         return BadInput(" ".join((message, *unread[:1])), f"Give {FORMATS} that does, or a running server with --pid.")

@@ -161,7 +161,7 @@ class _Unit:
 
     def _expand(self, word: str, env: dict[str, str], place: Place) -> list[str]:
         def value_of(name: str) -> str:
-            self.context.expanded.add(name)
+            self.context.expanded_by_unit.add(name)
             value = env.get(name, self.context.setting(name))
             return self.context.sized(self.context.unset(name, place) if value is None else value, place)
 
@@ -230,7 +230,9 @@ class _Unit:
     def _wrapper(self) -> tuple[str, ...]:
         """The settings that a profile can only express as wrappers."""
         words: list[str] = []
-        if nice := self._last("Nice"):
+        for nice, place in self.settings.get("Nice", [])[-1:]:
+            if nice[0] in "\"'":
+                self.context.warn(place, "systemd ignores a Nice= in quotes; this reads the number.")
             words += ["nice", "-n", nice]
         cpus = " ".join(setting.value for setting in self.settings.get("CPUAffinity", []))
         policy, nodes = self._last("NUMAPolicy"), ",".join((self._last("NUMAMask") or "all").replace(",", " ").split())
@@ -242,4 +244,4 @@ class _Unit:
             words += ["numactl", f"{_NUMA_OPTIONS[policy]}={nodes}"]
         elif policy == "local":
             words += ["numactl", "--localalloc"]
-        return tuple(words)
+        return tuple(re.sub("[\"']", "", word) for word in words)

@@ -60,6 +60,9 @@ class _Builder:
         limits.NESTING.check(depth, entry.place)
         if isinstance(node, yaml.ScalarNode):
             entry.text = None if node.tag.endswith(":null") else node.value
+            # Compose and llama-swap read True as a boolean, and pass it on in lower case.
+            if node.tag.endswith(":bool") and node.value.lower() in ("true", "false"):
+                entry.text = node.value.lower()
         elif isinstance(node, yaml.SequenceNode):
             entry.items = [self.build(item, depth + 1) for item in node.value]
         else:

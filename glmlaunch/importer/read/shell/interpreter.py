@@ -18,7 +18,7 @@ from glmlaunch.importer.read.shell.commands import Command, Follow
 from glmlaunch.importer.read.shell.conditions import evaluate_test
 from glmlaunch.importer.read.shell.patterns import matches
 from glmlaunch.importer.read.shell.state import State, Status, join, split
-from glmlaunch.importer.read.shell.subjects import CaseSeen, seen
+from glmlaunch.importer.read.shell.subjects import CaseSeen, parses_options, seen
 from glmlaunch.importer.read.shell.variables import Surroundings, Variables
 from glmlaunch.importer.read.shell.words import Words
 from glmlaunch.importer.read.shell_syntax import Script
@@ -196,7 +196,8 @@ class Interpreter:
         subject = self.context.unknowns.without_unset(self.words(state, token.place).text(token.text))
         typed = [[script.token(value).text for value in arm.children_by_field_name("value")] for arm in arms]
         outer, self._open_case = self._open_case, token.place
-        self.cases.setdefault((token.place, token.text), seen(token.place, token.text, typed, outer, state))
+        if not parses_options(typed, [word.text for word in script.tokens(node)]):
+            self.cases.setdefault((token.place, token.text), seen(token.place, token.text, typed, outer, state))
         done: list[State] = []
         untaken, falling = state.finish(True), list[State]()
         for arm, patterns in zip(arms, typed, strict=True):

@@ -32,6 +32,13 @@ def seen(place: Place, subject: str, arms: list[list[str]], within: Place | None
     return CaseSeen(place, tuple(dict.fromkeys((traced(subject, state), subject))), arms, within, has_locals)
 
 
+def parses_options(arms: list[list[str]], words: list[str]) -> bool:
+    """Such a `case` takes its values from the command line, so its arms are no list of combinations."""
+    has_options = any(pattern.strip("\"'").startswith("-") for patterns in arms for pattern in patterns)
+    takes_value = any(re.search(r"^shift$|\$\{?2\b", word) for word in words)
+    return (has_options and takes_value) or any("OPTARG" in word for word in words)
+
+
 def traced(word: str, state: State) -> str:
     """With a function's local variables and arguments replaced by the words that they were given."""
 
