@@ -98,7 +98,8 @@ def init_profile(
     checked = list(chosen_flags(launcher.profile, _ANY_RUNG, rest, table, home.environ))
     notes += secret_notes(checked, table)
     sidecars = {Setting.PROJECTOR: PROJECTOR} if is_open(Setting.PROJECTOR, Setting.NO_PROJECTOR) else {}
-    sidecars |= {Setting.DRAFT_MODEL: HEADS["mtp"]} if is_open(Setting.DRAFT_MODEL) else {}
+    # Only a name that starts as a head's does: one such as air-mtp-Q4_0.gguf may be a second whole model.
+    sidecars |= {Setting.DRAFT_MODEL: "/" + HEADS["mtp"]} if is_open(Setting.DRAFT_MODEL) else {}
     weights = typed_model(home, model, progress, sidecars.values())
     reference = HubReference.parse(model, home.environ)
     for setting, mark in sidecars.items():

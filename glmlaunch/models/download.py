@@ -69,11 +69,10 @@ def local_copy(
     try:
         with refusing():
             listing = _patiently(partial(ask, reference.repo), progress)
-    except GlmlaunchError as error:
+    except GlmlaunchError:
         if not (found := find_in_cache(reference, environ)):
             raise
-        if error.kind != ErrorKind.NEEDS_MODEL:
-            progress.note(f"{error.message} The quant that is in the cache is used.")
+        progress.note("The hub can't be asked for its default quant, so the one in the cache is used.")
         return found
     first, files = _wanted(listing, reference, environ, sidecars)
     if found := find_in_cache(reference._replace(file=first), environ):
@@ -259,7 +258,7 @@ def _hub_errors(reference: HubReference, cache: Path, token: str) -> Iterator[No
     except errors.OfflineModeIsEnabled:
         message = f"{reference} is not in {cache}, and HF_HUB_OFFLINE forbids a download."
         raise BadInput(message, "Unset it, or name a GGUF file with --model.", kind=ErrorKind.NEEDS_MODEL) from None
-    # Which HTTP library's errors these are depends on huggingface_hub's version.
+    # Its HTTP library's errors share no base class with its own.
     except Exception as error:
         if isinstance(error, OSError) and error.errno:
             raise file_error("write to", cache, error) from None

@@ -69,13 +69,13 @@ class HubReference(NamedTuple):
         return self if self.tag or self.file or self.subfolder else self._replace(tag=_DEFAULT_TAGS[0])
 
     def sidecar(self, names: Collection[str], model: str, mark: str) -> str | None:
-        """The file with `mark` in its name that goes with `model`: the nearest by folder, then by tag, then by bits."""
+        """The file with `mark` in its path that goes with `model`: the nearest by folder, then by tag, then by bits."""
 
         def distance(name: str) -> tuple[int, bool, int]:
             has_tag = mark != PROJECTOR and f"-{self.tag}.".upper() in name.upper()
             return -name.count("/"), not has_tag, abs(_bits(name) - _bits(model))
 
-        marked = (name for name in sorted(names) if mark in name and name.endswith(".gguf"))
+        marked = (name for name in sorted(names) if mark in f"/{name}" and name.endswith(".gguf") and name != model)
         return min((name for name in marked if Path(name).parent in Path(model).parents), key=distance, default=None)
 
     def cache(self, environ: Mapping[str, str]) -> Path:

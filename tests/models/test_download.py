@@ -251,7 +251,7 @@ def test_without_a_quant_a_cached_one_wins_only_where_the_hub_cannot_be_asked(hu
 
 
 def test_init_takes_the_projector_and_the_head_unless_its_flags_decide(box, hub, init, new_server, tiny_glm):
-    hub.repos["org/tiny-GGUF"] |= {"mmproj-F16.gguf": b"p", "mtp-tiny-Q8_0.gguf": b"h"}
+    hub.repos["org/tiny-GGUF"] |= {"mmproj-F16.gguf": b"p", "mtp-tiny-Q8_0.gguf": b"h", "a-mtp-Q8_0.gguf": b"whole"}
     init("org/tiny-GGUF")
     assert [name for name, _ in hub.fetched] == ["mmproj-F16.gguf", "mtp-tiny-Q8_0.gguf", "tiny-Q8_0.gguf"]
     args = written(box)["args"]
