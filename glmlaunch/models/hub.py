@@ -68,6 +68,10 @@ class HubReference(NamedTuple):
         """What a cache can answer alone. Any other quant is the default only if the repository lacks this one."""
         return self if self.tag or self.file or self.subfolder else self._replace(tag=_DEFAULT_TAGS[0])
 
+    def may_mean(self, path: Path, environ: Mapping[str, str]) -> bool:
+        """Whether this names only a repository, and `path` is one of its files in the cache."""
+        return self == HubReference(self.repo) and path.is_relative_to(self.folder(environ)) and path.exists()
+
     def sidecar(self, names: Collection[str], model: str, mark: str) -> str | None:
         """The file with `mark` in its path that goes with `model`: the nearest by folder, then by tag, then by bits."""
 
