@@ -116,7 +116,7 @@ def _entrypoint(value: str) -> list[str]:
 def json_words(value: str) -> list[str] | None:
     with suppress(ValueError):
         if isinstance(words := json.loads(value), list):
-            return [str(word) for word in words]
+            return [str(word).encode(errors="replace").decode() for word in words]
     return None
 
 

@@ -18,7 +18,7 @@ from glmlaunch.importer.read.invocation import Invocation, Mount, located
 
 # The library knows neither here-documents nor operators such as ${NAME:-default}.
 _HERE_DOCUMENT = re.compile(r"""(?ms)^[^#\n]*? <<-?["']?([A-Za-z_]\w*+).*?(^\t*\1$|\Z)""")
-_WITH_OPERATOR = re.compile(r"\$\{(\w+)(?!\w*\})(?:(:?-)([^{}]*)|[^}]*)\}")
+_WITH_OPERATOR = re.compile(r"\$\{(\w++)(?:(:?-)([^{}]*+)|[^}]{1,200}+)\}")
 
 
 @dataclass(frozen=True)
@@ -53,12 +53,14 @@ def read_image(text: str, file: str, base: str, context: Context, given: Mapping
     image, name, arguments, has_command = Image(), "", dict[str, str](), False
     for line in DockerfileParser(fileobj=io.BytesIO(f"{text}\n".encode())).structure:
         word, value, place = line["instruction"], line["value"].strip(), Place(file, line["startline"] + 1)
-        context.spend(place, len(value))
         known = arguments if word == "FROM" else {**arguments, **image.env}
+        longest = max(map(len, known.values()), default=0)
+        context.spend(place, len(value) + value.count("$") * longest + len(known) + len(image.copies))
         if word in ("ENV", "ARG") and value:
             for variable, setting in _assignments(value, known, place, context):
                 context.secrets.watch(variable, setting)
                 if word == "ENV":
+                    context.spend(place, len(image.env))
                     image = replace(image, env={**image.env, variable: setting})
                 else:
                     default = setting if "=" in value else arguments.get(variable, context.unset(variable, place))

@@ -65,6 +65,11 @@ def test_a_service_overrides_the_image_that_it_builds(launch, service, model, ct
     assert (found.model, found.ctx) == (model, ctx)
 
 
+def test_a_dockerfile_cannot_multiply_its_variables_without_limit(read):
+    with pytest.raises(BadInput, match="past the limit"):
+        read(f"{SERVER}ENV A={'x' * 10_000}\nENV B={'$A' * 2000}", "Dockerfile")
+
+
 def test_an_absent_dockerfile_is_named(read):
     reading = read("services: {llm: {build: ., command: -m /m.gguf}}", "compose.yaml")
     assert any("Dockerfile is absent" in note.text for note in reading.warnings)
