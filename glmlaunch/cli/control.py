@@ -1,30 +1,70 @@
 """`start`, `stop` and `restart`."""
 
-from collections.abc import Callable
+from typing import Annotated
 
-from glmlaunch.cli.options import HomeOption, JsonOption, ProfileArgument
-from glmlaunch.errors import BadInput, ErrorKind
-from glmlaunch.home import Home
-from glmlaunch.host.systemd import Manager
-from glmlaunch.service.unit.managed import Service, unit_name
+import typer
 
-
-def _pointing_to_systemctl(verb: str) -> Callable[..., None]:
-    def command(profile: ProfileArgument = None, home: HomeOption = None, as_json: JsonOption = False) -> None:
-        """Print the systemctl line that does this for the profile."""
-        place = Home(home)
-        name = place.profile_name(profile)
-        if service := Service.find(place, name):
-            hint = f"Run: {service.manager.command_line(verb, service.unit)}"
-        else:
-            hint = (
-                f"{name} has no unit yet. Install one: {place.command_line('unit', name, '--install')}\n"
-                f"Then run: {Manager(False, place.environ).command_line(verb, unit_name(name))}\n"
-                f"Or run it in this terminal: {place.command_line('serve', name)}"
-            )
-        raise BadInput(f"glmlaunch leaves `{verb}` to systemd.", hint, kind=ErrorKind.USAGE)
-
-    return command
+from glmlaunch.cli import output
+from glmlaunch.cli.options import HomeOption, JsonOption, ProfileArgument, bounded
+from glmlaunch.cli.progress import showing_progress
+from glmlaunch.home import Home, operator
+from glmlaunch.service.runs.keeping import SAVE_S
+from glmlaunch.service.unit import lifecycle
 
 
-start, stop, restart = map(_pointing_to_systemctl, ("start", "stop", "restart"))
+def start(profile: ProfileArgument = None, home: HomeOption = None, as_json: JsonOption = False) -> None:
+    """Start the profile's unit, and wait for its first token."""
+    _start(Home(home), profile, as_json, restart=False)
+
+
+def restart(profile: ProfileArgument = None, home: HomeOption = None, as_json: JsonOption = False) -> None:
+    """Stop the profile's server, start its unit, and wait for its first token.
+
+    If the gate would refuse the start, the running server is left alone.
+    """
+    _start(Home(home), profile, as_json, restart=True)
+
+
+def _start(home: Home, profile: str | None, as_json: bool, *, restart: bool) -> None:
+    name = home.profile_name(profile)
+    with showing_progress() as progress:
+        server = lifecycle.start(operator.as_owner(home), name, progress, restart=restart)
+    if as_json:
+        facts = {"pid": server.pid, "rung": server.rung and str(server.rung), "address": server.address}
+        output.document({"profile": name, "running": True, **facts})
+    else:
+        output.say(f"{name} is serving {server.rung} on {server.address}.")
+
+
+def stop(
+    profile: ProfileArgument = None,
+    save_timeout: Annotated[
+        float,
+        typer.Option(
+            metavar="S",
+            min=0.001,
+            envvar="GLMLAUNCH_SAVE_TIMEOUT",
+            callback=bounded,
+            help="Seconds for saving the conversation. A unit reads GLMLAUNCH_SAVE_TIMEOUT instead.",
+        ),
+    ] = SAVE_S,
+    save_only: Annotated[
+        bool, typer.Option("--save-only", help="Only save the conversation, for a supervisor that ends the server.")
+    ] = False,
+    home: HomeOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Stop the profile's unit, or its server that was started by hand, and wait until it has gone.
+
+    With `keep_conversations` in the profile, the conversation is saved first.
+    """
+    place = Home(home)
+    name = place.profile_name(profile)
+    with showing_progress() as progress:
+        if save_only:
+            lifecycle.save(place, name, progress, save_timeout)
+        stopped = not save_only and lifecycle.stop(place, name, progress, save_timeout)
+    if as_json:
+        output.document({"profile": name, "stopped": stopped})
+    elif not save_only:
+        output.say(f"{name} has stopped." if stopped else f"{name} was not running.")

@@ -131,7 +131,7 @@ def rename(name: NameArgument, new: NewArgument, home: HomeOption = None, as_jso
 
 
 def remove(name: NameArgument, yes: YesOption = False, home: HomeOption = None, as_json: JsonOption = False) -> None:
-    """Delete a profile with its records, its choice of rung, and a pinned build that no other profile uses.
+    """Delete a profile with its records, choice of rung and saved conversations, and a pinned build of its own.
 
     It shows what would go, and asks. The model and the binary stay. The profile's unit must be stopped and disabled.
     """
@@ -205,7 +205,11 @@ def mask(name: AnyProfileArgument = None, home: HomeOption = None, as_json: Json
 def _listed(home: Home, going: housekeeping.Belongings) -> Iterator[str]:
     for path in going.paths:
         count = f" ({counted(len(own_files.records_in(path)), 'record')})" if path == going.records else ""
-        yield f"{path.relative_to(home.path)}{count}"
+        yield (
+            f"the saved conversations in {path}"
+            if path in going.conversations
+            else f"{path.relative_to(home.path)}{count}"
+        )
 
 
 def _confirm(going: Iterable[str], notes: Iterable[str], yes: bool) -> None:

@@ -43,9 +43,13 @@ def _rows(home: Home, found: Status) -> Iterator[Row]:
     if running:
         yield from _running_rows(home, found.profile, running, in_unit=bool(service and service.state.pid))
     elif service and service.state.pid:
-        yield "server", f"PID {service.state.pid} is still at the gate"
+        yield "server", f"PID {service.state.pid} is still checking whether it can start"
     else:
         yield "server", "not running"
+    if found.measuring:
+        yield "measuring", found.measuring
+    if found.conversations:
+        yield "saved", "\n".join(found.conversations)
     for worker in found.workers:
         yield "worker", _worker(worker)
     yield "restart", _restart(found)
@@ -75,13 +79,15 @@ def _unit(service: Service, restarts: int) -> str:
 
 
 def _running_rows(home: Home, profile: str, running: Running, *, in_unit: bool) -> Iterator[Row]:
-    health = "asleep" if running.live.asleep else _HEALTH[running.health]
+    health = "asleep" if running.live.asleep else "busy" if running.live.blocked else _HEALTH[running.health]
     how = f"PID {running.pid}, up {duration(running.uptime_s)}, {health} on {running.address}"
     yield "server", how + ("" if in_unit else ", outside systemd")
     yield "rung", f"{running.target or 'none that its command line tells'}{_on(running.build)}"
     if running.fallback:
         yield "fallback", fallback.explanation(home, profile, running.fallback, in_unit=in_unit)
     yield from _live_rows(running.live)
+    if running.rereading:
+        yield "rereading", running.rereading
     if running.vram_mib or running.peak_vram_mib:
         excess = (running.vram_mib or 0) - (running.peak_vram_mib or 0)
         yield "VRAM", _against_peak(running.vram_mib, running.peak_vram_mib, excess)
@@ -108,6 +114,11 @@ def _live_rows(live: Live) -> Iterator[Row]:
     for phase, pace, average in phases:
         if pace or average:
             yield phase, _pace(pace) if pace else f"{average:,.1f} tok/s on average since it started"
+    if live.prompt_tokens_read:
+        reused = "" if live.prompt_tokens_reused is None else f" and {live.prompt_tokens_reused:,} reused"
+        yield "prompts", f"{live.prompt_tokens_read:,} tokens read{reused} since it started"
+    if live.prefill_share is not None:
+        yield "work", f"{live.prefill_share:.0%} of its working time in prefill, {live.decode_share:.0%} in decode"
     measured = "" if live.measured_acceptance is None else f"; measured {live.measured_acceptance:.0%}"
     if live.acceptance is not None:
         yield "drafts", f"{live.acceptance:.0%} kept since it started{measured}"
@@ -149,6 +160,8 @@ def _against_peak(now: int | None, peak: int | None, excess: int, note: str = ""
 
 def _restart(found: Status) -> str:
     verdict, running = found.restart, found.running
+    if isinstance(verdict, GlmlaunchError) and found.measuring and not running:
+        return "would be refused for now. Look again when the measuring has ended."
     if isinstance(verdict, GlmlaunchError) and found.is_unsure:
         return f"unknown: it depends on the variables of whatever starts it. In this shell: {verdict.message}"
     if isinstance(verdict, GlmlaunchError):

@@ -31,10 +31,10 @@ def wait(
     home: HomeOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Wait until the profile's server has produced a token.
+    """Wait until the profile's server has produced a token, and restore a conversation that was kept.
 
-    Exits 4 at once if the server dies, if its logits are NaN or flat, or if its window is not the rung's; and when
-    the time is up.
+    Exits 4 at once if the server dies, if its output is broken, or if its window is not the rung's; and when the time
+    is up.
     """
     from glmlaunch.cli.progress import showing_progress
     from glmlaunch.service.monitor.waiting import wait_for

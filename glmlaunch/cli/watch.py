@@ -30,7 +30,7 @@ def watch(
     home: HomeOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """End the profile's server if it hangs.
+    """End the profile's server if it hangs, or if every request to it fails.
 
     Exits 4 after it has ended one, and 0 when the server ends by itself. `unit` installs it beside the server.
     """

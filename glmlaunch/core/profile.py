@@ -41,6 +41,7 @@ class _ProfileFile(Model):
     host: str = DEFAULT_HOST
     port: Any = DEFAULT_PORT
     open_to_network: bool = False
+    keep_conversations: bool = False
     default: str | None = None
     env_prefix: str | None = None
     wrapper: list[str] = []
@@ -75,6 +76,7 @@ class Profile:
     host: str
     port: int
     open_to_network: bool
+    keep_conversations: bool
     default: str | None
     env_prefix: str | None
     wrapper: tuple[str, ...] = field(repr=False)
@@ -204,6 +206,7 @@ class _Reader:
             host=parse_host(self.text(file.host, "host"), self.home, self.environ),
             port=parse_port(self.text(file.port, "port")),
             open_to_network=file.open_to_network,
+            keep_conversations=file.keep_conversations,
             default=_checked_rung(self.text(file.default or "", "default"), "default", rungs),
             env_prefix=file.env_prefix,
             wrapper=wrapper,

@@ -13,25 +13,29 @@ from glmlaunch.host.processes import describe
 @contextlib.contextmanager
 def measuring_lock(environ: Mapping[str, str]) -> Iterator[None]:
     """An abstract socket: it needs no shared folder, and the kernel frees it however its holder ends."""
-    name = f"\0glmlaunch-probe-{environ.get('GLMLAUNCH_LOCK', '')}"[:100]
     with socket.socket(socket.AF_UNIX) as lock:
         try:
-            lock.bind(name)
+            lock.bind(_name(environ))
         except OSError as error:
             if error.errno != errno.EADDRINUSE:
                 raise
             raise NotNow(
-                f"Another probe is running on this machine: {describe(_holder(name))}.",
+                f"Another probe is running on this machine: {describe(measuring_pid(environ))}.",
                 "Wait for it to end: two at once would spoil each other's figures.",
                 kind=ErrorKind.PROBE_RUNNING,
             ) from None
-        lock.listen(1024)
+        lock.listen(socket.SOMAXCONN)
         yield
 
 
-def _holder(name: str) -> int | None:
+def _name(environ: Mapping[str, str]) -> str:
+    return f"\0glmlaunch-probe-{environ.get('GLMLAUNCH_LOCK', '')}"[:100]
+
+
+def measuring_pid(environ: Mapping[str, str]) -> int | None:
+    """The process that holds the lock."""
     with socket.socket(socket.AF_UNIX) as asker, contextlib.suppress(OSError):
         asker.settimeout(1)
-        asker.connect(name)
+        asker.connect(_name(environ))
         return peer_pid(asker)
     return None

@@ -11,10 +11,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from glmlaunch.errors import BadInput
+from glmlaunch.errors import BadInput, ErrorKind
 
 # From linux/pidfd.h: the request, its bit for the exit status, and the struct, of which we need the ends.
 _PIDFD_GET_INFO, _PIDFD_INFO_EXIT, _PIDFD_INFO = 0xC040FF0B, 1 << 3, struct.Struct("Q52xi")
+_KILL_S = 60
 
 
 def describe(pid: int | None) -> str:
@@ -154,6 +155,22 @@ class Handle:
     def send(self, number: int) -> None:
         with contextlib.suppress(ProcessLookupError):
             signal.pidfd_send_signal(self._descriptor, number)
+
+    def require_permission(self) -> None:
+        try:
+            self.send(0)
+        except PermissionError:
+            message = f"This user may not end PID {self.pid}."
+            raise BadInput(message, "Run this command as the server's user.", kind=ErrorKind.DENIED) from None
+
+    def end(self, term_s: float) -> bool:
+        """SIGTERM, then SIGKILL; returns whether it has gone. A stopped process handles no signal."""
+        if not usage(self.pid).is_stopped:
+            self.send(signal.SIGTERM)
+            if self.has_ended(term_s):
+                return True
+        self.send(signal.SIGKILL)
+        return self.has_ended(_KILL_S)
 
     def exit_status(self) -> int | None:
         """As wait(2) has it. Once its parent has reaped it, only Linux 6.15 and later still tell."""

@@ -17,7 +17,7 @@ _ASK_TIMEOUT_S = 20
 _REFUSAL = re.compile(r"Access denied|authentication required|Permission denied", re.IGNORECASE)
 _PROPERTIES = (
     "LoadState,ActiveState,SubState,UnitFileState,Result,MainPID,NRestarts,ExecMainCode,ExecMainStatus,"
-    "StatusText,ExecStart,Environment,EnvironmentFiles,TimeoutStartUSec"
+    "StatusText,ExecStart,ExecStop,Environment,EnvironmentFiles,TimeoutStartUSec"
 )
 
 
@@ -161,10 +161,19 @@ class Manager:
 
 def notify_status(environ: Mapping[str, str], text: str) -> None:
     """Set the `Status:` line of `systemctl status`. Outside a unit it does nothing."""
+    _notify(environ, f"STATUS={' '.join(text.split())[:900]}")
+
+
+def extend_timeout(environ: Mapping[str, str], seconds: float) -> None:
+    """Ask for more time for the unit's present step."""
+    _notify(environ, f"EXTEND_TIMEOUT_USEC={int(seconds * 1e6)}")
+
+
+def _notify(environ: Mapping[str, str], text: str) -> None:
     if address := environ.get("NOTIFY_SOCKET"):
         with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as channel:
             channel.settimeout(1)
-            message = f"STATUS={' '.join(text.split())[:900]}".encode(errors="replace")
+            message = text.encode(errors="replace")
             channel.sendto(message, "\0" + address[1:] if address.startswith("@") else address)
 
 

@@ -51,8 +51,9 @@ class Pace:
 class Live:
     """A server's work. Whatever it does not tell is None. `causes` are the likely ones, if it is `slower`.
 
-    `window` is that of one slot, and `window_used` the fullest slot's. The acceptance and the averages are since it
-    started. It is `blocked` if it answered /health and left a question about its work unanswered.
+    `window` is that of one slot, and `window_used` the fullest slot's. The acceptance, the averages, the shares of its
+    working time and the counts of prompt tokens are since it started.
+    It is `blocked` if it is alive and left a question about its work unanswered.
     """
 
     asleep: bool
@@ -71,6 +72,10 @@ class Live:
     measured_acceptance: float | None
     slower: bool
     causes: tuple[str, ...]
+    prompt_tokens_read: int | None = None
+    prompt_tokens_reused: int | None = None
+    prefill_share: float | None = None
+    decode_share: float | None = None
 
 
 class Meter:
@@ -119,10 +124,12 @@ class Meter:
         is_starved = (look.has_work or bool(look.blocked)) and self._starved_share > STARVED_SHARE
         slower = look.usage.is_stopped or is_starved or any(pace.is_slow for pace in (prefill, decode) if pace)
         gpus = record.setup.gpus if record else ()
+        share = totals.prefill_share if totals else None
         return Live(
             asleep=look.asleep,
             stopped=look.usage.is_stopped,
-            blocked=look.blocked is not None,
+            # Waiting requests can take up every thread that would answer.
+            blocked=look.blocked is not None or (look.health == "silent" and look.computing),
             busy_slots=busy,
             idle_slots=None if slots is None or busy is None else slots - busy,
             waiting_requests=totals.deferred if totals else None,
@@ -136,6 +143,10 @@ class Meter:
             measured_acceptance=record.speed.acceptance if record else None,
             slower=slower,
             causes=tuple(causes(self.looks, gpus, self.observer.server.pid, self._starved_share)) if slower else (),
+            prompt_tokens_read=totals.read if totals else None,
+            prompt_tokens_reused=totals.reused if totals else None,
+            prefill_share=share,
+            decode_share=None if share is None else 1 - share,
         )
 
 

@@ -2,18 +2,22 @@
 
 import time
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Literal
 
 from glmlaunch.core.flags import Setting
 from glmlaunch.engine.activity import Properties, Slot, Totals, parse_slots
 from glmlaunch.engine.client import RequestFailed
 from glmlaunch.engine.process import Server
+from glmlaunch.host.background import in_background
 from glmlaunch.host.processes import Usage, usage
 
 # A server that is `answering` wants a key that we lack. It is `unknown` where it listens, and we could not ask.
 Health = Literal["ok", "loading", "answering", "silent", "error", "unknown"]
 
+UNLIMITED_S = 24 * 3600
 _HEALTH: dict[int, Health] = {503: "loading", 401: "answering"}
 _NO_SUCH_ROUTE = (401, 403, 404, 501)
 # The server looks at its idle timer once a second.
@@ -26,7 +30,7 @@ _COMPUTING_SHARE, _COMPUTING_S = 0.01, 0.03
 class Look:
     """A server at one moment. `slots` and `totals` are None where they were not asked for or not given.
 
-    `blocked` names a route that gave no answer in time, although /health did. `waited_s` is how long they all took.
+    `blocked` names a route that gave no answer in time, although `alive_by` did. `waited_s` is how long they all took.
     `transfers` says that it is writing or reading a file, and has got further with it.
     """
 
@@ -35,6 +39,7 @@ class Look:
     computing: bool
     health: Health
     asleep: bool = False
+    alive_by: str = "/health"
     blocked: str | None = None
     waited_s: float = 0
     transfers: bool = False
@@ -71,6 +76,7 @@ class Observer:
         self.client = server.client(timeout_s=1, fallback_key=fallback_key)
         self.lacks: set[str] = set()
         self.properties: Properties | None = None
+        self._open: dict[str, Future[object]] = {}
         idle = server.setting(Setting.IDLE_SLEEP) or ""
         self.sleeps_after_s = int(idle) if idle.isdecimal() else None
         self._usage, self._usage_at = usage(server.pid), time.monotonic()
@@ -84,6 +90,7 @@ class Observer:
         """/metrics is asked only `with_totals` or for lack of /slots, since each scrape resets its speed gauges."""
         began, before, deadline = self.clock(), self._usage, time.monotonic() + timeout_s
         look = Look(began, self._usage, self._is_computing(), self._health(timeout_s))
+        look = replace(look, alive_by=self._alive_by)
         if look.is_up:
             look = self._with_work(look, deadline, with_totals)
         computing, now = self._is_computing() or look.computing, self.clock()
@@ -101,10 +108,22 @@ class Observer:
             wanted_s += self._usage.queued_s.get(main, 0) - before.queued_s.get(main, 0)
         return wanted_s >= max(_COMPUTING_S, _COMPUTING_SHARE * (self._usage_at - before_at))
 
+    @property
+    def _alive_by(self) -> str:
+        """A route that answers during a batch. /props does on every build, except while one wakes from sleep."""
+        may_wait = self.properties.health_waits if self.properties else self.sleeps_after_s is None
+        return "/props" if may_wait and "/props" not in self.lacks else "/health"
+
     def _health(self, timeout_s: float) -> Health:
+        route = self._alive_by
         try:
-            self.client.get("/health", timeout_s=timeout_s)
+            answer = self.client.get(route, timeout_s=timeout_s)
+            if route == "/props":
+                self.properties = Properties.parse(answer)
         except RequestFailed as error:
+            if route == "/props" and error.status in _NO_SUCH_ROUTE:
+                self.lacks.add(route)
+                return self._health(timeout_s)
             if error.unsent and self.server.is_listening():
                 return "unknown"
             return _HEALTH.get(error.status, "error") if error.status else "silent"
@@ -140,12 +159,19 @@ class Observer:
         return self.ask_when_overdue and time.monotonic() - self._quiet_since > self.sleeps_after_s + _SLEEP_MARGIN_S
 
     def _ask(self, route: str, deadline: float) -> object:
-        """None where the server answers with an error. It raises only when no answer comes."""
+        """None where the server answers with an error. It raises only when no answer comes.
+
+        The request then stays open for the next look: each one that is given up would hold a thread of the server.
+        """
         if route in self.lacks:
             return None
         fetch = self.client.text if route == "/metrics" else self.client.get
+        if route not in self._open:
+            self._open[route] = in_background(partial(fetch, route, timeout_s=UNLIMITED_S))
+        if not wait([self._open[route]], max(deadline - time.monotonic(), 0.5)).done:
+            raise RequestFailed(f"{route} did not answer in time", timed_out=True)
         try:
-            return fetch(route, timeout_s=max(deadline - time.monotonic(), 0.5))
+            return self._open.pop(route).result()
         except RequestFailed as error:
             if error.status is None:
                 raise

@@ -13,7 +13,7 @@ _MIB = 2**20
 _HEALTHY = {"ok": True, "answering": True, "unknown": None}
 _HELP = {
     "running": "Whether the profile's server process exists.",
-    "healthy": "Whether the server answers /health.",
+    "healthy": "Whether the server answers.",
     "restart_admitted": "Whether the next start would be admitted.",
     "restarts_total": "Runs of the server that have ended, by cause.",
     "rung_info": "The launch that runs, and its pinned build.",
@@ -25,7 +25,7 @@ _HELP = {
     "worker_memory_peak_bytes": "The peak that its probe measured on a worker.",
     "worker_up": "Whether a worker can be reached.",
     "asleep": "Whether the server has unloaded its model for lack of work.",
-    "blocked": "Whether the server answers /health and not about its work, as in a long batch or a hang.",
+    "blocked": "Whether the server is alive and does not answer about its work, as in a long batch or a hang.",
     "slots": "Slots by state.",
     "waiting_requests": "Requests that wait for a slot.",
     "window_tokens": "Tokens that one slot can hold.",
@@ -34,6 +34,10 @@ _HELP = {
     "measured_speed_tokens_per_second": "Speed that its probe measured at the present depth.",
     "draft_acceptance_ratio": "Share of drafted tokens that were kept, since the server started.",
     "measured_draft_acceptance_ratio": "Share of drafted tokens that were kept in its probe.",
+    "prompt_tokens_read_total": "Prompt tokens that the server has computed.",
+    "prompt_tokens_reused_total": "Prompt tokens that the server has taken from its cache.",
+    "work_time_ratio": "Share of the server's working time in each phase, since it started.",
+    "rereading": "Whether long prompts are being read again.",
     "slower": "Whether the server is clearly slower than measured.",
 }
 Point = tuple[str, dict[str, str], float | None]
@@ -81,6 +85,7 @@ def _running_points(running: Running) -> Iterator[Point]:
         labels = {"rung": str(target.rung), "target": target.typed, "build": running.build or ""}
         yield "rung_info", labels, 1
     yield "uptime_seconds", {}, round(running.uptime_s)
+    yield "rereading", {}, None if running.live.prompt_tokens_read is None else bool(running.rereading)
     yield "changed_files", {}, len(running.changes)
     memory = [("vram", running.vram_mib, running.peak_vram_mib), ("ram", running.ram_mib, running.peak_ram_mib)]
     for kind, now, peak in memory:
@@ -102,4 +107,8 @@ def _live_points(live: Live) -> Iterator[Point]:
             yield "measured_speed_tokens_per_second", {"phase": phase}, pace.measured_tps
     yield "draft_acceptance_ratio", {}, live.acceptance
     yield "measured_draft_acceptance_ratio", {}, live.measured_acceptance
+    yield "prompt_tokens_read_total", {}, live.prompt_tokens_read
+    yield "prompt_tokens_reused_total", {}, live.prompt_tokens_reused
+    yield "work_time_ratio", {"phase": "prefill"}, live.prefill_share
+    yield "work_time_ratio", {"phase": "decode"}, live.decode_share
     yield "slower", {}, live.slower

@@ -1,29 +1,32 @@
 """Wait until one particular server has produced a token."""
 
-import threading
+import contextlib
+import os
+import subprocess
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
 from glmlaunch.core.measurement import Task
-from glmlaunch.engine.activity import Properties
-from glmlaunch.engine.answers import require_answer, task_of
-from glmlaunch.engine.client import BadOutput, RequestFailed
+from glmlaunch.engine.activity import FEW_TOKENS, Properties, Slot
+from glmlaunch.engine.answers import ask_slots, require_answer, task_of
+from glmlaunch.engine.client import BadOutput, Client, RequestFailed
 from glmlaunch.engine.process import Server, is_alive
 from glmlaunch.errors import BadInput, ErrorKind, RunFailed
-from glmlaunch.host.processes import usage
+from glmlaunch.host.background import in_background
+from glmlaunch.host.processes import open_files, usage
 from glmlaunch.progress import SILENT, Progress
+from glmlaunch.service.monitor.observer import UNLIMITED_S
+from glmlaunch.service.runs.ledger import Run
 from glmlaunch.text import duration
 
 AT_THE_GATE = "waiting for the gate"
-_ASKING_HEALTH = "waiting for an answer from /health"
 _POLL_S = 0.1
 # Each look reads all of /proc, which a load of minutes should not pay for ten times a second.
 _SLOWEST_POLL_S = 0.5
-_HEALTH_TIMEOUT_S = 5
 _LOADING, _UNAUTHORIZED = 503, 401
 _Answer = TypeVar("_Answer")
 
@@ -49,95 +52,112 @@ class Ready:
     window: int | None
 
 
-def await_token(
-    pid: int,
-    timeout_s: float,
-    *,
-    key: str | None = None,
-    gate_counts: bool = True,
-    check_output: bool = True,
-    progress: Progress = SILENT,
-) -> Ready:
+class Waiter:
     """`pid` is the server, its wrapper, or `serve` on its way there.
 
-    Without `gate_counts` the time runs only once it is a server: `serve --wait` has a limit of its own.
+    `in_unit`, the time runs only once it is a server, since `serve --wait` has a limit of its own. It also starts
+    anew while the server gets on with a client's request, since giving up would have systemd end the server.
     """
-    began = time.monotonic()
-    deadline, server = began + timeout_s, Server.under(pid)
-    step = _ASKING_HEALTH if server else AT_THE_GATE
 
-    def keep_waiting() -> None:
-        if not is_alive(pid):
-            raise ServerEnded(pid, server)
-        if (server or gate_counts) and time.monotonic() > deadline:
-            raise _timeout(pid, server, timeout_s, step)
-        progress.update(step)
+    def __init__(self, pid: int, timeout_s: float, *, in_unit: bool, progress: Progress = SILENT) -> None:
+        self.pid, self.timeout_s, self.in_unit, self.progress = pid, timeout_s, in_unit, progress
+        self.began = time.monotonic()
+        self.deadline = self.began + timeout_s
+        self.server: Server | None = None
+        self.step = AT_THE_GATE
 
-    while True:
-        keep_waiting()
-        server = Server.under(pid) or server
-        if server is None:
-            deadline = deadline if gate_counts else time.monotonic() + timeout_s
-        elif server.is_listening() is False:
-            step = _loading(server)
-        else:
+    def await_server(self) -> Server:
+        while (server := Server.under(self.pid)) is None:
+            self._allow_more_time()
+            self.pause()
+        self._allow_more_time()
+        self.server = server
+        return server
+
+    def await_token(self, run: Run | None, key: str | None, *, check_output: bool) -> Ready:
+        """`run` is what `serve` noted of the server."""
+        while True:
+            server = self.server = Server.under(self.pid) or self.server or self.await_server()
+            self.step = f"loading {server.rung or 'the model'}"
             try:
-                step = step if step != AT_THE_GATE else _ASKING_HEALTH
-                window = _watched(partial(_properties, server, key), keep_waiting).window
-                step, task = "asking for a first token", task_of(server.setting)
-                _watched(partial(_generate, server, key, task, check_output), keep_waiting)
-                keep_waiting()
-                return Ready(server, time.monotonic() - began, task, window)
+                if server.is_listening() is not False:
+                    with server.client(UNLIMITED_S, key) as client:
+                        window = self._properties(server, client).window
+                        task = task_of(server.setting)
+                        if not self._has_served_a_client(client, run, window):
+                            self.step = "asking for a first token"
+                            self._answer(partial(require_answer, client, task, check_output=check_output))
+                    self._keep_waiting()
+                    return Ready(server, time.monotonic() - self.began, task, window)
             except RequestFailed as error:
                 _raise_if_final(error, server)
-                step = _loading(server) if error.status == _LOADING else step
-        time.sleep(min(_POLL_S + (time.monotonic() - began) / 10, _SLOWEST_POLL_S))
+            self.pause()
 
+    def pause(self) -> None:
+        self._keep_waiting()
+        time.sleep(min(_POLL_S + (time.monotonic() - self.began) / 10, _SLOWEST_POLL_S))
 
-def _loading(server: Server) -> str:
-    return f"loading {server.rung or 'the model'}"
+    def _properties(self, server: Server, client: Client) -> Properties:
+        """Unlike /health, this route answers during a batch on every build."""
+        properties = Properties.parse(self._watched(partial(client.get, "/props")))
+        # Where its sockets are hidden from this user, the model's path must tell it from another server.
+        if server.is_listening() is None and properties.model != server.model:
+            raise RequestFailed("another server answered")
+        return properties
 
+    def _has_served_a_client(self, client: Client, run: Run | None, window: int | None) -> bool:
+        """False as soon as a request of ours would neither be queued nor cost a conversation its cache."""
+        movable, before = max(run.movable_tokens if run else 0, FEW_TOKENS), tuple[Slot, ...]()
+        self.step = "waiting for the server to tell of its slots"
+        while slots := self._watched(partial(ask_slots, client)):
+            idle = [slot for slot in slots if not slot.busy]
+            if idle:
+                # A slot tells nothing of a restored conversation until it has had a request.
+                hides_one = run is not None and run.has_restored and any(slot.task is None for slot in idle)
+                return hides_one or any(slot.held > movable for slot in idle)
+            if any(now.decoded > then.decoded for then, now in zip(before, slots, strict=False)):
+                return True
+            if slots != before:
+                self._allow_more_time()
+            self.step, before = "waiting for a token of a client's request", slots
+            self.pause()
+        return run is not None and run.has_answered and movable < (window or 0)
 
-def _timeout(pid: int, server: Server | None, timeout_s: float, step: str) -> RunFailed:
-    message = f"PID {pid} produced no token in {duration(timeout_s)}"
-    if server and usage(server.pid).is_stopped:
-        hint = f"Resume it: kill -CONT {server.pid}"
-        return RunFailed(f"{message}: the process is stopped.", hint, kind=ErrorKind.TIMEOUT)
-    hint = "Look at its log, or allow more with --timeout."
-    return RunFailed(f"{message}; its last step: {step}.", hint, kind=ErrorKind.TIMEOUT)
-
-
-def _watched(request: Callable[[], _Answer], keep_waiting: Callable[[], None]) -> _Answer:
-    """A request can hang on a socket that outlives the server, so the process is watched meanwhile."""
-    outcome: Future[_Answer] = Future()
-
-    def run() -> None:
+    def _answer(self, request: Callable[[], None]) -> None:
+        """A client can get in just before us. If we then hung up, ik_llama.cpp would never answer that client."""
+        known = set(open_files(os.getpid()).values())
         try:
-            outcome.set_result(request())
-        except Exception as error:
-            outcome.set_exception(error)
+            self._watched(request)
+        finally:
+            now = open_files(os.getpid()).items()
+            for number in (number for number, target in now if target.startswith("socket:") and target not in known):
+                # This keeps the connection open until the server has answered and closed it.
+                with contextlib.suppress(OSError):
+                    os.set_blocking(number, True)
+                    quiet = subprocess.DEVNULL
+                    subprocess.Popen(["/bin/cat"], stdin=number, stdout=quiet, stderr=quiet, start_new_session=True)
 
-    threading.Thread(target=run, daemon=True).start()
-    while not wait([outcome], _POLL_S).done:
-        keep_waiting()
-    return outcome.result()
+    def _watched(self, request: Callable[[], _Answer]) -> _Answer:
+        """A request can hang on a socket that outlives the server, so the process is watched meanwhile."""
+        outcome = in_background(request)
+        while not wait([outcome], _POLL_S).done:
+            self._keep_waiting()
+        return outcome.result()
 
+    def _allow_more_time(self) -> None:
+        if self.in_unit:
+            self.deadline = time.monotonic() + self.timeout_s
 
-def _properties(server: Server, key: str | None) -> Properties:
-    """Once it is healthy."""
-    with server.client(_HEALTH_TIMEOUT_S, key) as client:
-        client.get("/health")
-        answer = client.get("/props")
-    properties = Properties.parse(answer)
-    # Where its sockets are hidden from this user, the model's path must tell it from another server.
-    if server.is_listening() is None and properties.model != server.model:
-        raise RequestFailed("another server answered")
-    return properties
-
-
-def _generate(server: Server, key: str | None, task: Task, check_output: bool) -> None:
-    with server.client(timeout_s=24 * 3600, fallback_key=key) as client:
-        require_answer(client, task, check_output=check_output)
+    def _keep_waiting(self) -> None:
+        if not is_alive(self.pid):
+            raise ServerEnded(self.pid, self.server)
+        if time.monotonic() > self.deadline:
+            why, hint = f"; its last step: {self.step}", "Look at its log, or allow more with --timeout."
+            if self.server and usage(self.server.pid).is_stopped:
+                why, hint = ": the process is stopped", f"Resume it: kill -CONT {self.server.pid}"
+            message = f"PID {self.pid} produced no token in {duration(self.timeout_s)}{why}."
+            raise RunFailed(message, hint, kind=ErrorKind.TIMEOUT)
+        self.progress.update(self.step)
 
 
 def _raise_if_final(error: RequestFailed, server: Server) -> None:

@@ -111,7 +111,7 @@ class Judge:
             is_loading = not self.was_up and (look.computing or not is_listening)
             return None if is_loading or self._logs(look) else "it did not answer"
         if look.blocked:
-            return f"it answered /health and not {look.blocked}"
+            return f"it answered {look.alive_by} and not {look.blocked}"
         return None if self._advances(look) else "it had work and made no progress"
 
     def _reads_weights(self, look: Look) -> bool:

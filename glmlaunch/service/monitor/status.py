@@ -1,26 +1,33 @@
 """Everything that `status` shows. Nothing here waits long, and one part failing hides no other."""
 
 import contextlib
+import os
 import time
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from glmlaunch.core.command import prompt_cache_mib
+from glmlaunch.core.conversation import Reuse
 from glmlaunch.core.flags import Setting
 from glmlaunch.core.measurement import Summary
 from glmlaunch.core.selection import Selection
 from glmlaunch.core.target import Target
 from glmlaunch.core.variables import API_KEY
+from glmlaunch.engine.activity import Totals
 from glmlaunch.engine.process import Server
 from glmlaunch.errors import ErrorKind, GlmlaunchError, UnsetVariable
 from glmlaunch.home import Home
 from glmlaunch.host import gpu as host_gpu
 from glmlaunch.host import machine, memory
+from glmlaunch.host.lock import measuring_pid
 from glmlaunch.host.processes import family
 from glmlaunch.launch.admission import Launch
 from glmlaunch.launch.launcher import Launcher
+from glmlaunch.launch.standing import assess
 from glmlaunch.service.monitor.live import Live, Meter
 from glmlaunch.service.monitor.observer import Health, Observer
+from glmlaunch.service.monitor.rereading import rereading
 from glmlaunch.service.monitor.worker_status import WorkerStatus, worker_statuses
 from glmlaunch.service.runs.fallback import next_launch, refused_fallbacks
 from glmlaunch.service.runs.ledger import Ledger, Run
@@ -30,6 +37,7 @@ from glmlaunch.service.unit.managed import Service, ledger_of, running_server
 
 # Allocators keep what they once had, and each slot makes checkpoints.
 _RAM_DRIFT, _RAM_DRIFT_MIB = 1.1, 256
+_UNSAVED = "Nothing was saved, because neither `glmlaunch stop` nor the unit stopped the server."
 
 
 @dataclass(frozen=True)
@@ -52,6 +60,7 @@ class Running:
     changes: tuple[Change, ...]
     run: Run | None
     live: Live
+    rereading: str | None
 
     @property
     def fallback(self) -> Run | None:
@@ -75,7 +84,8 @@ class Status:
     """A profile at this moment. `restart` is what the gate would do with the next start.
 
     It `is_unsure` where the refusal is for want of a variable that only this shell may lack. `is_watched` says whether
-    the unit's watcher runs, and is None unless the unit is active.
+    the unit's watcher runs, and is None unless the unit is active. `measuring` says what a probe on this machine is
+    doing, and `conversations` what became of the saved ones.
     """
 
     profile: str
@@ -89,6 +99,8 @@ class Status:
     is_watched: bool | None
     workers: tuple[WorkerStatus, ...]
     warnings: tuple[str, ...]
+    measuring: str | None
+    conversations: tuple[str, ...]
 
     @property
     def restarts(self) -> int:
@@ -138,7 +150,9 @@ class Status:
             "last_stop": self.stop and asdict(self.stop),
             "workers": [asdict(worker) for worker in self.workers],
             "fallback": fallback and {"instead_of": fallback.instead_of, "why": fallback.why},
-            "live": running and asdict(running.live),
+            "live": running and asdict(running.live) | {"rereading": running.rereading},
+            "measuring": self.measuring,
+            "conversations": self.conversations,
             "stops": None if self.ledger.is_hidden else dict(self.ledger.totals),
             "warnings": self.warnings,
         }
@@ -191,10 +205,32 @@ def status_of(home: Home, profile: str, meters: dict[Server, Meter] | None = Non
     stop = ledger.last_stop(last_stop(service.state) if service else None)
     record = running.record if running else restart.measurement if isinstance(restart, Launch) else None
     workers = worker_statuses(launcher, server.pid if server else None, record) if launcher else []
-    is_unsure = _is_unsure(restart, service, server)
-    return Status(
-        profile, service, running, restart, is_unsure, pinned, stop, ledger, is_watched, tuple(workers), tuple(warnings)
-    )
+    is_unsure, conversations = _is_unsure(restart, service, server), list[str]()
+    if launcher and launcher.profile.keep_conversations:
+        conversations += _conversations(ledger_of(home, profile, service, server.pid if server else None), running)
+        if service and not service.state["ExecStop"]:
+            install = home.command_line("unit", profile, *(["--user"] if service.manager.user else []), "--install")
+            warnings.append(f"{service.unit} is too old to save conversations. Install it again: {install}")
+    facts = (restart, is_unsure, pinned, stop, ledger, is_watched, tuple(workers), tuple(warnings))
+    return Status(profile, service, running, *facts, _measuring(home), tuple(conversations))
+
+
+def _measuring(home: Home) -> str | None:
+    if (pid := measuring_pid(home.environ)) is None:
+        return None
+    server = Server.under(pid)
+    what = f"{server.rung} of {os.path.basename(server.model or '')}" if server else "and is between two loads"
+    return f"glmlaunch (PID {pid}) is measuring {what}"
+
+
+def _conversations(ledger: Ledger, running: Running | None) -> Iterator[str]:
+    run = running.run if running else None
+    if earlier := [each for each in ledger.runs if each.cache_identity and not (run and each.pid == run.pid)]:
+        yield f"At the last stop: {earlier[-1].saved or _UNSAVED}"
+    if run and run.cache_identity:
+        yield f"At this start: {run.restored or 'Nothing is restored yet. `glmlaunch wait` or the unit does that.'}"
+    elif running and not ledger.is_hidden:
+        yield "This server keeps none: it was started without keep_conversations, or its log has the reason."
 
 
 def _is_unsure(restart: Launch | GlmlaunchError, service: Service | None, server: Server | None) -> bool:
@@ -215,11 +251,12 @@ def _running(
     uptime_s = min(server.uptime_s, max(time.time() - run.started, 0)) if run else server.uptime_s
     if server not in meters:
         meters[server] = Meter(Observer(server, home.environ.get(API_KEY)))
+    health = meters[server].sample().health
     return Running(
         pid=server.pid,
         uptime_s=uptime_s,
         address=server.address,
-        health=meters[server].sample().health,
+        health=health,
         target=target,
         build=build,
         vram_mib=None if server.value(Setting.DEVICE) == "none" else host_gpu.held_mib(server.pid),
@@ -229,7 +266,17 @@ def _running(
         changes=tuple(changed_files(launcher, server, time.time() - uptime_s)),
         run=run,
         live=meters[server].live(launcher.records if launcher else None, record),
+        rereading=_rereading(launcher, target, run, meters[server].totals),
     )
+
+
+def _rereading(launcher: Launcher | None, target: Target | None, run: Run | None, totals: Totals | None) -> str | None:
+    with contextlib.suppress(GlmlaunchError):
+        if launcher and target and run and totals:
+            standing = assess(launcher, target)
+            measured = standing.conversation.reuse if standing.conversation else Reuse()
+            return rereading(totals, standing.prepared.command, measured, run.cache_tokens)
+    return None
 
 
 def _measured(launcher: Launcher, target: Target, run: Run | None, build: str | None) -> Summary | None:

@@ -3,16 +3,19 @@
 import contextlib
 import time
 
+from glmlaunch.core.variables import API_KEY
 from glmlaunch.errors import ErrorKind, GlmlaunchError, RunFailed
 from glmlaunch.home import Home
 from glmlaunch.host.systemd import notify_status
 from glmlaunch.launch.launcher import Launcher
 from glmlaunch.launch.timing import Timing
 from glmlaunch.progress import SILENT, Progress
-from glmlaunch.service.monitor.readiness import Ready, ServerEnded, await_token
+from glmlaunch.service.monitor.readiness import Ready, ServerEnded, Waiter
 from glmlaunch.service.runs.fallback import next_launch
+from glmlaunch.service.runs.keeping import RESTORE_S, RESTORING, Keeper
+from glmlaunch.service.runs.ledger import Ledger
 from glmlaunch.service.runs.running import run_of, wrong_window
-from glmlaunch.service.unit.managed import Service, await_process, ledger_of
+from glmlaunch.service.unit.managed import Service, await_process
 
 
 class _ToSystemd(Progress):
@@ -24,6 +27,9 @@ class _ToSystemd(Progress):
             self.label = label
             notify_status(self.home.environ, label)
         self.inner.update(label, fraction, eta_s)
+
+    def note(self, text: str) -> None:
+        self.inner.note(text)
 
 
 def wait_for(
@@ -50,13 +56,10 @@ def wait_for(
         began = time.monotonic()
         pid = await_process(launcher, service, timeout_s, progress)
         timeout_s = max(timeout_s - (time.monotonic() - began), 1)
-    key, steps = home.environ.get("LLAMA_API_KEY"), _ToSystemd(progress, home)
+    name, allowed_s, check_output = _terms(home, profile)
     try:
-        allowed_s, check_output = _terms(home, profile)
-        ready = await_token(
-            pid, timeout_s or allowed_s, key=key, gate_counts=not in_unit, check_output=check_output, progress=steps
-        )
-        _require_window(home, profile, service, ready)
+        waiter = Waiter(pid, timeout_s or allowed_s, in_unit=in_unit, progress=_ToSystemd(progress, home))
+        ready = _await_ready(waiter, home, name, service, check_output)
     except GlmlaunchError as error:
         refusal = _refusal(home, profile) if in_unit and isinstance(error, ServerEnded) and not error.server else None
         # `systemctl status` shows ten lines of the log, which a long refusal can scroll out of.
@@ -67,27 +70,45 @@ def wait_for(
     return ready
 
 
-def _terms(home: Home, profile: str | None) -> tuple[float, bool]:
-    """The time that a start may take, and whether its logits are looked at."""
+def _terms(home: Home, profile: str | None) -> tuple[str, float, bool]:
+    """The profile's name, the time that a start may take, and whether its logits are looked at."""
+    name = ""
     with contextlib.suppress(GlmlaunchError):
-        launcher = Launcher(home, profile)
-        return Timing.of(launcher).ready_s, launcher.profile.check_output
-    return Timing().ready_s, True
-
-
-def _require_window(home: Home, profile: str | None, service: Service | None, ready: Ready) -> None:
-    try:
         name = home.profile_name(profile)
-    except GlmlaunchError:
-        return
-    ledger = ledger_of(home, name, service and service.now(), ready.server.pid)
-    run = run_of(ledger, ready.server)
+        launcher = Launcher(home, name)
+        return name, Timing.of(launcher).ready_s, launcher.profile.check_output
+    return name, Timing().ready_s, True
+
+
+def _await_ready(waiter: Waiter, home: Home, name: str, service: Service | None, check_output: bool) -> Ready:
+    server, key, keeper = waiter.await_server(), home.environ.get(API_KEY), None
+    service = service if service and server.pid in service.now().pids else None
+    ledger = service.ledger if service else Ledger.of(home, name)
+    run = run_of(ledger, server)
+    if run and run.cache_identity and service:
+        # The unit's own `wait` restores, and a request of ours could come just after that.
+        waiter.step = f"waiting for {service.unit} to become active"
+        while service.now().state["ActiveState"] == "activating":
+            waiter.pause()
+    elif run and run.cache_identity and run.restored in (None, RESTORING):
+        keeper = Keeper(ledger, run, server, key)
+        keeper.begin_check()
+    ready = waiter.await_token(run, key, check_output=check_output)
     if difference := wrong_window(run, ready.window):
         hint = "Remove the context override, or probe that context size."
         raise RunFailed(difference, hint, kind=ErrorKind.SETUP_DIFFERS)
     # Under another user the file would change its owner, and the unit could no longer write it.
-    if run and (service is None or "INVOCATION_ID" in home.environ):
-        ledger.mark_up(run)
+    if run and service is None:
+        ledger.update(run, was_up=True, has_answered=True)
+    if keeper:
+        keeper.restore(RESTORE_S if waiter.in_unit else waiter.deadline - time.monotonic(), waiter.progress)
+        if ready.server.is_listening() is False:
+            raise RunFailed(
+                "The server ended while it restored a conversation.",
+                "Look at its log, and start it again.",
+                kind=ErrorKind.SERVER_ENDED,
+            )
+    return ready
 
 
 def _refusal(home: Home, profile: str | None) -> GlmlaunchError | None:

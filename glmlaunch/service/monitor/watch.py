@@ -1,17 +1,17 @@
-"""`watch`: stay beside a server, and end it if it hangs."""
+"""`watch`: stay beside a server, and end it if it hangs or fails every request."""
 
-import signal
 import time
 from collections.abc import Callable
 
 from glmlaunch.core.variables import API_KEY
 from glmlaunch.engine.process import Server
-from glmlaunch.errors import BadInput, ErrorKind, NotNow, RunFailed
+from glmlaunch.errors import ErrorKind, NotNow, RunFailed
 from glmlaunch.home import Home
 from glmlaunch.host.clock import AwakeClock
 from glmlaunch.host.processes import Handle, describe, usage
 from glmlaunch.launch.launcher import Launcher
 from glmlaunch.progress import SILENT, Progress
+from glmlaunch.service.monitor.failures import FailureCheck
 from glmlaunch.service.monitor.observer import Observer
 from glmlaunch.service.monitor.stall import Judge, Patience
 from glmlaunch.service.runs.ledger import Run
@@ -24,7 +24,6 @@ _APPEARS_WITHIN_S = 15
 _LOOKS_PER_STALL = 6
 _SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 0.5, 15
 _TERM_S = 5
-_KILL_S = 60
 _BLIND = (
     "The server offers this user neither /slots nor /metrics, so only /health and the process's state "
     "are judged. Turn one of them on in the profile, or set LLAMA_API_KEY."
@@ -51,14 +50,15 @@ def watch(
     ledger = ledger_of(home, profile, service, server.pid)
     run = run_of(ledger, server) or Run(server.pid, time.time(), str(server.rung))
     with Handle(server.pid) as process:
-        _require_permission(process)
+        process.require_permission()
         patience = Patience.of(launcher, server, stall_s)
         progress.note(f"Watching PID {server.pid} on {server.address}. {_terms(patience)}")
         clock = AwakeClock()
         observer = Observer(server, home.environ.get(API_KEY), ask_when_overdue=True, clock=clock)
         judge = Judge(patience, clock())
         judge.was_up = run.was_up
-        hang = _await_hang(observer, judge, process, lambda: ledger.mark_up(run), progress)
+        failures = FailureCheck(server, home.environ.get(API_KEY), run.movable_tokens)
+        hang = _await_hang(observer, judge, failures, process, lambda: ledger.update(run, was_up=True), progress)
         if hang is None:
             if not has_unit and (status := process.exit_status()) is not None:
                 ledger.record(run, *explain_exit(status, was_up=judge.was_up))
@@ -66,16 +66,14 @@ def watch(
         if usage(server.pid).is_leaving or (judge.was_up and server.is_listening() is False):
             progress.note(f"Ending PID {server.pid}: it was told to stop, and has not ended by itself.")
             ledger.record(run, "stopped", "it was told to stop, and `watch` ended it when it did not")
-            _end(process)
+            process.end(_TERM_S)
             return server.pid
         # Both come first, since systemd stops the watcher as soon as the server is gone.
         progress.note(f"Ending PID {server.pid}: {hang}.")
         ledger.record(run, "hung", f"hung: {hang}, so `watch` ended it")
-        outcome = (
-            "and was ended" if _end(process) else "and has outlived SIGKILL: it is stuck in the kernel or a driver"
-        )
+        outcome = "was ended" if process.end(_TERM_S) else "has outlived SIGKILL, stuck in the kernel or a driver"
     raise RunFailed(
-        f"The server (PID {server.pid}) hung, {outcome}: {hang}.",
+        f"The server (PID {server.pid}) hung, and {outcome}: {hang}.",
         "systemd starts it again." if has_unit else f"Start it again: {home.command_line('serve', profile)}",
         kind=ErrorKind.HUNG,
     )
@@ -95,23 +93,18 @@ def _terms(patience: Patience) -> str:
     return f"It may stand still for {stall}{longer}."
 
 
-def _require_permission(process: Handle) -> None:
-    try:
-        process.send(0)
-    except PermissionError:
-        raise BadInput(
-            f"This user may not end PID {process.pid}.", "Run `watch` as the server's user.", kind=ErrorKind.DENIED
-        ) from None
-
-
 def _await_hang(
-    observer: Observer, judge: Judge, process: Handle, note_up: Callable[[], None], progress: Progress
+    observer: Observer,
+    judge: Judge,
+    failures: FailureCheck,
+    process: Handle,
+    note_up: Callable[[], None],
+    progress: Progress,
 ) -> str | None:
     """How it hangs, or None once it has ended."""
     pause_s = min(max(judge.patience.stall_s / _LOOKS_PER_STALL, _SHORTEST_PAUSE_S), _LONGEST_PAUSE_S)
     said: set[str] = set()
     while True:
-        # A request that is given up could miss the one moment between two batches in which it is answered.
         look = observer.look(max(judge.left_s(observer.clock()), pause_s))
         if look.is_up and not judge.was_up:
             judge.was_up = True
@@ -119,7 +112,7 @@ def _await_hang(
         if process.has_ended():
             return None
         is_listening = look.health != "silent" or observer.server.is_listening() is not False
-        if hang := judge.verdict(look, is_listening=is_listening):
+        if hang := judge.verdict(look, is_listening=is_listening) or failures.verdict(look):
             return hang
         warnings = {_BLIND: observer.is_blind, _UNASKED: look.health == "unknown", _STARVED: judge.is_starved}
         for warning in {text for text, applies in warnings.items() if applies} - said:
@@ -127,13 +120,3 @@ def _await_hang(
             progress.warn(warning)
         if process.has_ended(max(pause_s - look.waited_s, _SHORTEST_PAUSE_S / 5)):
             return None
-
-
-def _end(process: Handle) -> bool:
-    """A stopped process handles no signal, so it is killed at once."""
-    if not usage(process.pid).is_stopped:
-        process.send(signal.SIGTERM)
-        if process.has_ended(_TERM_S):
-            return True
-    process.send(signal.SIGKILL)
-    return process.has_ended(_KILL_S)

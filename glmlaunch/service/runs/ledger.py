@@ -30,7 +30,10 @@ class Run:
     """One server that `serve` became. `pid` is a wrapper's if that forks, and `window` the tokens of one slot.
 
     `target`, `name`, `overlay` and `record` say what it is, and which measurement admitted it. A fallback has the
-    launch that it runs `instead_of`, and `why`. The last three say how it ended, if that is known.
+    launch that it runs `instead_of`, and `why`. `ended`, `cause` and `message` say how it ended, if that is known.
+
+    Its prompt cache surely holds a conversation of `cache_tokens`. It has a `cache_identity` if it keeps its
+    conversations, and then `restored` and `saved` say what became of them.
     """
 
     pid: int
@@ -46,6 +49,17 @@ class Run:
     ended: float | None = None
     cause: str | None = None
     message: str | None = None
+    has_answered: bool = False
+    has_restored: bool = False
+    cache_tokens: int = 0
+    cache_identity: dict[str, str] | None = None
+    restored: str | None = None
+    saved: str | None = None
+
+    @property
+    def movable_tokens(self) -> int:
+        """The longest conversation that a request of ours may push out of its slot. A stop saves only the slots."""
+        return 0 if self.cache_identity else self.cache_tokens
 
 
 @dataclass
@@ -66,6 +80,19 @@ class Ledger:
         """The one that a `serve` with this environment writes: its unit's, or else its user's."""
         note = home.environ.get(NOTE_VARIABLE)
         return cls.read(Path(note).parent if note else cache_folder(home.environ) / profile, home)
+
+    @classmethod
+    def all_of(cls, home: Home, profile: str) -> list["Ledger"]:
+        """That one, and the system unit's."""
+        return list(
+            {one.path: one for one in (cls.of(home, profile), cls.read(_SYSTEM_CACHE / profile, home))}.values()
+        )
+
+    @classmethod
+    def everyones(cls, home: Home) -> list["Ledger"]:
+        """Those of every profile and home that this user can read."""
+        folders = (cache_folder(home.environ), _SYSTEM_CACHE)
+        return [cls._load(path) for folder in folders for path in folder.glob("*/runs-*.json")]
 
     @classmethod
     def read(cls, folder: Path, home: Home) -> "Ledger":
@@ -89,6 +116,11 @@ class Ledger:
                 ledger._end(ledger.runs[-1], cause, message, note.time)
         return ledger
 
+    @property
+    def conversations(self) -> Path:
+        """The folder of the conversations that these runs keep."""
+        return self.path.with_name(self.path.stem.replace("runs", "conversations"))
+
     def _end(self, run: Run, cause: str, message: str, at: float | None = None) -> None:
         """Keep the earliest cause: systemd reports a server that `watch` ended as killed."""
         if run.cause is None:
@@ -99,9 +131,9 @@ class Ledger:
         """Write how a run ended."""
         self._change(run, lambda ledger, known: ledger._end(known, cause, message))
 
-    def mark_up(self, run: Run) -> None:
-        """Write that a run has finished loading."""
-        self._change(run, lambda _, known: setattr(known, "was_up", True))
+    def update(self, run: Run, **facts: object) -> None:
+        """Write new values for some of a run's fields."""
+        self._change(run, lambda _, known: vars(known).update(facts))
 
     def _change(self, run: Run, change: Callable[["Ledger", Run], None]) -> None:
         """In the file as it is now. A run that `serve` did not start is added."""
@@ -136,6 +168,7 @@ class Ledger:
 
 def _require_numbers(ledger: Ledger) -> None:
     numbers = [number for run in ledger.runs for number in (run.pid, run.started, run.ended or 0, run.window or 0)]
+    numbers += [run.cache_tokens for run in ledger.runs]
     if not all(isinstance(number, int | float) for number in (*numbers, *ledger.totals.values())):
         raise ValueError
 
@@ -143,8 +176,7 @@ def _require_numbers(ledger: Ledger) -> None:
 def crashes(home: Home, profile: str, within_s: float | None = None) -> Counter[str]:
     """The crashes and hangs of each launch since the last `use`, under the system unit and as this user."""
     since = max(time.time() - within_s if within_s else 0, _chosen_at(home, profile))
-    ledgers = {each.path: each for each in (Ledger.of(home, profile), Ledger.read(_SYSTEM_CACHE / profile, home))}
-    runs = (run for ledger in ledgers.values() for run in ledger.runs)
+    runs = (run for ledger in Ledger.all_of(home, profile) for run in ledger.runs)
     return Counter(run.target for run in runs if run.cause in FAULTS and (run.ended or 0) > since)
 
 

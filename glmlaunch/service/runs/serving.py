@@ -1,10 +1,11 @@
 """`serve`: wait for a launch that can start now, note the run, and become the server."""
 
+import contextlib
 import os
 import resource
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import NoReturn
 
 from glmlaunch.core.flags import Setting
@@ -14,6 +15,7 @@ from glmlaunch.home import Home
 from glmlaunch.launch.admission import Launch
 from glmlaunch.launch.launcher import Launcher
 from glmlaunch.launch.refusals import figures
+from glmlaunch.launch.standing import assess
 from glmlaunch.progress import SILENT, Progress
 from glmlaunch.service.runs import fallback
 from glmlaunch.service.runs.ledger import Ledger, Run
@@ -22,6 +24,11 @@ from glmlaunch.service.runs.stops import NOTE_VARIABLE
 _RETRY_S = 1.0
 # A driver frees the memory of a process that has ended some seconds later.
 GRACE_S = 5.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class _KeepingLaunch(Launch):
+    cache_identity: dict[str, str]
 
 
 def await_launch(
@@ -55,7 +62,31 @@ def await_launch(
             if time.monotonic() < grace_ends:
                 time.sleep(_RETRY_S)
                 continue
-        return replace(launch, warnings=(*launch.warnings, *_warnings(launcher, launch)))
+        launch = replace(launch, warnings=(*launch.warnings, *_warnings(launcher, launch)))
+        return _keeping(launcher, launch) if launcher.profile.keep_conversations else launch
+
+
+def _keeping(launcher: Launcher, launch: Launch) -> Launch:
+    """With a folder for its slots. Whatever stands in the way of that is no reason not to start."""
+    from glmlaunch.service.runs.conversations import cache_identity
+
+    standing, folder = assess(launcher, launch.target), Ledger.of(launcher.home, launch.profile).conversations
+    problem = None
+    if not launch.command.table.get(Setting.SLOT_FOLDER):
+        problem = "this build can't save a slot"
+    elif standing.conversation and "after_restart" in standing.conversation.reuse.poor:
+        problem = "the probe found that this build reads a restored conversation of this model again"
+    else:
+        try:
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            folder.chmod(0o700)
+        except OSError as error:
+            problem = f"{folder} can't be made: {error.strerror}"
+    if problem:
+        return replace(launch, warnings=(*launch.warnings, f"Conversations are not kept, because {problem}."))
+    if launch.command.value(Setting.SLOT_FOLDER) is None:
+        launch = replace(launch, command=launch.command.with_values({Setting.SLOT_FOLDER: str(folder)}))
+    return _KeepingLaunch(**vars(launch), cache_identity=cache_identity(standing.prepared))
 
 
 def _warnings(launcher: Launcher, launch: Launch) -> Iterator[str]:
@@ -76,6 +107,8 @@ def announce(launch: Launch, progress: Progress, verb: str = "Serving") -> None:
         progress.warn(warning)
     why = f"; {launch.target.why}" if launch.target.why else ""
     progress.note(f"{verb} {launch.profile} {launch.target}: {figures(launch.measurement)}{why}")
+    if isinstance(launch, _KeepingLaunch) and NOTE_VARIABLE not in os.environ:
+        progress.note("Without a unit, `glmlaunch wait` restores the conversation, and `glmlaunch stop` saves it.")
     if launch.quick_tokens is not None:
         progress.note(
             f"It has had only a quick probe, which tested {launch.quick_tokens:,} of the window's "
@@ -87,13 +120,27 @@ def become(home: Home, launch: Launch) -> NoReturn:
     ledger = Ledger.of(home, launch.profile)
     ledger.runs.append(_run(launch))
     ledger.save()
+    if os.path.isdir(ledger.conversations) and not isinstance(launch, _KeepingLaunch):
+        from glmlaunch.service.runs.conversations import Store
+
+        with contextlib.suppress(OSError):
+            Store(ledger.conversations).discard()
     launch.exec()
 
 
 def _run(launch: Launch) -> Run:
     target = launch.target
     run = Run(os.getpid(), time.time(), target.label, launch.command.window, target.name, target.overlay.stored)
-    run.record = launch.measurement.id
+    run.record, run.cache_tokens = launch.measurement.id, _cache_tokens(launch)
+    if isinstance(launch, _KeepingLaunch):
+        run.cache_identity = launch.cache_identity
     if launch.fallback:
         run.instead_of, run.why = launch.fallback.instead_of.typed, launch.fallback.why
     return run
+
+
+def _cache_tokens(launch: Launch) -> int:
+    """At the least: the whole KV cache is no larger than all the memory that the probe saw."""
+    memory = launch.measurement.memory
+    held_mib = (memory.vram_mib or 0) + (memory.ram_held_mib or 0)
+    return launch.rung.ctx * launch.command.prompt_cache_mib // held_mib if held_mib else 0

@@ -5,10 +5,11 @@ import subprocess
 import time
 from collections.abc import Iterator
 
-from glmlaunch.errors import ErrorKind, GlmlaunchError, NotNow
+from glmlaunch.errors import BadInput, ErrorKind, GlmlaunchError, NotNow
 from glmlaunch.launch.launcher import Launcher
 from glmlaunch.launch.timing import Timing
 from glmlaunch.progress import SILENT, Progress
+from glmlaunch.service.runs.keeping import RESTORING
 from glmlaunch.service.runs.stops import last_stop
 from glmlaunch.service.unit.guardian import Guardian, starting
 from glmlaunch.service.unit.managed import Service
@@ -18,22 +19,26 @@ from glmlaunch.text import duration
 _POLL_S = 2
 
 
-def clear_start_limit(service: Service) -> None:
+def clear_start_limit(service: Service, verb: str = "start") -> None:
     """Starts by hand count towards the limit too. This also shows, harmlessly, whether this user may act."""
     try:
         service.manager.run("reset-failed", service.unit)
     except GlmlaunchError as error:
         # A unit that is not in memory has no limit to clear, and says so as an error.
         if error.kind == ErrorKind.DENIED:
-            raise _denied(service, error) from None
+            raise _denied(service, verb) from None
 
 
 def stop(service: Service, progress: Progress = SILENT) -> None:
-    progress.update(f"stopping {service.unit}")
+    """The unit saves the conversation meanwhile, if the profile asks for that."""
+    keeps = any(run.cache_identity and not run.cause for run in service.ledger.runs[-1:])
+    progress.update(f"{'saving the conversation and ' if keeps else ''}stopping {service.unit}")
     try:
         service.manager.run("stop", service.unit)
     except GlmlaunchError as error:
-        raise _denied(service, error) if error.kind == ErrorKind.DENIED else error from None
+        raise _denied(service, "stop") if error.kind == ErrorKind.DENIED else error from None
+    if keeps:
+        progress.note(service.ledger.runs[-1].saved or "The unit saved no conversation.")
 
 
 def start(service: Service, timeout_s: float, progress: Progress = SILENT, load_s: float | None = None) -> str | None:
@@ -45,7 +50,8 @@ def start(service: Service, timeout_s: float, progress: Progress = SILENT, load_
             while not _has_ended(job, min(_POLL_S, timeout_s)):
                 elapsed = time.monotonic() - began
                 step = service.now().state["StatusText"] or "starting"
-                if elapsed > timeout_s:
+                # A restore comes after the first token, and has a limit of its own.
+                if elapsed > timeout_s and step != RESTORING and "made its first token" not in step:
                     return f"it was not up after {duration(timeout_s)} ({step})"
                 left = max(load_s - elapsed, 0) if load_s else None
                 progress.update(f"{service.unit}: {step}", min(elapsed / load_s, 1) if load_s else None, left)
@@ -54,10 +60,12 @@ def start(service: Service, timeout_s: float, progress: Progress = SILENT, load_
         complaint = job.communicate()[1]
     after = service.now()
     if not job.returncode and after.state["ActiveState"] == "active":
+        if (runs := after.ledger.runs) and runs[-1].restored:
+            progress.note(runs[-1].restored)
         return None
     error = service.manager.failure(("start", service.unit), complaint)
     if error.kind == ErrorKind.DENIED:
-        raise _denied(service, error)
+        raise _denied(service, "start")
     ending = last_stop(after.state)
     return ending.message if ending else error.message
 
@@ -70,9 +78,9 @@ def _has_ended(job: subprocess.Popen[str], within_s: float) -> bool:
     return True
 
 
-def _denied(service: Service, error: GlmlaunchError) -> GlmlaunchError:
-    error.message = f"This user may not start or stop {service.unit}."
-    return error
+def _denied(service: Service, verb: str) -> GlmlaunchError:
+    hint = f"Run it as root: {service.manager.command_line(verb, service.unit)}"
+    return BadInput(f"This user may not start or stop {service.unit}.", hint, kind=ErrorKind.DENIED)
 
 
 @contextlib.contextmanager

@@ -26,6 +26,7 @@ from glmlaunch.launch.access import require_startable
 from glmlaunch.launch.admission import admit
 from glmlaunch.launch.launcher import Launcher
 from glmlaunch.launch.timing import Timing
+from glmlaunch.progress import SILENT, Progress
 from glmlaunch.service.unit.managed import Service
 from glmlaunch.service.unit.unitfile import GPU_GROUPS, ORIGIN, UnitSpec, render
 
@@ -115,6 +116,22 @@ def plan_unit(home: Home, name: str, *, user: bool = False, run_as: str | None =
             f"To change that, begin the command with: sudo env {next(iter(kept))}=VALUE"
         )
     return Unit(manager, render(spec), account, tuple(warnings))
+
+
+def install_user_unit(home: Home, name: str, progress: Progress = SILENT) -> None:
+    """Install the profile's user unit with its watcher, and enable it. A system unit that is in use stays instead."""
+    service = Service.find(home, name)
+    if service and not service.manager.user and (service.state.is_wanted or service.state.is_enabled):
+        progress.note(f"{name} already has the system unit {service.unit}, so no user unit was installed.")
+        return
+    unit = plan_unit(home, name, user=True)
+    # Without a user manager this fails, before any file is written.
+    unit.manager.run("daemon-reload")
+    unit.install()
+    unit.manager.run("enable", unit.name)
+    for warning in unit.warnings:
+        progress.warn(warning)
+    progress.note(f"Installed {unit.name}. It starts when you log in, or at boot after: loginctl enable-linger")
 
 
 def _forgotten_by_sudo(home: Home, profile: Profile) -> dict[str, str]:

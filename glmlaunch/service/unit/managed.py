@@ -73,7 +73,8 @@ class Service:
             return service
         raise BadInput(
             f"systemd has no unit {unit_name(profile)} for the home {home.path}.",
-            f"Install it, with --user for a user unit: {home.command_line('unit', profile, '--install')}",
+            f"Install one that needs no root: {home.command_line('unit', profile, '--user', '--install')}\n"
+            f"Or serve it in this terminal: {home.command_line('serve', profile)}",
             kind=ErrorKind.NO_UNIT,
         )
 

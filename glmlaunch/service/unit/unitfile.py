@@ -96,6 +96,8 @@ def _server(spec: UnitSpec) -> list[str]:
         f"ExecStartPost={spec.program} wait {name} --timeout {times.ready_s} --home {spec.home}",
         "# Only starts that never got this far count towards the start limit.",
         f"ExecStartPost=-{systemctl} reset-failed %n",
+        "# Saves the conversation, if the profile has keep_conversations. It asks systemd for the time that it needs.",
+        f"ExecStop=-{spec.program} stop {name} --save-only --home {spec.home}",
         "# For `glmlaunch status`: systemd forgets how a run ended when it starts the next.",
         'ExecStopPost=-/bin/sh -c \'echo "$$SERVICE_RESULT $$EXIT_CODE $$EXIT_STATUS" >"$$GLMLAUNCH_STOP_NOTE"\'',
         "NotifyAccess=exec",

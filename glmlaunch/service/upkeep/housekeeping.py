@@ -1,6 +1,7 @@
 """Copy, rename or remove a profile. Killed at any point, each leaves a profile with all of its records or with none."""
 
 import contextlib
+import os
 import shutil
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ from glmlaunch.host.lock import measuring_lock
 from glmlaunch.launch.copies import carry_over
 from glmlaunch.progress import SILENT, Progress
 from glmlaunch.service.choice.home_lock import changing
+from glmlaunch.service.runs.conversations import Store
+from glmlaunch.service.runs.ledger import Ledger
 from glmlaunch.service.unit.managed import Service
 
 
@@ -26,10 +29,11 @@ class Belongings:
     records: Path | None
     choice: Path | None
     builds: tuple[Path, ...]
+    conversations: tuple[Path, ...]
 
     @property
     def paths(self) -> list[Path]:
-        return [path for path in (self.profile, self.records, self.choice, *self.builds) if path]
+        return [path for path in (self.profile, self.records, self.choice, *self.builds, *self.conversations) if path]
 
 
 def belongings(home: Home, name: str) -> Belongings:
@@ -41,6 +45,7 @@ def belongings(home: Home, name: str) -> Belongings:
         records if own_files.records_in(records) else None,
         choice if has_choice else None,
         tuple(copy for copy in unused_copies(home, without=[name]) if copy.name in pinned),
+        tuple(store.folder for store in Store.all_of(home, name)),
     )
 
 
@@ -86,6 +91,9 @@ def rename_profile(home: Home, name: str, new: str, progress: Progress = SILENT)
             home.profile_path(name).rename(path)
         except OSError as error:
             raise file_error("rename", home.profile_path(name), error) from None
+        # Only this user's can follow: systemd makes the folder of a system unit.
+        with contextlib.suppress(OSError):
+            os.renames(Ledger.of(home, name).conversations, Ledger.of(home, new).conversations)
         discard(home, name, progress)
     return path
 
@@ -103,7 +111,7 @@ def remove_profile(home: Home, name: str, progress: Progress = SILENT) -> None:
 
 
 def discard(home: Home, name: str, progress: Progress = SILENT) -> None:
-    """The records and choice under a name. The records go in one step: a pass must not outlive its failure."""
+    """All that is stored under a name. The records go in one step: a pass must not outlive its failure."""
     folder = home.records(name).folder
     try:
         if folder.is_dir() and not folder.is_symlink():
@@ -114,6 +122,12 @@ def discard(home: Home, name: str, progress: Progress = SILENT) -> None:
             home.selection_path(name).unlink()
     except OSError as error:
         raise file_error("remove", error.filename or folder, error) from None
+    for store in Store.all_of(home, name):
+        try:
+            store.discard()
+            progress.note(f"Deleted the saved conversations in {store.folder}.")
+        except OSError as error:
+            progress.warn(f"The saved conversations in {store.folder} stay: {error.strerror}. Delete them as root.")
     if folder.exists():
         progress.note(f"{folder} stays, with what glmlaunch did not write there.")
 

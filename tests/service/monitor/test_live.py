@@ -144,11 +144,6 @@ def test_watching_goes_on_through_a_start_and_ends_quietly(small):
     assert (viewer.wait(), viewer.stderr.read()) == (0, "")
 
 
-@pytest.mark.parametrize("verb", ["start", "stop", "restart"])
-def test_systemds_verbs_print_the_line_for_systemctl(small, verb):
-    assert f"systemctl {verb} glmlaunch@p.service" in small.run(verb, code=2).err
-
-
 def test_a_full_probe_times_prefill_beyond_its_first_batch(box, new_server, tiny_glm):
     box.profile(new_server, tiny_glm, args="-b = 64\n-ub = 32")
     box.run("probe", "1024/0/f16+none", "--tokens", "8")

@@ -48,7 +48,7 @@ def test_it_ends_at_once_when_the_process_dies_during_a_request(measured):
     with measured.serving(SMALL) as (server, _):
         server.send_signal(signal.SIGSTOP)
         waiter = measured.start("wait", "--json", "--timeout", 3600, env={"MAINPID": str(server.pid)})
-        next(line for line in waiter.stderr if "/health" in line)
+        next(line for line in waiter.stderr if "loading" in line)
         server.kill()
         assert json.load(waiter.stdout)["error"]["kind"] == "server-ended" and waiter.wait() == 4
 
@@ -114,10 +114,10 @@ def serve_by_hand(box, child, binary, model, *flags, top=""):
         pytest.param(all_nan, "", 4, id="NaN logits"),
         pytest.param(all_zero, "", 4, id="flat logits"),
         pytest.param(all_zero, "check_output = false", 0, id="flat logits, unchecked"),
-        pytest.param(one_token, "", 0, id="a loop"),
+        pytest.param(one_token, "", 4, id="one token for ever"),
     ],
 )
-def test_only_dead_logits_fail_it(box, old_server, tiny_glm, child, change, top, code):
+def test_broken_output_fails_it(box, old_server, tiny_glm, child, change, top, code):
     server = serve_by_hand(box, child, old_server, spoiled(box.path / "bad.gguf", tiny_glm, change), top=top)
     answer = box.run("wait", "--pid", server.pid, "--json", code=code).json
     assert answer["error"]["kind"] == "output" if code else answer["ready"]
