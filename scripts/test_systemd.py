@@ -1,6 +1,6 @@
-"""Run tests/guest/*_scenarios.py under a real systemd, in two emulated guests side by side.
+"""Run tests/guest/*_scenarios.py under a real systemd, in emulated guests side by side.
 
-    test_systemd.py [hangs | switches] [PYTEST'S OPTIONS]
+    test_systemd.py [hangs | switches | conversations] [PYTEST'S OPTIONS]
 
 Needs root, `make llama`, and Debian's qemu-system-x86, mmdebstrap and e2fsprogs.
 """
@@ -23,6 +23,7 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT))
 
 from glmlaunch.demo.model import Geometry, write_tiny  # noqa: E402
+from tests.support import shim  # noqa: E402
 from tests.support.builds import DEV_CACHE, NEW_SERVER, emulated_gpu  # noqa: E402
 
 CACHE = DEV_CACHE / "guest"
@@ -31,8 +32,8 @@ GUEST_PLATFORMS = ("manylinux_2_34_x86_64", "manylinux_2_28_x86_64", "manylinux2
 NOTHING_SELECTED = 5
 # Emulated arithmetic is slow. The many experts cost none, and make rungs differ by whole MiB.
 GEOMETRY = Geometry(layers=2, embd=64, heads=1, ff=64, ff_exp=32, experts=128, ctx=2**18)
-# Each guest's files, in order. The first sets the machine up. A boot is dear, and the two take about equally long.
-GUESTS = {"hangs": ("watch", "other_unit"), "switches": ("unit", "switch")}
+# Each guest's files, in order. The first sets the machine up. A boot is dear, so there are few.
+GUESTS = {"hangs": ("watch", "other_unit"), "switches": ("unit", "switch"), "conversations": ("conversation",)}
 TOOLS = {"qemu-system-x86_64": "qemu-system-x86", "mmdebstrap": "mmdebstrap", "debugfs": "e2fsprogs"}
 RUN = """#!/bin/sh -e
 cd /opt/payload
@@ -69,6 +70,7 @@ def fill(payload: Path, words: list[str]) -> None:
     shutil.copytree(ROOT / "systemd", payload / "systemd")
     shutil.copytree(NEW_SERVER.parent, payload / "llama", symlinks=True)
     shutil.copytree(emulated_gpu().parent, payload / "emulated")
+    shutil.copy(shim.library(), payload / "shim.so")
     write_tiny(payload / "tiny.gguf", "glm4moe", geometry=GEOMETRY)
     (payload / "run").write_text(RUN.format(python=GUEST_PYTHON, words=shlex.join(words)))
     (payload / "run").chmod(0o755)
@@ -93,9 +95,10 @@ def main() -> int:
         print(f"The systemd test needs {', '.join(lacking)}.", file=sys.stderr)
         return 2
     os.umask(0o022)
-    # Before the guests' threads, which would both make them.
+    # Before the guests' threads, which would all make them.
     dependencies()
     emulated_gpu()
+    shim.library()
     names = list(itertools.takewhile(GUESTS.__contains__, sys.argv[1:]))
     options = sys.argv[1 + len(names) :]
     with ThreadPoolExecutor() as pool:

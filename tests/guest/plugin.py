@@ -1,4 +1,4 @@
-"""What both guests share. It is no conftest.py, which the ordinary test run would load too."""
+"""What all guests share. It is no conftest.py, which the ordinary test run would load too."""
 
 import pytest
 from machine import main, sh
