@@ -9,15 +9,16 @@ recorded.json, the source of tests/data/gpu-runs.json. It needs cupy, and more t
     plan      time one prediction and the frontier (after check)
     accuracy  probe more rungs of the twin, and judge the predictions of check's two probes by them
     agent     tune a random model for an agent
+    released  the same with the glmlaunch of commit 9829850, whose checkout $RELEASED names
+    replay    replay the pi session log that $SESSION names on both winners, a reference launch and `--fit on`
     sizes     predict and probe new micro-batch and cache sizes (after agent)
-    chat      tune it for chat
-    mmap      tune it for chat, with --load-mode mmap in the profile
-    speed     time those of the three that were run against the reference launch and `llama-server --fit on`
-    sampling  what reading the GPU's memory costs a probe (after chat)
+    sampling  what reading the GPU's memory costs a probe (after agent)
+    converse  a long conversation with the twin, after a side request and after a restart; it takes 70,000 MiB
 """
 
 import contextlib
 import json
+import os
 import re
 import subprocess
 import sys
@@ -25,7 +26,7 @@ import time
 from dataclasses import asdict
 from pathlib import Path
 
-from benchmarks import gpu_speed, sampling
+from benchmarks import conversation, gpu_speed, sampling
 from benchmarks.harness import GLMLAUNCH, Targets, medians, timed
 from glmlaunch.core.target import parse_target
 from glmlaunch.demo.model import write_twin
@@ -38,7 +39,9 @@ from tests.support.box import Box
 FREE_MIB = 32100
 REFERENCE_RUNG, REFERENCE_PEAK_MIB = "32768/92/q5_1+mtp", 17308
 OTHER_RUNGS = ("32768/auto/q5_1", "32768/auto/f16", "65536/auto/q5_1", "98304/auto/q5_1")
-RANDOM_MODEL_STAGES = ("agent", "chat", "mmap", "sizes", "sampling")
+RANDOM_MODEL_STAGES = ("agent", "released", "replay", "sizes", "sampling")
+# Enough experts are on the GPU for 128 GB of RAM to hold the rest and a prompt cache.
+CONVERSATION_RUNG = "28672/58/f16+none"
 TOO_LARGE = "131072/92/q8_0"
 # The holder tops up until NVML, which also counts the holder's own context, shows the wanted figure.
 BALLAST = """
@@ -70,11 +73,11 @@ class Bench:
             write(path)
         return path
 
-    def box(self, name, model=None, flags=("-ngl", "99", "--numa", "distribute")):
+    def box(self, name, model=None, flags=("-ngl", "99", "--numa", "distribute"), source=None):
         """A home of its own. --numa distribute keeps llama.cpp from prefetching the twin's 145 GB."""
         (self.folder / name).mkdir(exist_ok=True)
         box = Box(self.folder / name)
-        box.env["PYTHONPATH"] = ":".join(sys.path)
+        box.env["PYTHONPATH"] = ":".join([source, *sys.path] if source else sys.path)
         if not box.home.exists():
             weights = model or self.model("twin.gguf", write_twin)
             box.run("init", "p", "--binary", self.binary, "--model", weights, "--", *flags)
@@ -169,27 +172,27 @@ class Bench:
         found = re.search(r"projected to use (\d+) MiB", answer.stderr)
         return found and int(found[1])
 
-    def random_box(self, name, flags=()):
-        return self.box(name, self.model("random-moe.gguf", gpu_speed.write_random_moe), flags)
+    def random_box(self, name):
+        source = os.path.abspath(os.environ["RELEASED"]) if name == "released" else None
+        return self.box(name, self.model("random-moe.gguf", gpu_speed.write_random_moe), (), source)
 
     def agent(self):
-        gpu_speed.tune(self.random_box("agent"), "agent", self.targets)
+        gpu_speed.tune(self.random_box("agent"))
+
+    def released(self):
+        gpu_speed.tune(self.random_box("released"))
+
+    def replay(self):
+        gpu_speed.judge(*map(self.random_box, ("agent", "released")), Path(os.environ["SESSION"]), self.targets)
+
+    def converse(self):
+        conversation.measure(self.box("converse"), CONVERSATION_RUNG, self.targets)
 
     def sizes(self):
         gpu_speed.predictions(self.random_box("agent"), self.targets)
 
-    def chat(self):
-        gpu_speed.tune(self.random_box("chat"), "chat", self.targets)
-
-    def mmap(self):
-        gpu_speed.tune(self.random_box("mmap", ("--load-mode", "mmap")), "chat", self.targets)
-
-    def speed(self):
-        boxes = {name: self.random_box(name) for name in ("agent", "chat", "mmap") if (self.folder / name).exists()}
-        gpu_speed.compare(boxes, leaving_free(gpu_speed.FREE_MIB), self.targets)
-
     def sampling(self):
-        launcher = self.random_box("chat").launcher()
+        launcher = self.random_box("agent").launcher()
         sampling.measure(launcher, resolve(launcher, None), self.targets)
 
 
@@ -201,6 +204,6 @@ if __name__ == "__main__":
     print(nvml.cards()[0].name, "driver", nvml.driver_version())
     for stage in sys.argv[3:]:
         free_mib = gpu_speed.FREE_MIB if stage in RANDOM_MODEL_STAGES else FREE_MIB
-        with contextlib.nullcontext() if stage == "speed" else leaving_free(free_mib):
+        with contextlib.nullcontext() if stage == "converse" else leaving_free(free_mib):
             getattr(bench, stage)()
     bench.targets.finish()

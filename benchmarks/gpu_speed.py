@@ -1,36 +1,31 @@
-"""The stages of benchmarks.gpu that time `tune`: a model of 17 GB with random weights, and 8,000 MiB of VRAM."""
+"""The stages of benchmarks.gpu that judge `tune`: a model of 17 GB with random weights, and 11,000 MiB of VRAM."""
 
-import contextlib
 import functools
+import json
 import math
-import random
+import os
 import statistics
 import subprocess
-from dataclasses import replace
+import time
 
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
+from benchmarks import replay
 from benchmarks.harness import GLMLAUNCH
-from glmlaunch.core.flags import Flag, Setting
-from glmlaunch.core.rung import Rung
-from glmlaunch.core.stats import t95
-from glmlaunch.core.target import Target
 from glmlaunch.demo.model import Geometry, tensor_values, write_model
-from glmlaunch.gate.speed import Contender, Goal, common_depth, turn_s
-from glmlaunch.launch.targets import resolve
-from glmlaunch.probe.session import Session
+from glmlaunch.tune.point import Point
+from glmlaunch.tune.search import Search, Wishes
 
-FREE_MIB, CTX, KV = 8000, 32768, "q8_0"
+FREE_MIB, CTX, KV = int(os.environ.get("FREE_MIB", 11000)), 65536, "q8_0"
 GEOMETRY = Geometry(
-    layers=47, embd=2048, heads=32, kv_heads=4, head=128, ff=6144, ff_exp=768, experts=128, used=8, vocab=32768
+    layers=47, embd=2048, heads=32, kv_heads=4, head=128, ff=6144, ff_exp=768, experts=128, used=8, vocab=32768, ctx=CTX
 )
-# The fastest launch that was found by hand, with every expert on the CPU.
-REFERENCE = {"-ngl": "99", "--moe-cache-mib": "1700", "-lm": "none", "-ub": "2048"}
+# The fastest launch that was found by hand. Its expert cache takes the VRAM that is left.
+REFERENCE = Point(cache=1.0, cpu_share=0.3, load_mode="none", ubatch=1024, ngram=True, ngram_length=16, ngram_match=12)
 # Sizes that no tune tries: micro-batch, and cache.
 NEW_SIZES = ((1280, 1200), (3072, 600))
-PROMPT_TOKENS, ROUNDS, TOKENS = 4096, 12, 64
-SAMPLING = {"temperature": 1.5, "top_k": 40}
+CLOSE_LOADS = 2
 NOISE = 0.1
 
 
@@ -60,25 +55,51 @@ def write_random_moe(path):
     write_model(path, "glm4moe", GEOMETRY, kind, content, mtp=False)
 
 
-def tune(box, goal, targets):
-    """Tune from nothing, and judge the search by its own records."""
-    words = [*GLMLAUNCH, "tune", "--ctx", str(CTX), "--kv", KV, "--for", goal, "--use"]
-    subprocess.run(words, env=box.env, check=True)
+def tune(box):
+    """Tune from nothing. The result is kept beside the home, with the time and the winner's command."""
+    started = time.monotonic()
+    words = [*GLMLAUNCH, "tune", "--ctx", str(CTX), "--kv", KV, "--for", "agent", "--json"]
+    result = json.loads(subprocess.run(words, env=box.env, cwd=box.path, stdout=subprocess.PIPE, check=True).stdout)
+    result["seconds"] = time.monotonic() - started
+    box.run("use", result["fastest"]["target"])
+    result["launch"] = box.run("serve", "--dry-run", "--json").json
+    (box.path / "tuned.json").write_text(json.dumps(result, indent=1))
+    print(f"{result['loads']} loads in {result['seconds']:.0f} s, announcing {result['speedup']}", flush=True)
+
+
+def judge(box, released_box, session, targets):
+    """Replay the real `session` on both tunes' winners, on the reference launch and on `llama-server --fit on`."""
+    tuned, released = (json.loads((each.path / "tuned.json").read_text()) for each in (box, released_box))
     launcher = box.launcher()
-    records = [record for rung in launcher.records.rungs() for record in launcher.records.history(rung).records]
-    records.sort(key=lambda record: record.id)
-    for record in records:
-        (device,) = record.memory.devices
-        sizes = f"peak {device.vram_mib} MiB, projected {device.projected_mib}"
-        print(record.label, record.outcome, sizes, f"hit rate {record.cache_hit_rate}, load {record.load_s} s")
-    targets.at_most("loads, the baseline included", len(records), 10, "")
-    targets.at_most("loads that failed", sum(not record.passed for record in records), 0, "")
-    loads = [Contender(Target(Rung.parse(record.rung)), record) for record in records if record.passed]
-    scores = [load.score(Goal(goal), common_depth(loads)) for load in loads]
-    winner = resolve(launcher, None).label
-    won = statistics.median(score for load, score in zip(loads, scores, strict=True) if load.record.label == winner)
-    if won > scores[0] * 1.25:
-        targets.at_least("share of the gain within 4 loads", (max(scores[:4]) - scores[0]) / (won - scores[0]), 0.8, "")
+    search = Search(launcher, Wishes(contexts=[CTX], kv_types=[(KV, KV)]))
+    cell = search.cells[0]
+    reference = launcher.prepare(search.place(cell, REFERENCE).target).command
+    fit = [launcher.binary, "-m", str(launcher.profile.model), "-c", str(CTX), "-ctk", KV, "-ctv", KV, "-np", "1"]
+    close = {
+        "the pick": (tuned["launch"]["argv"], tuned["launch"]["env"]),
+        "the reference": (reference.argv, reference.env),
+        "the released pick": (released["launch"]["argv"], released["launch"]["env"]),
+    }
+    launches = [*close.items(), ("--fit on", ([*fit, "--fit", "on"], reference.env))]
+    launches += list(close.items()) * (CLOSE_LOADS - 1)
+    history, stretch = replay.typical_stretch(replay.read_steps(session, GEOMETRY.vocab))
+    loads = {}
+    for name, (argv, env) in launches:
+        times = replay.replay(argv, env, history, stretch)
+        loads.setdefault(name, []).append(times.total_s)
+        parts = f"first prompt {times.first_prompt_s:.1f} s, append {times.mean_append_s:.2f} s"
+        print(f"{name}: {parts}, {times.decode_tps:.1f} tok/s at {times.depth}, session {times.total_s:.0f} s")
+        print("   ", *argv[3:], *(f"{key}={value}" for key, value in env.items() if "GGML_OP" in key), flush=True)
+    pick, by_hand, old, default = (statistics.median(seconds) for seconds in loads.values())
+    announced = next(row for row in tuned["rungs"] if row["target"] == tuned["fastest"]["target"])
+    targets.at_least("the pick over the released pick", old / pick, 1.2)
+    targets.at_most("the pick's time over the reference's", pick / by_hand, 1.03)
+    targets.at_least(f"the pick over --fit on (the reference: {default / by_hand:.2f})", default / pick, 2.5)
+    errors = {"speed-up": tuned["speedup"]["value"] / (default / pick), "session_s": announced["session_s"] / pick}
+    for what, ratio in errors.items():
+        targets.at_most(f"the announced {what} is {ratio:.2f} of the replay's, off by", abs(ratio - 1) * 100, 15, "%")
+    targets.at_most("loads", tuned["loads"], 10, "")
+    targets.at_most("tuning time over the released tune's", tuned["seconds"] / released["seconds"], 1.5)
 
 
 def predictions(box, targets):
@@ -89,67 +110,3 @@ def predictions(box, targets):
         (row,) = box.probe(rung, "--", *flags, "-lm", "none")
         what = f"-ub {ubatch}, cache {cache}: {forecast['vram_mib']} MiB predicted, off by"
         targets.at_most(what, abs(forecast["vram_mib"] - row["vram_mib"]), 64, "MiB")
-
-
-class Arm:
-    """A loaded launch, timed by a method of its own: random tokens in, and a hot sampler."""
-
-    def __init__(self, client):
-        self.client, self.decodes = client, []
-        self.prompt = random.Random(0).choices(range(300, GEOMETRY.vocab), k=PROMPT_TOKENS)
-        client.complete(self.prompt[-16:], 2 * TOKENS, **SAMPLING)
-        self.prefill = client.complete(self.prompt, 1, cache_prompt=True).sample("prefill", 0).prefill_tps
-
-    def decode(self):
-        answer = self.client.complete(self.prompt, TOKENS, cache_prompt=True, seed=len(self.decodes), **SAMPLING)
-        self.prompt += answer.tokens
-        self.decodes.append(answer.sample("depth", 0).decode_tps)
-
-    @property
-    def turns(self):
-        return [turn_s(self.prefill, decode) for decode in self.decodes]
-
-
-def paired(over, under):
-    """The geometric mean of the rounds' ratios, and its 95% interval in words."""
-    logs = [math.log(a / b) for a, b in zip(over, under, strict=True)]
-    mean, margin = statistics.fmean(logs), t95(len(logs) - 1) * statistics.stdev(logs) / len(logs) ** 0.5
-    return math.exp(mean), f"from {math.exp(mean - margin):.2f} to {math.exp(mean + margin):.2f}"
-
-
-def compare(boxes, small_card, targets):
-    """The tuned launches of `boxes`, the reference launch and `llama-server --fit on`.
-
-    A shared CPU's speed drifts by a quarter within minutes, so all are loaded at once and take short turns. Only
-    `--fit on` looks at the free memory, so only it starts inside `small_card`.
-    """
-    launchers = {name: box.launcher() for name, box in boxes.items()}
-    launches = {name: (each, each.prepare(resolve(each, None))) for name, each in launchers.items()}
-    launcher = next(iter(launchers.values()))
-    if "agent" in boxes:
-        flags = [Flag(name, (value,)) for name, value in REFERENCE.items()]
-        reference = launcher.variant(Target(Rung.parse(f"{CTX}/all/{KV}+none")), flags)
-        launches["reference"] = launcher, launcher.prepare(reference)
-    plain = launcher.prepare(Target(Rung.parse(f"{CTX}/0/{KV}+none")))
-    fit = plain.command.without(["--n-cpu-moe"]).with_values({Setting.FIT: "on"})
-    with contextlib.ExitStack() as stack:
-        with small_card:
-            arms = {"default": Arm(stack.enter_context(Session(launcher, replace(plain, command=fit)).running()))}
-        arms |= {name: Arm(stack.enter_context(Session(*launch).running())) for name, launch in launches.items()}
-        for number in range(ROUNDS):
-            for arm in arms.values() if number % 2 else reversed(arms.values()):
-                arm.decode()
-            print(*(f"{name} {arm.decodes[-1]:.1f}" for name, arm in arms.items()), flush=True)
-    for name, arm in arms.items():
-        words = " ".join(launches[name][1].target.overlay.words)[:100] if name in launches else "--fit on"
-        decode, turn = statistics.geometric_mean(arm.decodes), statistics.geometric_mean(arm.turns)
-        print(f"{name}: prefill {arm.prefill:.0f}, decode {decode:.1f}, turn {turn:.1f} s; {words}")
-    if "agent" in arms:
-        ratio, interval = paired(arms["agent"].turns, arms["reference"].turns)
-        targets.at_most(f"an agent's turn, tuned over the reference launch, {interval}", ratio, 1.05)
-        ratio, interval = paired(arms["default"].turns, arms["agent"].turns)
-        print(f"        the default's turn over the tuned one, {interval}: {ratio:.2f} x")
-    for name, target in (("chat", 1.5), ("mmap", 0.98)):
-        if name in arms:
-            ratio, interval = paired(arms[name].decodes, arms["default"].decodes)
-            targets.at_least(f"decode of {name} over the default, {interval}", ratio, target)

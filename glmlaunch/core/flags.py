@@ -64,6 +64,7 @@ class Setting(enum.StrEnum):
     OVERRIDE_TENSOR = enum.auto()
     LOAD_MODE = enum.auto()
     NO_MMAP = enum.auto()
+    HUGE_PAGES = enum.auto()
     RUN_TIME_REPACK = enum.auto()
     LOCK_MEMORY = enum.auto()
     THREADS = enum.auto()

@@ -95,6 +95,8 @@ class Memory(Model):
     ram_mib: int | None = None
     ram_held_mib: int | None = None
     ram_locked_mib: int | None = None
+    # Explicit huge pages, which are in none of the figures above.
+    ram_huge_mib: int | None = None
     ram_free_mib: int | None = None
     ram_cap: str | None = None
     ram_projected_mib: int | None = None

@@ -151,7 +151,7 @@ def _memory(standing: Standing, leaving: Collection[int]) -> Result:
 
 
 def _ram(standing: Standing, leaving: Collection[int]) -> Result:
-    need, prepared = RamNeed(standing.decision.passes), standing.prepared
+    need, prepared = RamNeed(standing.decision.passes, standing.launcher.profile.wrapper), standing.prepared
     if not need.peak:
         return "skipped", "no measured RAM to compare with"
     try:

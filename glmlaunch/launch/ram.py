@@ -15,10 +15,13 @@ class RamNeed:
 
     `shared` is what integrated GPUs take of the same RAM. `state` is the size of the context's KV cache, and
     `checkpoints` what the checkpoints of all slots can grow to. A `forecast` counts like one more pass.
+    The launch's `wrapper` can bind it to NUMA nodes.
     """
 
-    def __init__(self, passes: Sequence[Summary], forecast: Memory | None = None) -> None:
+    def __init__(self, passes: Sequence[Summary], wrapper: Sequence[str] = (), forecast: Memory | None = None) -> None:
+        self.wrapper = wrapper
         memories = [*(record.memory for record in passes), *([forecast] if forecast else [])]
+        self.huge = max((one.ram_huge_mib or 0 for one in memories), default=0)
         self.projected = max((one.ram_projected_mib or 0 for one in memories), default=0)
         self.state = max((one.state_mib or 0 for one in memories), default=0)
         self.checkpoints = max((one.checkpoints_mib or 0 for one in memories), default=0)
@@ -30,7 +33,7 @@ class RamNeed:
 
 def require_ram(need: RamNeed, gpus: Sequence[Gpu], rung: object, leaving: Collection[int] = ()) -> str:
     """Say what is free against what is needed, or raise if that is too little."""
-    room = memory.ram_room(leaving)
+    room = memory.ram_room(leaving, need.wrapper)
     rules = [
         (need.held, "RAM or swap", room.with_swap_mib, room.limit),
         (need.locked, "RAM that can't be swapped", room.resident_mib, room.limit),
@@ -58,7 +61,12 @@ def _freed_by_gpus(gpus: Sequence[Gpu], leaving: Collection[int]) -> int | None:
 
 
 def ram_warning(need: RamNeed, prompt_cache_mib: int, leaving: Collection[int] = ()) -> str | None:
-    room = memory.ram_room(leaving)
+    room = memory.ram_room(leaving, need.wrapper)
+    if need.huge and need.huge > (pool := memory.free_huge_pages_mib(leaving)):
+        return (
+            f"It used {mib(need.huge)} of huge pages, and {mib(pool)} are free, so it will take ordinary RAM: "
+            "expect less speed. Raise vm.nr_hugepages."
+        )
     if need.peak + need.shared > room.resident_mib:
         return (
             f"It used {mib(need.peak + need.shared)} of RAM with its mapped weights, and {room.limit} leaves "

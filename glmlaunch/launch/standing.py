@@ -84,7 +84,8 @@ class Standing:
 
     def prompt_cache(self, leaving: Collection[int] = ()) -> PromptCache:
         """As `serve` would size it now. `leaving` are the PIDs of a server that is stopped first."""
-        return size_prompt_cache(self.launcher, self.prepared, RamNeed(self.decision.passes), leaving)
+        need = RamNeed(self.decision.passes, self.launcher.profile.wrapper)
+        return size_prompt_cache(self.launcher, self.prepared, need, leaving)
 
     @cached_property
     def refusal(self) -> GlmlaunchError | None:

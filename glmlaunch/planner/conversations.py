@@ -21,5 +21,5 @@ def forecast_memory(forecast: Prediction) -> Memory:
 
 
 def forecast_prompt_cache(launcher: Launcher, forecast: Prediction, leaving: list[int]) -> PromptCache:
-    need = RamNeed([], forecast_memory(forecast))
+    need = RamNeed([], launcher.profile.wrapper, forecast_memory(forecast))
     return size_prompt_cache(launcher, launcher.prepare(forecast.target), need, leaving)

@@ -96,7 +96,9 @@ class Planner:
             raise BadInput(f"--vram has {len(self.budget)} figures for {', '.join(names)}.", "Give one, or one each.")
         sizes = self.budget * (len(names) // len(self.budget)) if self.budget else self._available(gpus)
         in_ram = {gpu.device: set_aside_mib(gpu) for gpu in gpus if gpu.integrated}
-        return Room(dict(zip(names, sizes, strict=True)), ram_capacity().resident_mib, self.headroom_mib, in_ram)
+        uses_huge_pages = prepared.command.value(Setting.HUGE_PAGES) is not None
+        ram = ram_capacity(self.launcher.profile.wrapper, uses_huge_pages=uses_huge_pages)
+        return Room(dict(zip(names, sizes, strict=True)), ram.resident_mib, self.headroom_mib, in_ram)
 
     def unplanned_mib(self, prepared: Prepared) -> list[int]:
         """What is free on each GPU and not in its room: the headroom, and all beyond a budget."""

@@ -140,6 +140,7 @@ class MemoryMonitor:
             ram_mib=max(used.peak - passing, min(held, used.peak)) or None,
             ram_held_mib=held if used.peak else None,
             ram_locked_mib=max(used.locked, host_buffers + used.locked_files) or None,
+            ram_huge_mib=used.huge or None,
             ram_free_mib=self._room.resident_mib,
             ram_cap=None if self._room.limit == memory.MACHINE else self._room.limit,
         )

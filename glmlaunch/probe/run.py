@@ -59,6 +59,7 @@ class Options:
     renew_reference: bool = False
     soak_s: float = 0
     converse: bool = True
+    gives_reference: bool = True
     saved_slot: Path | None = None
 
     def like(self, earlier: Measurement) -> "Options":
@@ -94,7 +95,9 @@ def measure(launcher: Launcher, target: Target, options: Options, progress: Prog
     slot_folder = tempfile.TemporaryDirectory(prefix="glmlaunch-slots-")
     command = _as_served(launcher, prepared, forecast)
     # A wrapper may hide the folder from the server, which would then not start.
-    can_save = bool(command.table.get(Setting.SLOT_FOLDER)) and not command.wrapper
+    can_save = bool(command.table.get(Setting.SLOT_FOLDER)) and (
+        launcher.profile.keep_conversations or not command.wrapper
+    )
     saved_slot = options.saved_slot if can_save and options.saved_slot and options.saved_slot.parent.is_dir() else None
     if can_save:
         folder = saved_slot.parent if saved_slot else slot_folder.name
@@ -125,7 +128,7 @@ def measure(launcher: Launcher, target: Target, options: Options, progress: Prog
         warnings += soak.warnings
     session.require_measured_weights()
     if output and not failure:
-        if output.keep():
+        if options.gives_reference and output.keep():
             progress.note(f"{target.label} is now the reference for this model's output.")
         warnings += output.notes
     for warning in warnings:
@@ -138,7 +141,11 @@ def measure(launcher: Launcher, target: Target, options: Options, progress: Prog
 
 def _as_served(launcher: Launcher, prepared: Prepared, forecast: Prediction | None) -> Command:
     """With the prompt cache that `serve` would give it."""
-    need = RamNeed(launcher.decide(prepared.target).passes, forecast_memory(forecast) if forecast else None)
+    need = RamNeed(
+        launcher.decide(prepared.target).passes,
+        launcher.profile.wrapper,
+        forecast_memory(forecast) if forecast else None,
+    )
     return size_prompt_cache(launcher, prepared, need).sized_command
 
 
@@ -151,7 +158,7 @@ def require_known_need(launcher: Launcher, prepared: Prepared) -> None:
     alike = [record for record, differing in zip(passes, parts, strict=True) if differing == {"build"}]
     if known := same or alike[-1:]:
         require_vram(launcher.build, gpus, highest_peaks(known), prepared.target.rung)
-        require_ram(RamNeed(known), gpus, prepared.target.rung)
+        require_ram(RamNeed(known, launcher.profile.wrapper), gpus, prepared.target.rung)
 
 
 def _output_check(launcher: Launcher, prepared: Prepared, task: Task, options: Options) -> OutputCheck | None:

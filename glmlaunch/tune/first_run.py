@@ -19,6 +19,7 @@ from glmlaunch.launch.launcher import Launcher
 from glmlaunch.launch.new_profile import binary_on_path, find_binary, init_profile, typed_model
 from glmlaunch.launch.resources import require_address
 from glmlaunch.launch.standing import Standing, State, assess_exactly, assess_selected
+from glmlaunch.models.hub import HubReference
 from glmlaunch.planner.frontier import Frontier, Kv
 from glmlaunch.planner.predict import Planner
 from glmlaunch.planner.recommend import USUAL_CTX, by_precision, kv_with_room
@@ -46,7 +47,8 @@ class Request:
 
 
 def default_name(model: str) -> str:
-    """From a file's name or from `ORG/REPO:QUANT`."""
+    """From a file's name, an address or `ORG/REPO:QUANT`."""
+    model = re.sub(r"\?.*|/tree/.*", "", model) if "://" in model else model
     stem = re.sub(r"(-\d{5}-of-\d{5})?\.gguf$|-gguf(?=:|$)", "", Path(model).name, flags=re.IGNORECASE)
     return re.sub(r"[^a-z0-9._]+", "-", stem.lower())[:48].strip("-._") or "model"
 
@@ -60,7 +62,9 @@ def profile_for(home: Home, name: str, model: str, binary: str | None, port: int
             progress.note(note)
         return path.stem
     profile = home.profile(name)
-    files = {"model": (typed_model(home, model, progress).path, profile.model)}
+    # A repository's name without a quant still means the one that this profile took from it.
+    is_kept = (hub := HubReference.parse(model, home.environ)) and hub.may_mean(profile.model, home.environ)
+    files = {} if is_kept else {"model": (typed_model(home, model, progress).path, profile.model)}
     if binary:
         files["binary"] = find_binary(binary, home), profile.binary
     for what, (asked, has) in files.items():

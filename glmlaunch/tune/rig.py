@@ -95,7 +95,7 @@ def _load_modes(launcher: Launcher, anchor: Prediction) -> tuple[str, ...]:
     leaving = [server.pid for server in Server.serving(launcher.profile.model)]
     cache = forecast_prompt_cache(launcher, anchor, leaving)
     cache_mib = cache.largest_mib if cache.is_stated else cache.wanted_mib
-    spare = ram_room(leaving).resident_mib - anchor.ram_mib - cache_mib - ram_to_leave_mib()
+    spare = ram_room(leaving, launcher.profile.wrapper).resident_mib - anchor.ram_mib - cache_mib - ram_to_leave_mib()
     if spare < 0:
         return ()
     if not launcher.build.table.get(Setting.LOAD_MODE):

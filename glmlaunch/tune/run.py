@@ -95,6 +95,9 @@ def tune(
             label, target = f"load {len(result.loads) + 1}, {step}", step.forecast.target
             saved_slot = folder / search.slot_name(step)
             own = replace(options, tuning=search.tuning(step), saved_slot=saved_slot, converse=not result.loads)
+            # The baseline uses the fewest new features of the server, so the others' output is judged by its own.
+            awaits_baseline = any(each.proposal is None and each.cell == step.cell for each in pending[1:])
+            own = replace(own, gives_reference=step.proposal is None or not awaits_baseline)
             record = probe(search.launcher, target, own, Prefixed(progress, label))
             result.loads.append(record)
             clock.note(record, time.monotonic() - began, saved_slot)

@@ -172,7 +172,7 @@ class Search:
         if proposal and proposal.again and proposal.again.contender:
             return replace(step, forecast=self.planner.predict(proposal.again.contender.target))
         try:
-            forecast = self._place(cell, proposal.point) if proposal else self._baseline(cell)
+            forecast = self.place(cell, proposal.point) if proposal else self._baseline(cell)
         except (RunFailed, BadInput) as error:
             self.planner.progress.warn(f"Leaving out {step}: {error.message}")
             forecast = None
@@ -275,12 +275,13 @@ class Search:
         rung = anchor.rung if point.cache == 1 else replace(anchor.rung, n_cpu_moe=forecast.rung.n_cpu_moe)
         return replace(forecast, target=replace(anchor, rung=rung))
 
-    def _place(self, cell: Cell, point: Point) -> Prediction | None:
+    def place(self, cell: Cell, point: Point) -> Prediction | None:
+        """The launch of a point, with the GPUs filled. None if it does not fit."""
         return self.frontier.placer.confirmed(self.planner.predict(self._anchor(cell, point)), point.cache or 0)
 
     def _baseline(self, cell: Cell) -> Prediction | None:
         """Where `--fit on` has nothing to place, or gives up, it is the profile's flags with the planner's rung."""
-        return self.planner.predict(target) if (target := self._fitted(cell)) else self._place(cell, Point())
+        return self.planner.predict(target) if (target := self._fitted(cell)) else self.place(cell, Point())
 
     def _fitted(self, cell: Cell) -> Target | None:
         if cell not in self._fits:

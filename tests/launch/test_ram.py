@@ -9,6 +9,7 @@ from glmlaunch.errors import NotNow
 from glmlaunch.host import memory
 from glmlaunch.host.memory import RamRoom
 from glmlaunch.launch.admission import admit
+from glmlaunch.launch.ram import RamNeed, ram_warning
 from tests.support.box import QUICK
 
 RUNG = "512/2/q8_0+none"
@@ -58,7 +59,7 @@ CASES = {
 @pytest.mark.parametrize(("figures", "room", "warning"), CASES.values(), ids=CASES)
 def test_what_does_not_refuse(measured, monkeypatch, figures, room, warning):
     with_memory(measured, **figures)
-    monkeypatch.setattr(memory, "ram_room", lambda leaving=(): room)
+    monkeypatch.setattr(memory, "ram_room", lambda *_: room)
     warnings = admit(measured.launcher(), RUNG).warnings
     assert [warning in each for each in warnings] == ([True] if warning else [])
 
@@ -70,7 +71,7 @@ def test_what_does_not_refuse(measured, monkeypatch, figures, room, warning):
 )
 def test_what_refuses(measured, monkeypatch, figures, said):
     with_memory(measured, **figures)
-    monkeypatch.setattr(memory, "ram_room", lambda leaving=(): RamRoom(1000, 9000))
+    monkeypatch.setattr(memory, "ram_room", lambda *_: RamRoom(1000, 9000))
     with pytest.raises(NotNow, match=said):
         admit(measured.launcher(), RUNG)
     assert said in admit(measured.launcher(), RUNG, strict=False).warnings[0]
@@ -83,3 +84,12 @@ def test_weights_are_held_only_when_they_are_not_mapped(box, new_server, tiny_gl
         box.probe(RUNG, "--", "--load-mode", mode, "--no-repack")
     mapped, read = (record.memory for record in box.launcher().records.history(Rung.parse(RUNG)).records)
     assert read.ram_held_mib - mapped.ram_held_mib > tiny_glm.stat().st_size / 2**20 / 2
+
+
+def test_a_short_pool_of_huge_pages_warns(monkeypatch):
+    need = RamNeed([])
+    need.huge = 5000
+    monkeypatch.setattr(memory, "free_huge_pages_mib", lambda _: 4999)
+    assert "huge pages" in ram_warning(need, 0)
+    need.huge = 4999
+    assert ram_warning(need, 0) is None

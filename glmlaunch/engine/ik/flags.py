@@ -19,6 +19,7 @@ _SPELLINGS |= {
     Setting.DRAFT_K_TYPE: "--cache-type-k-draft",
     Setting.DRAFT_V_TYPE: "--cache-type-v-draft",
     Setting.NO_MMAP: "--no-mmap",
+    Setting.HUGE_PAGES: "--transparent-huge-pages",
     Setting.RUN_TIME_REPACK: "--run-time-repack",
     Setting.NGRAM_MATCH: "--spec-ngram-size-n",
     Setting.NGRAM_SHORTEST_DRAFT: "--spec-ngram-n-min",

@@ -90,7 +90,8 @@ def _headroom(standing: Standing, leaving: Collection[int]) -> int | None:
     """What would be left on the fullest GPU; without a GPU, of RAM."""
     gpus, memory, need = standing.prepared.setup.gpus, standing.record.memory, standing.decision.need_mib
     if not gpus:
-        return None if memory.ram_mib is None else ram_room(leaving).resident_mib - memory.ram_mib
+        room = ram_room(leaving, standing.launcher.profile.wrapper)
+        return None if memory.ram_mib is None else room.resident_mib - memory.ram_mib
     if not any(need):
         return None
     # Where the driver can't say what the running server holds, what was free at the probe stands in.
