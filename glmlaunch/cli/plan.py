@@ -25,6 +25,7 @@ from glmlaunch.launch.launcher import Launcher
 from glmlaunch.launch.standing import assess_exactly
 from glmlaunch.launch.targets import measurable
 from glmlaunch.planner.arithmetic import Prediction
+from glmlaunch.planner.conversations import side_request_warning
 from glmlaunch.planner.frontier import Frontier, Kv
 from glmlaunch.planner.predict import DEFAULT_HEADROOM_MIB, Planner
 from glmlaunch.planner.recommend import auto_placed, first_choice, is_auto
@@ -96,10 +97,13 @@ def plan(
         planner = Planner(launcher, headroom_mib=headroom, vram_mib=numbers(vram, "--vram"), progress=progress)
         if typed:
             forecasts = [forecast for text in typed for forecast in _predicted(planner, text)]
-            advice = _probe_advice(launcher, forecasts)
+            advice, meant = _probe_advice(launcher, forecasts), forecasts
         else:
             frontier = Frontier(planner, *axes(launcher, contexts, kv_types))
-            forecasts, advice = frontier.all(), _tune_advice(frontier)
+            forecasts, advice, meant = frontier.all(), _tune_advice(frontier), [*filter(None, [first_choice(frontier)])]
+        for forecast in meant:
+            if forecast.fits and (warning := side_request_warning(launcher, forecast)):
+                progress.warn(f"{forecast.rung}: {warning}")
     rows = [row for row in ladder(launcher) if row.record]
     beside = [[row for row in rows if _is_beside(row, forecast, exactly=bool(typed))] for forecast in forecasts]
     if as_json:

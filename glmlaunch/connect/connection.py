@@ -11,10 +11,11 @@ from glmlaunch.core.flags import Setting, split_words
 from glmlaunch.core.measurement import Task
 from glmlaunch.core.profile import DEFAULT_HOST, DEFAULT_PORT
 from glmlaunch.core.secrets import listed_keys
+from glmlaunch.core.target import Target
 from glmlaunch.core.variables import API_KEY
 from glmlaunch.engine.engines import engine_with_command
 from glmlaunch.engine.process import Server
-from glmlaunch.errors import BadInput, ErrorKind, Refused
+from glmlaunch.errors import BadInput, ErrorKind, Refused, RunFailed
 from glmlaunch.home import Home
 from glmlaunch.host import ports
 from glmlaunch.launch.access import Access, access_of, expects_key, key_variables
@@ -56,6 +57,14 @@ def url_and_model(command: Command, profile: str) -> tuple[str, str]:
     is_secure = bool(value(Setting.CERTIFICATE))
     url = ports.url(host, value(Setting.PORT) or DEFAULT_PORT, is_secure, value(Setting.API_PREFIX))
     return url, (value(Setting.ALIAS) or "").split(",")[0].strip() or profile
+
+
+def running_launch(home: Home, profile: str) -> tuple[Target | None, str, str]:
+    """The target of the profile's running server, where that is known, then its URL and its model's name."""
+    server = running_server(home, profile, Service.find(home, profile))
+    if server is None or (running := status_of(home, profile).running) is None:
+        raise RunFailed(f"The server of {profile} has just ended.", f"See why: {home.command_line('status', profile)}")
+    return running.target, *url_and_model(_command_of(server), profile)
 
 
 def connection_to(home: Home, profile: str, url: str | None = None) -> Connection:

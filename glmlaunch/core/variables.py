@@ -19,7 +19,8 @@ _HARMLESS = re.compile(
 )
 _SPEED_ONLY = re.compile(r"GGML_OP_OFFLOAD_MIN_BATCH|GGML_CUDA_(DISABLE_GRAPHS|GRAPH_OPT|NO_PINNED)|(OMP|GOMP|KMP)_\w+")
 # These pick the libraries or the devices, which all launches of a profile share.
-_PROFILE_WIDE = re.compile(r"LD_\w+|\w+_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|ONEAPI_DEVICE_SELECTOR|LLAMA_ARG_\w+")
+_GPU_CHOICE = re.compile(r"\w+(?<!NVIDIA)_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|ONEAPI_DEVICE_SELECTOR")
+_PROFILE_WIDE = re.compile(rf"LD_\w+|\w+_VISIBLE_DEVICES|{_GPU_CHOICE.pattern}|LLAMA_ARG_\w+")
 _INFLUENTIAL = re.compile(
     r"(LLAMA_ARG|LLAMA_SERVER|LLAMA_ATTN|LLAMA_MOE|LLAMA_GRAPH|GGML|OMP|GOMP|KMP|HSA|VK)_\w+|\w+_VISIBLE_DEVICES"
     r"|CUDA_(DEVICE_\w+|LAUNCH_BLOCKING|MODULE_LOADING|SCALE_LAUNCH_QUEUES|MPS_\w+)|(MKL|OPENBLAS)_NUM_THREADS"
@@ -39,6 +40,11 @@ def is_harmless(name: str) -> bool:
 
 def is_setting(name: str) -> bool:
     return is_harmless(name) or (bool(_SETTING.fullmatch(name)) and not _FREE_TEXT.fullmatch(name))
+
+
+def picks_gpus(name: str) -> bool:
+    """NVIDIA_VISIBLE_DEVICES is not among these: it is for a container's runtime, and not for the server."""
+    return bool(_GPU_CHOICE.fullmatch(name))
 
 
 def is_influential(name: str) -> bool:

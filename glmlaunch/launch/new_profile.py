@@ -12,6 +12,7 @@ from glmlaunch.core.profile import Profile, escape, parse_port
 from glmlaunch.core.rung import MTP, Rung
 from glmlaunch.core.selection import Selection
 from glmlaunch.core.target import Target
+from glmlaunch.core.variables import picks_gpus
 from glmlaunch.engine.arguments import chosen_flags
 from glmlaunch.engine.engines import BY_NAME
 from glmlaunch.errors import BadInput, ErrorKind, NotNow
@@ -59,20 +60,28 @@ def launcher_for(home: Home, name: str, draft: Draft) -> Launcher:
 
 
 def init_profile(
-    home: Home, name: str, binary: str, model: str, flags: Sequence[Flag] = (), progress: Progress = SILENT
+    home: Home,
+    name: str,
+    binary: str,
+    model: str,
+    flags: Sequence[Flag] = (),
+    progress: Progress = SILENT,
+    *,
+    warns_of_key: bool = True,
 ) -> tuple[Path, list[str]]:
     """Returns the profile's path, and what the operator should know about it.
 
     `model` is a path or `ORG/REPO[:QUANT]`. It is looked at last, so that no mistake comes to light after a download.
     """
     home.require_no_profile(name)
-    draft = Draft(as_path(find_binary(binary, home), home.environ), escape(model))
-    notes = []
+    chosen = {name: escape(value) for name, value in home.environ.items() if picks_gpus(name)}
+    draft = Draft(as_path(find_binary(binary, home), home.environ), escape(model), env=chosen)
+    notes = [f"Your shell chooses the GPUs with {name}, so it is in the profile's [env]." for name in chosen]
     if folders := home.environ.get("LD_LIBRARY_PATH"):
         try:
             launcher_for(home, name, draft).build.files()
         except (BadInput, NotNow):
-            draft = replace(draft, env={"LD_LIBRARY_PATH": escape(folders)})
+            draft = replace(draft, env=chosen | {"LD_LIBRARY_PATH": escape(folders)})
             notes.append("The binary needs your LD_LIBRARY_PATH, so it is in the profile's [env].")
     launcher = launcher_for(home, name, draft)
     with _typed("--binary"):
@@ -108,7 +117,7 @@ def init_profile(
             notes.append(f"{found.name} comes with the model, so the profile has it as {table.spelling(setting)}.")
     checked += _encoder_flags(weights, checked, table)
     draft = replace(draft, model=as_path(weights.path, home.environ), args=as_args(checked, table))
-    if not is_local(host := launcher_for(home, name, draft).profile.host):
+    if warns_of_key and not is_local(host := launcher_for(home, name, draft).profile.host):
         notes.append(
             f"On {host} the server starts only with an API key, or with open_to_network = true in the profile."
         )
@@ -122,7 +131,7 @@ def typed_model(home: Home, typed: str, progress: Progress = SILENT, sidecars: I
         progress.note(f"{reference} is {path}")
     else:
         path = os.path.abspath(os.path.expanduser(typed))
-    with _typed("--model"):
+    with _typed("the model's path"):
         return open_weights(path, "model", home.cache)
 
 

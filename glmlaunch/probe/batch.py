@@ -44,6 +44,9 @@ class Prefixed(Progress):
     def warn(self, text: str) -> None:
         self.inner.warn(text)
 
+    def warn_once(self, text: str) -> None:
+        self.inner.warn_once(text)
+
 
 def jobs_for(
     launcher: Launcher,

@@ -29,7 +29,9 @@ class _DeviceWatch:
         self.peak = self.rise = self.in_ram = self.evicted = 0
         self.idle = host_gpu.read(gpu, ())
         self.others_before = self.others_peak = _total(before.processes) if before else 0
-        self.neighbours = {pid: processes.describe(pid) for pid in host_gpu.computing_pids(gpu)}
+        # A process that only holds memory slows nobody.
+        busy = host_gpu.computing_pids(gpu) if host_gpu.is_busy(gpu) else ()
+        self.neighbours = {pid: processes.describe(pid) for pid in busy}
         self.newcomers: dict[int, str] = {}
 
     def sample(self, own: set[int]) -> None:

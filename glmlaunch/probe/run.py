@@ -122,8 +122,11 @@ def measure(launcher: Launcher, target: Target, options: Options, progress: Prog
         failure = _missing_drafts(target, workload)
     except ServerFailed as error:
         failure = error.failure
-    warnings = [*session.monitor.warnings(), *([] if failure else _warnings(prepared, workload, session))]
-    warnings += [] if failure else conversation_warnings(conversing.found, command)
+    # These are about the machine, the model or the profile, whatever the launch.
+    general = [*session.monitor.warnings(), *([] if failure else conversation_warnings(conversing.found, command))]
+    for warning in general:
+        progress.warn_once(warning)
+    warnings = [] if failure else _warnings(prepared, workload, session)
     if options.soak_s and not failure:
         warnings += soak.warnings
     session.require_measured_weights()
@@ -133,6 +136,7 @@ def measure(launcher: Launcher, target: Target, options: Options, progress: Prog
         warnings += output.notes
     for warning in warnings:
         progress.warn(f"{target.label}: {warning}")
+    warnings += general
     memory = with_projection(session.memory(), forecast)
     findings = Findings(failure, workload.coverage, workload.samples, warnings, memory, options.quick, options.tuning)
     findings = replace(findings, task=task, fidelity=output.fidelity if output else None, soak=soak.result)

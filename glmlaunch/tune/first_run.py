@@ -1,94 +1,104 @@
 """From a model to a launch that is tuned and fully probed, for an operator who knows nothing of rungs."""
 
-import os
-import re
-from dataclasses import dataclass, replace
-from pathlib import Path
+import contextlib
+from collections.abc import Callable
+from dataclasses import replace
 
-from glmlaunch.core.flags import Flag, Setting
-from glmlaunch.core.measurement import Tuning
-from glmlaunch.core.rung import PLAIN
+from glmlaunch.core.measurement import ALLOCATION_CAUSES, Tuning
+from glmlaunch.core.rung import PLAIN, Rung
 from glmlaunch.core.target import Target
-from glmlaunch.engine.engines import BY_NAME
-from glmlaunch.errors import BadInput, ErrorKind, Refused, RunFailed
-from glmlaunch.gate.speed import Contender, Goal
-from glmlaunch.home import Home
+from glmlaunch.errors import BadInput, ErrorKind, GlmlaunchError, NotNow, RunFailed
+from glmlaunch.gate.speed import Contender
 from glmlaunch.host.lock import measuring_lock
+from glmlaunch.host.systemd import Manager
 from glmlaunch.launch.access import require_startable
 from glmlaunch.launch.launcher import Launcher
-from glmlaunch.launch.new_profile import binary_on_path, find_binary, init_profile, typed_model
 from glmlaunch.launch.resources import require_address
 from glmlaunch.launch.standing import Standing, State, assess_exactly, assess_selected
-from glmlaunch.models.hub import HubReference
-from glmlaunch.planner.frontier import Frontier, Kv
-from glmlaunch.planner.predict import Planner
-from glmlaunch.planner.recommend import USUAL_CTX, by_precision, kv_with_room
 from glmlaunch.probe.batch import Prefixed
 from glmlaunch.probe.run import Options, probe
 from glmlaunch.progress import Progress
-from glmlaunch.service.choice.switch import select
+from glmlaunch.service.choice import home_lock, pinning
+from glmlaunch.service.choice.builds import build_id
+from glmlaunch.service.choice.switch import Switch, select
 from glmlaunch.text import duration
 from glmlaunch.tune import run
+from glmlaunch.tune.first_search import Request, first_search
 from glmlaunch.tune.results import Results
-from glmlaunch.tune.search import Search, Wishes
+from glmlaunch.tune.search import Search
 
-_SHORTEST_CTX = 4096
 _TUNING = Options(quick=True, tokens=run.TOKENS, rounds=run.ROUNDS)
 _MOST_FULL_PROBES = 3
 
 
-@dataclass(frozen=True)
-class Request:
-    """What the operator asked of `up`. None leaves it to an earlier run, or else to the default."""
-
-    ctx: int | None
-    goal: Goal | None
-    budget_s: float
-
-
-def default_name(model: str) -> str:
-    """From a file's name, an address or `ORG/REPO:QUANT`."""
-    model = re.sub(r"\?.*|/tree/.*", "", model) if "://" in model else model
-    stem = re.sub(r"(-\d{5}-of-\d{5})?\.gguf$|-gguf(?=:|$)", "", Path(model).name, flags=re.IGNORECASE)
-    return re.sub(r"[^a-z0-9._]+", "-", stem.lower())[:48].strip("-._") or "model"
+def require_unit_possible(launcher: Launcher) -> None:
+    """What would keep a user unit from running the launch is better known before the tune than after it."""
+    stored = launcher.home.profile(launcher.profile.name)
+    if (stored.host, stored.port) != (launcher.profile.host, launcher.profile.port):
+        raise BadInput(
+            f"A unit listens where its profile says, which is {stored.host}, port {stored.port}.",
+            f"Change `host` or `port` in {stored.path}, and leave out --host and --port.",
+        )
+    Manager(True, launcher.home.environ).run("show", "--property=Version")
 
 
-def profile_for(home: Home, name: str, model: str, binary: str | None, port: int | None, progress: Progress) -> str:
-    """Write the profile, or check that the one of this name is for the same model and build. Returns its name."""
-    if name.lower() not in map(str.lower, home.profile_names()):
-        flags = [] if port is None else [Flag(BY_NAME.spelling(Setting.PORT), (str(port),))]
-        path, notes = init_profile(home, name, binary or binary_on_path(home), model, flags, progress)
-        for note in (f"Wrote {path}", *notes):
-            progress.note(note)
-        return path.stem
-    profile = home.profile(name)
-    # A repository's name without a quant still means the one that this profile took from it.
-    is_kept = (hub := HubReference.parse(model, home.environ)) and hub.may_mean(profile.model, home.environ)
-    files = {} if is_kept else {"model": (typed_model(home, model, progress).path, profile.model)}
-    if binary:
-        files["binary"] = find_binary(binary, home), profile.binary
-    for what, (asked, has) in files.items():
-        if os.path.realpath(asked) != os.path.realpath(has):
-            raise BadInput(
-                f"The profile {profile.name} has another {what}: {has}.",
-                f"Choose a new profile with --name, or change `{what}` in {profile.path}.",
-            )
-    return profile.name
+def require_nothing_to_do(launcher: Launcher, request: Request, progress: Progress) -> None:
+    """For a profile whose server runs, and so holds the memory that any measurement would need."""
+    name, line = launcher.profile.name, launcher.home.command_line
+    if (request.ctx or request.kv or request.goal) and not _chosen_before(launcher, request):
+        raise NotNow(
+            f"{name} is running, and was not tuned for what you ask now.",
+            f"Stop it, then run this again: {line('stop', name)}",
+            kind=ErrorKind.BUSY,
+        )
+    if _is_rebuilt(launcher):
+        progress.note(f"The server was rebuilt. To test the new build, run this again after: {line('stop', name)}")
 
 
-def select_tested(launcher: Launcher, request: Request, progress: Progress) -> None:
-    """Do what is left to do until the selected launch is tuned, admitted and tested at its full window."""
+def select_tested(look: Callable[[], Launcher], request: Request, progress: Progress) -> None:
+    """Do what is left to do until the selected launch is tuned, tested at its full window, and pinned."""
+    if _is_rebuilt(launcher := look()):
+        progress.note("The server was rebuilt, so the new build is tested against the pinned one.")
+        _try(launcher, lambda switch: pinning.update(switch, Options()), "The pinned build stays in use.", progress)
+    if not _measure(launcher := look(), request, progress) or launcher.pinned:
+        return
+    if _try(launcher, pinning.pin, "The build is not pinned, so a rebuild can't be undone.", progress):
+        progress.note("A copy of the build is now pinned, so a rebuild changes nothing until it has been tested.")
+
+
+def _is_rebuilt(launcher: Launcher) -> bool:
+    """Whether the profile's own binary is there, and is not the pinned build."""
+    with contextlib.suppress(GlmlaunchError):
+        own = Launcher(launcher.home, launcher.profile, binary=launcher.profile.binary)
+        return bool(launcher.pinned) and build_id(own.build) != launcher.pinned
+    return False
+
+
+def _try(launcher: Launcher, change: Callable[[Switch], object], otherwise: str, progress: Progress) -> bool:
+    """A change of the pin that fails is no reason not to serve."""
+    try:
+        with home_lock.changing(launcher.home, progress):
+            change(Switch(launcher.home, launcher.profile.name, progress=progress))
+    except GlmlaunchError as error:
+        progress.warn(f"{otherwise} {error.message}\n{error.hint}")
+        return False
+    return True
+
+
+def _measure(launcher: Launcher, request: Request, progress: Progress) -> bool:
+    """Returns whether there was anything to measure."""
     before = _chosen_before(launcher, request)
     if before and before.admitted and not all(record.quick for record in before.decision.passes):
-        return
+        return False
     # A taken port or a missing key is better known now than after the tune.
     require_startable(launcher)
     require_address(launcher)
     with measuring_lock(launcher.home.environ):
         if before and _probe_again(before, progress):
-            return
+            return True
         winner = _tune_and_probe(launcher, request, progress)
     select(launcher.home, launcher.profile.name, winner, progress=progress)
+    return True
 
 
 def _chosen_before(launcher: Launcher, request: Request) -> Standing | None:
@@ -98,7 +108,8 @@ def _chosen_before(launcher: Launcher, request: Request) -> Standing | None:
         return None
     tuning = _tuning_of(standing)
     other_goal = request.goal and tuning and tuning.goal != request.goal
-    return None if other_goal or request.ctx not in (None, standing.prepared.command.window) else standing
+    other_kv = request.kv not in (None, (standing.target.rung.cache_type_k, standing.target.rung.cache_type_v))
+    return None if other_goal or other_kv or request.ctx not in (None, standing.prepared.command.window) else standing
 
 
 def _probe_again(standing: Standing, progress: Progress) -> bool:
@@ -110,7 +121,7 @@ def _probe_again(standing: Standing, progress: Progress) -> bool:
 
 def _tune_and_probe(launcher: Launcher, request: Request, progress: Progress) -> Target:
     """The winner, which has passed a full probe. The caller holds `measuring_lock`."""
-    search = _search(launcher, request, progress)
+    search = first_search(launcher, request, progress)
     cell = search.cells[0]
     plain = search.frontier.best(cell.ctx, cell.kv, PLAIN).target
 
@@ -120,7 +131,7 @@ def _tune_and_probe(launcher: Launcher, request: Request, progress: Progress) ->
         winner = Results(search).winners.get("fastest")
         return run.expected_s(launcher, winner.target if winner else plain, Options())
 
-    tuning_s = sum(run.step_s(search, step, _TUNING) for step in search.pending())
+    tuning_s = run.total_s(search, _TUNING)
     takes = max(min(tuning_s + full_probe_s(), request.budget_s), full_probe_s())
     progress.note(
         f"Tuning {launcher.profile.name} for {search.wishes.goal}, with a context of {window:,} and the "
@@ -139,14 +150,26 @@ def tested_winner(search: Search, options: Options, progress: Progress) -> Conte
             break
         if any(not record.quick for record in winner.passes):
             return winner
-        tuning = Tuning(goal=search.wishes.goal.value, baseline=winner.is_baseline)
+        by_fit = any(record.tuning and record.tuning.by_fit for record in winner.passes)
+        tuning = Tuning(goal=search.wishes.goal.value, baseline=winner.is_baseline, by_fit=by_fit or None)
         if winner.target in tested:
             break
         tested.append(winner.target)
         if _full_probe(launcher, winner.target, replace(options, quick=False, tuning=tuning), progress):
             return assess_exactly(launcher, winner.target).contender
-    see = launcher.home.command_line("rungs", launcher.profile.name, "--all")
-    raise RunFailed(f"No launch of {launcher.profile.name} passed.", f"Try a smaller --ctx, or see why: {see}")
+    raise _none_passed(launcher)
+
+
+def _none_passed(launcher: Launcher) -> RunFailed:
+    """With the reason for the last failure."""
+    records = (record for rung in launcher.records.rungs() for record in launcher.records.history(rung).records)
+    last = max((record for record in records if record.failure), key=lambda record: record.id, default=None)
+    said, hint = "", f"See each one: {launcher.home.command_line('rungs', launcher.profile.name, '--all')}"
+    if last and last.failure:
+        said = f" The last one failed because {last.failure.message.rstrip('.')}."
+        hint = f"Its log: {launcher.records.path(Rung.parse(last.rung), last.id, '.log')}"
+        hint = f"Try a smaller --ctx. {hint}" if last.failure.cause in ALLOCATION_CAUSES else hint
+    return RunFailed(f"No launch of {launcher.profile.name} passed.{said}", hint)
 
 
 def _full_probe(launcher: Launcher, target: Target, options: Options, progress: Progress) -> bool:
@@ -161,41 +184,3 @@ def _full_probe(launcher: Launcher, target: Target, options: Options, progress: 
 def _tuning_of(standing: Standing) -> Tuning | None:
     records = standing.launcher.history(standing.target).of(standing.target.overlay).records
     return next((record.tuning for record in reversed(records) if record.tuning), None)
-
-
-def _search(launcher: Launcher, request: Request, progress: Progress) -> Search:
-    trained = launcher.model.training_ctx or USUAL_CTX
-    window = request.ctx or min(USUAL_CTX, trained)
-    wanted = launcher.bare_command.context_for(window)
-    contexts = [wanted]
-    while request.ctx is None and contexts[-1] // 2 >= _SHORTEST_CTX:
-        contexts.append(contexts[-1] // 2)
-    planner, wishes = Planner(launcher, progress=progress), Wishes(request.goal or Goal.CHAT)
-    for ctx in contexts:
-        frontier = Frontier(planner, [ctx])
-        if kv := _tuned_kv(launcher, ctx) or kv_with_room(frontier, ctx):
-            break
-    else:
-        ctx, kv = wanted, by_precision(frontier)[0]
-        room = frontier.anchor(contexts[-1], kv, PLAIN).room
-        wishes = replace(wishes, spill=bool(room.devices) and not room.in_ram)
-    search = Search(launcher, replace(wishes, contexts=[ctx], kv_types=[kv]), progress)
-    if not search.cells:
-        raise Refused(
-            f"A context of {window:,} exceeds the model's {trained:,} tokens."
-            if window > trained
-            else f"With a context of {window:,} the model exceeds this machine's memory.",
-            f"Try a smaller --ctx or quant. See: {launcher.home.command_line('plan', launcher.profile.name)}",
-            kind=ErrorKind.TOO_LARGE,
-        )
-    if ctx < wanted:
-        progress.note(f"There is no room for a context of {window:,}, so it is {window * ctx // wanted:,}.")
-    return search
-
-
-def _tuned_kv(launcher: Launcher, ctx: int) -> Kv | None:
-    """A run that is resumed keeps its KV type, though the planner has learned since."""
-    for rung in launcher.records.rungs():
-        if rung.ctx == ctx and any(record.tuning for record in launcher.records.history(rung).passes(False)):
-            return rung.cache_type_k, rung.cache_type_v
-    return None

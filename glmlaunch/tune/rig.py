@@ -8,13 +8,10 @@ from glmlaunch.core.measurement import Task
 from glmlaunch.core.rung import DRAFT_TYPES, MTP, PLAIN, Rung, Spec
 from glmlaunch.core.target import Target
 from glmlaunch.engine.expert_memory import LOCKED, is_locked
-from glmlaunch.engine.process import Server
 from glmlaunch.errors import GlmlaunchError
 from glmlaunch.gate.speed import Goal
 from glmlaunch.host.cpus import usable_cpus
-from glmlaunch.host.memory import ram_room
 from glmlaunch.launch.launcher import Launcher, Prepared
-from glmlaunch.launch.prompt_cache import ram_to_leave_mib
 from glmlaunch.planner.arithmetic import Prediction
 from glmlaunch.planner.conversations import forecast_prompt_cache
 from glmlaunch.planner.frontier import Frontier, Kv
@@ -92,11 +89,8 @@ def _draft_model(launcher: Launcher, rung: Rung) -> Spec:
 
 def _load_modes(launcher: Launcher, anchor: Prediction) -> tuple[str, ...]:
     """Locked experts can't be paged out, so the RAM must hold them and a prompt cache for a whole window."""
-    leaving = [server.pid for server in Server.serving(launcher.profile.model)]
-    cache = forecast_prompt_cache(launcher, anchor, leaving)
-    cache_mib = cache.largest_mib if cache.is_stated else cache.wanted_mib
-    spare = ram_room(leaving, launcher.profile.wrapper).resident_mib - anchor.ram_mib - cache_mib - ram_to_leave_mib()
-    if spare < 0:
+    cache = forecast_prompt_cache(launcher, anchor)
+    if (spare := cache.spare_mib - (cache.largest_mib if cache.is_stated else cache.wanted_mib)) < 0:
         return ()
     if not launcher.build.table.get(Setting.LOAD_MODE):
         return (LOCKED,)

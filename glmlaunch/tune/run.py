@@ -67,6 +67,10 @@ def step_s(search: Search, step: Step, options: Options) -> float:
     return expected_s(search.launcher, step.forecast.target, replace(options, tuning=search.tuning(step)))
 
 
+def total_s(search: Search, options: Options) -> float:
+    return sum(step_s(search, step, options) for step in search.pending())
+
+
 def tune(
     search: Search,
     options: Options,

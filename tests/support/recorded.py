@@ -30,6 +30,7 @@ class RecordedNvml:
             "nvmlDeviceGetMemoryInfo": lambda _: SimpleNamespace(
                 total=self.card["total_mib"] * MIB, free=self.reading["free_mib"] * MIB
             ),
+            "nvmlDeviceGetUtilizationRates": lambda _: SimpleNamespace(gpu=self.reading.get("busy", 0)),
             "nvmlDeviceGetGraphicsRunningProcesses": lambda _: [],
             "nvmlDeviceGetComputeRunningProcesses": lambda _: [
                 SimpleNamespace(pid=int(pid), usedGpuMemory=mib and mib * MIB)

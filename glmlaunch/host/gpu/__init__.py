@@ -19,6 +19,9 @@ __all__ = [
     "throttling",
 ]
 
+# A desktop keeps a card about this busy.
+_IDLE_PERCENT = 10
+
 
 def cards() -> list[Card]:
     """NVIDIA's."""
@@ -52,6 +55,11 @@ def held_mib(pid: int) -> int | None:
 def computing_pids(gpu: Gpu) -> set[int]:
     """The processes that compute on a card, which leaves out a desktop."""
     return nvml.computing_pids(gpu.uuid) if gpu.uuid else set()
+
+
+def is_busy(gpu: Gpu) -> bool:
+    """Whether anything computes on a card now. Only NVIDIA's tell."""
+    return bool(gpu.uuid and nvml.busy_percent(gpu.uuid) > _IDLE_PERCENT)
 
 
 def throttling(gpu: Gpu) -> list[str]:

@@ -83,6 +83,13 @@ def computing_pids(uuid: str) -> set[int]:
     return set()
 
 
+def busy_percent(uuid: str) -> int:
+    if nvml := _library():
+        with contextlib.suppress(nvml.NVMLError):
+            return int(nvml.nvmlDeviceGetUtilizationRates(nvml.nvmlDeviceGetHandleByUUID(uuid)).gpu)
+    return 0
+
+
 def throttling(uuid: str) -> list[str]:
     if nvml := _library():
         reasons = {

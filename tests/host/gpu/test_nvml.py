@@ -87,7 +87,13 @@ def test_the_peak_is_the_servers_highest_reading(on_gpu, driver):
     full_batch = serving | {"processes": serving["processes"] | {str(SERVER_PID): PEAK_MIB}}
     monitor = watched(on_gpu, driver, SERVER_PID, [full_batch, serving])
     assert monitor.memory("").devices == (DeviceMemory(name="CUDA0", vram_mib=PEAK_MIB, free_mib=32100),)
-    assert "Something else was using CUDA0" in monitor.warnings()[0]
+
+
+@pytest.mark.parametrize(("busy", "warned"), [(0, False), (90, True)])
+def test_a_neighbour_is_warned_of_only_if_it_computes(on_gpu, driver, busy, warned):
+    driver.reading = RECORDED["idle"] | {"busy": busy}
+    warnings = watched(on_gpu, driver, SERVER_PID, [RECORDED["serving"]]).warnings()
+    assert any("Something else was using CUDA0" in warning for warning in warnings) == warned
 
 
 def test_where_nvml_knows_another_pid_the_rise_stands_in(on_gpu, driver):
