@@ -6,6 +6,7 @@ from glmlaunch.core.overlay import Overlay
 from glmlaunch.core.rung import Rung
 from glmlaunch.core.setup import Setup
 from glmlaunch.core.target import Target
+from glmlaunch.core.work import StepSpeed
 from glmlaunch.gate.speed import Contender, Goal, fastest, speedup
 from glmlaunch.tune.results import beats, longest
 
@@ -28,6 +29,26 @@ def test_the_goal_decides_what_is_fastest():
     assert fastest([decodes, prefills, short], Goal.CHAT) is short
     assert fastest([decodes, prefills, short], Goal.AGENT) is prefills
     assert longest([decodes, prefills, short], Goal.CHAT) is decodes
+
+
+def with_steps(rung, deep_tps, shallow_tps):
+    one = tuned(rung, shallow_tps)
+    seconds = {"fresh_s": 1 / deep_tps, "copied_s": 1 / deep_tps, "shallow_fresh_s": 1 / shallow_tps}
+    steps = StepSpeed(depth=Goal.AGENT.work.depth_in(one.window), append_s={1000: 1}, shallow_prompt_s=0.001, **seconds)
+    speed = one.record.speed.model_copy(update={"steps": steps})
+    return replace(one, record=one.record.model_copy(update={"speed": speed}))
+
+
+def test_a_small_window_gains_nothing_by_being_small():
+    """At the depth that both reach, the larger one writes 12.9 tokens a second."""
+    small, large = with_steps("24k/1/f16+none", 12, 30), with_steps("64k/1/f16+none", 10, 30)
+    assert small.times(Goal.AGENT).total_s < large.times(Goal.AGENT).total_s
+    assert fastest([small, large], Goal.AGENT) is large
+
+
+def test_for_an_agent_a_measured_session_goes_before_an_estimate():
+    measured = with_steps("64k/1/f16+none", 10, 30)
+    assert fastest([measured, tuned("64k/2/f16+none", 31, 2000)], Goal.AGENT) is measured
 
 
 def test_a_rung_is_beaten_only_in_every_respect():

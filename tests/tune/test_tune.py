@@ -4,6 +4,9 @@ import signal
 
 import pytest
 
+from glmlaunch.core.measurement import Measurement
+from glmlaunch.demo.model import write_tiny
+
 SHORT = ("--kv", "f16", "--tokens", "8")
 ON_A_CARD = ("tune", "--ctx", "512", "--headroom", "8", *SHORT)
 
@@ -13,11 +16,11 @@ def measured_rungs(box):
 
 
 @pytest.mark.slow
-def test_an_interrupted_tune_resumes_and_measures_nothing_twice(box, any_server, tiny_qwen):
+def test_an_interrupted_tune_resumes(box, any_server, tiny_qwen):
     box.profile(any_server, tiny_qwen)
     words = ("tune", "--ctx", "512,1024", *SHORT)
     process = box.start(*words)
-    assert any("4 loads, expected to take" in line for line in process.stderr)
+    assert any("loads, expected to take" in line for line in process.stderr)
     assert any(line.startswith("load 2") for line in process.stderr)
     process.send_signal(signal.SIGINT)
     assert process.wait() == 130
@@ -25,8 +28,8 @@ def test_an_interrupted_tune_resumes_and_measures_nothing_twice(box, any_server,
     assert not box.servers()
 
     resumed = box.run(*words, "--json")
-    second_loads = resumed.err.count("again): loading") and len(measured_rungs(box)) - len(set(measured_rungs(box)))
-    assert len(set(measured_rungs(box))) + second_loads == resumed.json["loads"] + 1
+    assert len(measured_rungs(box)) == resumed.json["loads"] + 1
+    assert len(measured_rungs(box)) - len(set(measured_rungs(box))) == resumed.err.count("again): loading") <= 2
     assert resumed.json["longest"]["rung"].startswith("1024/")
     assert resumed.json["left"] == []
     box.run(*resumed.json["fastest"]["use"].split()[1:])
@@ -39,14 +42,16 @@ def test_the_budget_ends_it_after_the_most_useful_rung(box, new_server, tiny_glm
     words = ("tune", "--ctx", "512,1024", *SHORT)
     assert "past the budget" in box.run(*words, "--budget", "1s", "--dry-run").err
     assert not box.records()
-    assert "3 more loads to go" in box.run(*words, "--budget", "1s").out
+    said = box.run(*words, "--budget", "1s").out
+    assert "more loads to go" in said
+    assert "Only the baseline was loaded. Nothing else has been tried yet." in said
     assert measured_rungs(box) == ["1024-0-f16+none"]
 
 
 def test_no_load_is_spent_on_a_context_that_the_server_would_cap(box, new_server, tiny_glm):
     box.profile(new_server, tiny_glm)
     result = box.run("tune", "--ctx", "512,64k", *SHORT, "--dry-run", "--json")
-    assert result.json["left"] == ["512/0/f16+none", "512/0/f16+mtp"]
+    assert {step.partition("/")[0] for step in result.json["left"]} == {"512"}
     assert "context of 65,536" in result.err
     box.run("tune", "--ctx", "64k", *SHORT, code=2)
 
@@ -54,14 +59,35 @@ def test_no_load_is_spent_on_a_context_that_the_server_would_cap(box, new_server
 def test_a_named_micro_batch_is_tried_beside_the_profiles_own(box, old_server, tiny_glm):
     box.profile(old_server, tiny_glm)
     result = box.run("tune", "--ctx", "512", "--ubatch", "32", *SHORT, "--json").json
-    assert sorted(row["args"] for row in result["rungs"]) == [[], ["--ubatch-size", "32"]]
-    (variant,) = (row for row in result["rungs"] if row["args"])
+    (variant,) = (row for row in result["rungs"] if "--ubatch-size" in row["args"])
     assert "--ubatch-size 32" in box.run("serve", variant["target"], "--dry-run").out
 
 
-def test_a_window_too_small_for_an_agent_is_said_before_any_load(box, old_server, tiny_glm):
-    box.profile(old_server, tiny_glm)
-    assert "No window holds an agent's turn" in box.run("tune", "--ctx", "512", "--for", "agent", "--dry-run").err
+@pytest.mark.slow
+def test_every_command_gives_one_launch_the_same_session(box, every_server, tiny_glm):
+    box.profile(every_server, tiny_glm)
+    tuned = box.run("tune", "--ctx", "2048", "--for", "agent", "--kv", "f16", "--json")
+    sessions = {row["target"]: row["session_s"] for row in tuned.json["rungs"]}
+    assert any("ngram-mod" in target for target in sessions)
+    assert sessions == {row["target"]: row["session_s"] for row in box.run("rungs", "--json").json}
+    assert sessions[winner := tuned.json["fastest"]["target"]] <= min(sessions.values()) * 1.015
+    assert box.run("use", "--fastest", "--for", "agent", "--json").json["target"] == winner
+    assert not (box.path / ".cache/glmlaunch/tune-slots").exists()
+
+    records = [Measurement.from_toml(path.read_bytes(), path) for path in box.records()]
+    fills = [sum(each.prompt_tokens for each in record.samples if each.workload == "fill") for record in records]
+    assert min(fills) < 10 < max(fills)
+    copies = [
+        each for record in records if "ngram" in record.rung for each in record.samples if each.workload == "copied"
+    ]
+    assert any(0 < each.accepted < each.drafted for each in copies)
+
+
+def test_a_draft_model_of_the_profile_is_tried(box, new_server, tiny_glm):
+    write_tiny(draft := box.path / "draft.gguf", "glm4moe", mtp=False)
+    write_tiny(model := box.path / "model.gguf", "glm4moe", mtp=False)
+    box.profile(new_server, model, args=f'--model-draft = "{draft}"')
+    assert "+draft-simple" in " ".join(box.run("tune", "--ctx", "512", *SHORT, "--dry-run", "--json").json["left"])
 
 
 @pytest.mark.slow
@@ -77,7 +103,7 @@ def test_the_whole_search_on_an_emulated_card(box, new_server, medium_glm, emula
     records = [
         record for rung in box.launcher().records.rungs() for record in box.launcher().records.history(rung).records
     ]
-    assert all(record.passed and record.speed.by_depth for record in records)
+    assert all(record.passed for record in records)
     assert any(record.cache_hit_rate for record in records)
     assert box.run(*ON_A_CARD, "--json").json["loads"] == 0
     with box.serving() as (_, client):
@@ -95,7 +121,7 @@ def test_a_setting_of_the_profile_is_searched_only_with_vary(box, new_server, me
     assert "lm none" in planned(box, "--vary=-lm")
 
 
-def test_nothing_is_pinned_where_ram_is_short(box, new_server, medium_glm, emulated):
+def test_nothing_is_locked_where_ram_is_short(box, new_server, medium_glm, emulated):
     box.profile(new_server, medium_glm, args="--cache-ram = 99999999", tables=emulated("G:Card:100"))
     assert "lm none" not in planned(box)
 

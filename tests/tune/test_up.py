@@ -4,9 +4,14 @@ import contextlib
 import signal
 
 import pytest
+from gguf import GGMLQuantizationType
 
+from glmlaunch.demo.model import Geometry, write_model
 from glmlaunch.engine.client import Client
-from glmlaunch.tune.first_run import default_name
+from glmlaunch.gate.speed import Goal
+from glmlaunch.progress import Progress
+from glmlaunch.tune.first_profile import default_name
+from glmlaunch.tune.first_search import Request, first_search
 from tests.support.box import until
 
 
@@ -39,18 +44,21 @@ def test_up_tunes_resumes_serves_at_once_and_tests_a_rebuild(box, build_copy, ti
 
     with running_up(box, *words) as said:
         assert f"Base URL for clients: http://127.0.0.1:{box.port}/v1" in said
-        assert "--fit on" in said
+        assert all(part in said for part in ("glmlaunch connect", "Nothing will restart the server", "now pinned"))
+        assert said.count("drops tools") == 1
+        again = box.run("up", "tiny-glm").out
+        assert all(part in again for part in ("already running", f"127.0.0.1:{box.port}"))
         assert "only a quick probe" not in said
     records = box.records()
     assert baseline in records
 
-    with running_up(box, tiny_glm):
+    with running_up(box, "tiny-glm"):
         assert box.records() == records
 
     with build_copy.open("ab") as binary:
         binary.write(b"rebuilt")
     with running_up(box, tiny_glm) as said:
-        assert "tested again" in said
+        assert "tested against the pinned one" in said
         assert len(box.records()) == len(records) + 1
     assert profile.read_text() == written
 
@@ -61,6 +69,35 @@ def test_a_choice_with_only_a_quick_probe_gets_a_full_one(box, new_server, tiny_
     box.run("use", "512/0/f16+none")
     with running_up(box, tiny_glm, "--name", "p") as said:
         assert "The full test of 512/0/f16+none: passed" in said
+
+
+def test_the_shells_gpu_choice_the_flags_and_a_key_go_with_a_new_profile(box, new_server, tiny_glm):
+    """The context is refused before any load, so nothing listens on the open address."""
+    words = ("up", tiny_glm, "--binary", new_server, "--ctx", "64k", "--host", "0.0.0.0", "--port", box.port, "--")
+    said = box.run(*words, "-t", "1", code=2, env={"CUDA_VISIBLE_DEVICES": "1"}).text
+    profile, key = box.launcher().profile, box.path / ".config/glmlaunch.d/tiny-glm.key"
+    assert (profile.env, profile.host, "-t" in profile.args) == ({"CUDA_VISIBLE_DEVICES": "1"}, "0.0.0.0", True)
+    assert (key.stat().st_mode & 0o777, str(key) in said, (secret := key.read_text()).strip() in said) == (
+        0o600,
+        True,
+        False,
+    )
+    assert "exceeds the model's" in box.run(*words, "-t", "1", code=2).err
+    assert "was not written with this -t" in box.run(*words, "-t", "2", code=2).err
+    assert key.read_text() == secret
+
+
+@pytest.mark.parametrize(("card_mib", "window"), [(4096, 131072), (1200, 65536), (1100, 32768)])
+def test_an_agent_gets_the_longest_context_that_costs_little(box, new_server, emulated, card_mib, window):
+    geometry = Geometry(layers=6, ff_exp=1024, experts=16, ctx=200_000)
+    write_model(model := box.path / "long.gguf", "glm4moe", geometry, lambda *_: GGMLQuantizationType.F32, None)
+    box.profile(new_server, model, tables=emulated(f"G:Card:{card_mib}"))
+    said = []
+    progress = Progress()
+    progress.note = progress.warn = said.append
+    search = first_search(box.launcher(), Request(None, None, Goal.AGENT, 60), progress)
+    assert search.cells[0].ctx == window
+    assert any(("struggle" if window < 65536 else "a session takes") in line for line in said)
 
 
 def test_without_a_server_it_says_how_to_get_one(box, tiny_glm):
