@@ -9,6 +9,7 @@ from pathlib import Path
 from machine import (
     ACCOUNT,
     HOME,
+    KEY,
     LARGE,
     LIBRARY,
     PROGRAM,
@@ -114,6 +115,6 @@ def test_replace_moves_to_another_profile_and_back_when_that_fails(running):
 def test_a_cgroup_too_small_for_the_rung_exits_75():
     rung = "256k/0/f16+none"
     glmlaunch("probe", "main", rung, *QUICK)
-    serve = as_operator(PROGRAM, "serve", "main", rung, "--home", HOME)
+    serve = as_operator(f"LLAMA_API_KEY={KEY}", PROGRAM, "serve", "main", rung, "--home", HOME)
     refused = sh("systemd-run", "--scope", "--unit=small", "--property=MemoryMax=100M", *serve, code=75)
     assert "of RAM or swap, and the cgroup /system.slice/small.scope leaves" in " ".join(refused.stderr.split())
