@@ -4,7 +4,7 @@ import contextlib
 import os
 import time
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from glmlaunch.core.command import prompt_cache_mib
@@ -266,16 +266,18 @@ def _running(
         changes=tuple(changed_files(launcher, server, time.time() - uptime_s)),
         run=run,
         live=meters[server].live(launcher.records if launcher else None, record),
-        rereading=_rereading(launcher, target, run, meters[server].totals),
+        rereading=_rereading(launcher, target, server, meters[server].totals),
     )
 
 
-def _rereading(launcher: Launcher | None, target: Target | None, run: Run | None, totals: Totals | None) -> str | None:
+def _rereading(launcher: Launcher | None, target: Target | None, server: Server, totals: Totals | None) -> str | None:
     with contextlib.suppress(GlmlaunchError):
-        if launcher and target and run and totals:
+        if launcher and target and totals:
             standing = assess(launcher, target)
             measured = standing.conversation.reuse if standing.conversation else Reuse()
-            return rereading(totals, standing.prepared.command, measured, run.cache_tokens)
+            cache, limit = standing.prompt_cache(), server.setting(Setting.PROMPT_CACHE) or ""
+            # `serve` sized it by the RAM that was free then.
+            return rereading(totals, replace(cache, limit_mib=int(limit)) if limit.isdecimal() else cache, measured)
     return None
 
 
