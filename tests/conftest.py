@@ -68,6 +68,11 @@ def emulated(new_server):
     return builds.emulated_env
 
 
+@pytest.fixture(params=["old_server", "new_server", "ik_server"])
+def every_server(request):
+    return request.getfixturevalue(request.param)
+
+
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
     return tmp_path_factory.mktemp("models")

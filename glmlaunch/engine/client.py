@@ -229,7 +229,7 @@ class Client:
         return answer
 
     def slot_action(self, slot: int, action: str, filename: str, timeout_s: float | None = None) -> Any:
-        """Save, restore or erase a slot. ik_llama.cpp can lose the answer to one that is done at once."""
+        """Save or restore a slot. ik_llama.cpp can lose the answer to one that is done at once."""
         path = f"/slots/{slot}?action={action}"
         with self._errors(path):
             return json.loads(self._whole("POST", path, {"filename": filename}, timeout_s))

@@ -17,7 +17,7 @@ def save(client: Client, slot: int, path: Path) -> int:
         # The server would make it readable by everyone.
         file.touch(mode=0o600)
     try:
-        answer = client.post(f"/slots/{slot}?action=save", {"filename": path.name})
+        answer = client.slot_action(slot, "save", path.name)
     except RequestFailed as error:
         raise RequestFailed(_CUT_SHORT) if error.status == _SERVER_ERROR else error from None
     with well_formed():
@@ -33,4 +33,4 @@ def save(client: Client, slot: int, path: Path) -> int:
 
 def restore(client: Client, slot: int, name: str) -> None:
     """It replaces whatever the slot holds."""
-    client.post(f"/slots/{slot}?action=restore", {"filename": name})
+    client.slot_action(slot, "restore", name)

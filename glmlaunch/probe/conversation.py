@@ -168,11 +168,12 @@ class Conversing:
         return True
 
     def _reuse_after_a_restore(self) -> float | None:
-        """An emptied slot stands in for a restart. None where the server can't save this model's slots."""
+        """Another prompt takes the slot and its checkpoints, as a restart would. None if the slot can't be saved."""
         try:
             messages, asked = self._open(seed=2, id_slot=0)
-            for action in ("save", "erase", "restore"):
-                self.client.slot_action(0, action, "conversation", _SLOT_ACTION_S)
+            self.client.slot_action(0, "save", "conversation", _SLOT_ACTION_S)
+            self.client.complete("~", 1, id_slot=0)
+            self.client.slot_action(0, "restore", "conversation", _SLOT_ACTION_S)
             return self._turn(messages, asked, id_slot=0)
         except RequestFailed as error:
             if not error.timed_out:

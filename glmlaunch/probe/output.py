@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from glmlaunch.core.measurement import Fidelity, Task
 from glmlaunch.core.passage import GROSS_KLD, Passage, fidelity
-from glmlaunch.engine.answers import require_logits
+from glmlaunch.engine.answers import require_logits, require_variety
 from glmlaunch.engine.client import BadOutput, Client, Completion
 from glmlaunch.errors import GlmlaunchError
 from glmlaunch.home.references import Reference, References
@@ -17,8 +17,6 @@ from glmlaunch.probe.judging import fail_less_precise
 # Twice this is 6% of what a quick probe decodes.
 POSITIONS = 24
 QUESTION = "Why do the tides come later each day?"
-# Bare and with different endings, so that no chat template makes them alike.
-_OTHER_PROMPTS = ("def fibonacci(n):", "The capital of Norway is")
 _LOOP_TOKENS = 4
 LEFT_BEHIND = "after the long prompts, a short one no longer gets the answer that it got before"
 
@@ -84,7 +82,8 @@ class OutputCheck:
         else:
             # One token a request has probabilities on every build, which a new reference needs.
             self._first = follow(ask, reference.passage, **({"run": 1} if self._outranks(reference) else {}))
-        _require_variety(client, self._first)
+        if len(self._first.picks) >= _LOOP_TOKENS:
+            require_variety(client, self._first.picks)
         if reference and self._outranks(reference) and fidelity(reference.passage, self._first, "").failed:
             # Of two that disagree, the more precise launch is the judge.
             found = fidelity(self._first, reference.passage, self.prepared.target.label)
@@ -173,10 +172,3 @@ class OutputCheck:
 
 def _is_one_token(tokens: Sequence[int]) -> bool:
     return len(tokens) >= _LOOP_TOKENS and len(set(tokens)) == 1
-
-
-def _require_variety(client: Client, seen: Passage) -> None:
-    if _is_one_token(seen.picks):
-        answers = [client.complete(prompt, 2 * _LOOP_TOKENS) for prompt in _OTHER_PROMPTS]
-        if all(set(answer.tokens) == set(seen.picks) for answer in answers):
-            raise BadOutput(f"it answers every prompt with one token, over and over: {answers[0].excerpt}")

@@ -98,12 +98,15 @@ def _climbed(
 
 
 def _is_open(point: Point, trials: Sequence[Trial]) -> bool:
-    """Not if it was tried, needs as much memory as a launch that did not fit, or has all that was new in a failure."""
+    """Not if it was tried, or needs as much memory as a launch that did not fit.
+
+    After a failure, a launch may have half of the settings that were new in it, so that the cause is narrowed down.
+    """
     proven = {choice for trial in trials if trial.contender for choice in trial.point.choices}
     for trial in trials:
         if trial.point == point or (not (trial.contender or trial.failed) and point.needs_as_much_as(trial.point)):
             return False
-        if trial.failed and (suspects := trial.point.choices - proven) and suspects <= point.choices:
+        if trial.failed and 2 * len((suspects := trial.point.choices - proven) & point.choices) > len(suspects):
             return False
     return True
 

@@ -76,7 +76,7 @@ def test_a_figure_is_null_once_its_template_or_cache_flags_differ(box, new_serve
 
 
 def test_a_full_probe_finds_a_cache_that_holds_only_short_conversations(box, new_server, tiny_glm):
-    box.profile(new_server, tiny_glm, args="--cache-ram = 2")
+    box.profile(new_server, tiny_glm, args="--cache-ram = 1")
     assert probed(box)[0]["reuse"]["after_side_request"] > 0.9
     (row,) = box.run("probe", RUNG, "--tokens", "4", "--json").json
     assert row["reuse"]["after_side_request"] < 0.1

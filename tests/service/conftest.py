@@ -57,11 +57,6 @@ def child():
         process.wait()
 
 
-@pytest.fixture(params=["old_server", "new_server", "ik_server"])
-def every_server(request):
-    return request.getfixturevalue(request.param)
-
-
 @pytest.fixture(scope="session")
 def small_records(tmp_path_factory, old_server, tiny_qwen):
     box = Box(tmp_path_factory.mktemp("small"))

@@ -161,7 +161,7 @@ class _Interpretation:
         engine = self.arguments.engine
         if engine is IK:
             self.arguments.flags += ik.stage_flags(self.arguments.values("--spec-type"), self.place, self.context)
-        has_length = bool(self.arguments.values("--draft-max"))
+        lengths = list(self.arguments.values("--draft-max"))
         try:
             found = engine.read_rung(self._rung_values)
             Spec.parse(found.spec_type or "none")
@@ -171,7 +171,9 @@ class _Interpretation:
             raise BadInput(f"{self.place}: {error.message}", error.hint) from None
         if engine is IK and found.spec_draft_n_max:
             self.arguments.flags += ik.default_threshold(self.arguments.flags)
-        elif has_length:
+        elif engine is IK and found.spec_type:
+            self.arguments.flags = ik.with_ngram_lengths(self.arguments.flags, lengths)
+        elif lengths:
             self.context.leave_out(self.place, "--draft-max, since a rung has a length only for MTP or a draft model")
         if found.spec_type is None and any(self.arguments.values(name) for name in ("-md", "-hfd")):
             self._warn("A draft model turns speculation on. It is read as draft-simple; an MTP head needs +mtp.")
