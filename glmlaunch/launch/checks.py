@@ -163,6 +163,8 @@ def _ram(standing: Standing, leaving: Collection[int]) -> Result:
 
 
 def _conversations(standing: Standing, leaving: Collection[int]) -> Result:
+    if not standing.decision.passes:
+        return "skipped", "no measured launch to size it for"
     if standing.record.task is not Task.TEXT:
         return "skipped", "it writes no text"
     cache, command = standing.prompt_cache(leaving), standing.prepared.command

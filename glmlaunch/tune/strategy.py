@@ -103,10 +103,16 @@ def _is_open(point: Point, trials: Sequence[Trial]) -> bool:
     After a failure, a launch may have half of the settings that were new in it, so that the cause is narrowed down.
     """
     proven = {choice for trial in trials if trial.contender for choice in trial.point.choices}
+    proven_fields = {field for field, _ in proven}
+
+    def unproven(one: Point) -> set[object]:
+        """Until one value of a setting has passed, all its values count as the same suspect."""
+        return {choice if choice[0] in proven_fields else choice[0] for choice in one.choices - proven}
+
     for trial in trials:
         if trial.point == point or (not (trial.contender or trial.failed) and point.needs_as_much_as(trial.point)):
             return False
-        if trial.failed and 2 * len((suspects := trial.point.choices - proven) & point.choices) > len(suspects):
+        if trial.failed and 2 * len(unproven(trial.point) & unproven(point)) > len(unproven(trial.point)):
             return False
     return True
 

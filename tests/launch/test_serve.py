@@ -23,7 +23,8 @@ def test_the_launcher_becomes_the_probed_server(box, any_server, tiny_qwen):
     with box.serving(MTP) as (process, client):
         server = psutil.Process(process.pid)
         assert server.exe() == str(any_server.resolve()) and not server.children()
-        assert server.cmdline() == [*probed[:-1], str(box.port)]
+        assert server.cmdline() == [*probed[: probed.index("--port") + 1], str(box.port)]
+        assert probed[probed.index("--port") + 2 :][::2] == ("--slot-save-path",)
         assert client.complete("a b", 16).body["timings"]["draft_n"] > 0
 
 

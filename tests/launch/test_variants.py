@@ -1,5 +1,6 @@
 """A variant is a rung with settings over the profile's, and is typed RUNG@TAG wherever a rung is."""
 
+import re
 import shutil
 import subprocess
 import tomllib
@@ -97,7 +98,8 @@ def test_tunes_best_variant_stands_in_unless_the_rung_failed(measured):
     launch = box.run("serve", OTHER, "--dry-run", "--json")
     assert launch.json["target"] in targets
     assert "the best of tune's variants" in launch.err
-    assert "Not shown: 2 beaten variants" in box.run("rungs").out
+    # The best for a chat and the best for an agent stand, and they can be the same.
+    assert re.search("Not shown: [12] beaten variant", box.run("rungs").out)
     assert all(target in box.run("rungs", "--all").out for target in targets)
 
     box.probe(OTHER, "--tokens", "4")

@@ -37,12 +37,13 @@ def test_an_open_rung_is_measured_plain_and_with_mtp(box, any_server, tiny_qwen)
 
 def test_a_full_probe_keeps_its_samples_and_reaches_the_depths(box, new_server, tiny_glm):
     box.profile(new_server, tiny_glm)
-    (row,) = box.run("probe", "5120/0/f16+none", "--json").json
+    (row,) = box.run("probe", "8192/0/f16+none", "--json").json
     runs = [sample for sample in stored(box, row).samples if sample.workload in ("code", "prose", "copy")]
     assert [(run.workload, run.tokens) for run in runs] == [("code", 256), ("prose", 256), ("copy", 256)] * 2
     speeds = sorted(255 * 1000 / run.decode_ms for run in runs)
     assert row["decode_tps"] == pytest.approx((speeds[2] + speeds[3]) / 2)
-    assert list(row["depths"]) == ["4096", "4608"] and row["coverage"]["prompt_tokens"] == 4608 and not row["quick"]
+    assert list(row["depths"]) == ["4096", "7373"] and row["coverage"]["prompt_tokens"] == 7373 and not row["quick"]
+    assert row["session_depth"] == 7373 and row["session_s"] > 0
 
 
 @pytest.mark.parametrize(

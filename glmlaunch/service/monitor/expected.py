@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from glmlaunch.core.measurement import Sample, Summary
+from glmlaunch.core.measurement import APPEND, Sample, Summary
 from glmlaunch.core.rung import Rung
 from glmlaunch.core.stats import median
 from glmlaunch.errors import GlmlaunchError
@@ -41,7 +41,7 @@ def prefill_curve(records: Records, record: Summary) -> Curve:
     batch = max((sample.prompt_tokens for sample in samples if sample.workload == "prefill"), default=0)
     speeds: dict[int, list[float]] = {batch // 2: [record.speed.prefill_tps or 0]}
     for sample in samples:
-        if sample.workload == "fill" and sample.prompt_tokens >= batch and sample.prefill_tps:
+        if sample.workload.startswith(("fill", APPEND)) and sample.prompt_tokens >= batch and sample.prefill_tps:
             speeds.setdefault(sample.depth - sample.prompt_tokens // 2, []).append(sample.prefill_tps)
     return Curve({depth: speed for depth, found in speeds.items() if (speed := median(found))})
 

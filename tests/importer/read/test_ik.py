@@ -44,13 +44,9 @@ def test_speculation_becomes_the_rung(launch, flags, rung, kept):
     assert kept is None or words_of(found) == kept
 
 
-@pytest.mark.parametrize(
-    ("flags", "lost"),
-    [("-rtr --spec-type ngram-mod --draft-max 64", "--draft-max"), ("--spec-type ngram-mod:n_max=64", "n_max")],
-)
-def test_a_length_that_no_rung_can_hold_is_listed(read, flags, lost):
-    (note,) = read(f"{RUN} {flags}").left_out
-    assert note.text.startswith(lost)
+@pytest.mark.parametrize("flags", ["-rtr --spec-type ngram-mod --draft-max 64", "--spec-type ngram-mod:n_max=64"])
+def test_the_length_of_ngram_drafts_is_kept(launch, flags):
+    assert "--spec-ngram-n-max 64" in words_of(launch(f"{RUN} {flags}"))
 
 
 def test_its_own_flags_are_kept_with_their_values(launch):

@@ -36,7 +36,7 @@ def test_wishes_choose_among_admitted_rungs_and_say_why(measured):
     box = measured
     fastest = max(box.run("rungs", "--json").json, key=lambda row: row["decode_tps"])
     chosen = box.run("use", "--fastest", "--json").json
-    assert chosen["rung"] == fastest["rung"] and "tok/s against" in chosen["why"]
+    assert chosen["rung"] == fastest["rung"] and "tok/s on a short prompt, against" in chosen["why"]
     assert "512 tokens against 256" in box.run("use", "--longest").out
     assert box.run("use", "--min-ctx", "300", "--headroom", "1", "--json").json["rung"] == LARGE
     assert "one request gets a context of 512" in box.run("use", "--min-ctx", "64k", code=2).err
