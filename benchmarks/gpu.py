@@ -186,7 +186,8 @@ class Bench:
         gpu_speed.judge(*map(self.random_box, ("agent", "released")), Path(os.environ["SESSION"]), self.targets)
 
     def converse(self):
-        conversation.measure(self.box("converse"), CONVERSATION_RUNG, self.targets)
+        box = self.box("converse", flags=("-ngl", "99", "--numa", "distribute", "-ub", "2048"))
+        conversation.measure(box, CONVERSATION_RUNG, self.targets)
 
     def sizes(self):
         gpu_speed.predictions(self.random_box("agent"), self.targets)
