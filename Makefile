@@ -40,7 +40,7 @@ test-systemd: .venv/.dev llama
 	$(BIN)/python scripts/test_systemd.py
 
 bench: .venv/.dev llama
-	status=0; for name in launch search status audit report variants placement workers watch faults; do $(BIN)/python -m benchmarks.$$name || status=1; done; exit $$status
+	status=0; for name in launch probe search status audit report variants placement workers watch faults; do $(BIN)/python -m benchmarks.$$name || status=1; done; exit $$status
 
 docs: .venv/.dev
 	$(BIN)/python scripts/cli_reference.py > docs/reference/cli.md
