@@ -79,7 +79,7 @@ def tune(
     """Search for the fastest launch, and compare it with `llama-server --fit on`.
 
     It tries placement, the expert cache, locked memory, micro-batch, threads and drafts, the likeliest large
-    gain first. Run it again to resume: nothing is measured twice.
+    gain first. Run it again to resume where it stopped.
     """
     place, budget_s = operator.as_owner(Home(home)), parse_duration(budget)
     name = place.profile_name(profile)

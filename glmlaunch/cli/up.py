@@ -120,7 +120,15 @@ def _show(launcher: Launcher, launch: Launch | None, as_json: bool, *, was_runni
             f"{session.mean_append_s:.1f}s on average in each step."
         )
     output.say(f"Base URL for clients: {url}/v1  Model: {model}")
-    if not (standing and standing.admitted and standing.record.only_reads):
+    if standing and standing.admitted and standing.record.only_reads:
+        return
+    if standing and standing.conversation and "tools" in standing.conversation.lacks:
+        why = home.command_line("show", name)
+        output.say(
+            f"This launch can't call tools, so a coding agent can't work with it yet. See what mends that: {why}"
+        )
+        output.say(f"For a chat client's settings: {home.command_line('connect', name, 'openai')}")
+    else:
         output.say(
             f"To set up a coding agent, such as opencode: {home.command_line('connect', name, 'opencode', '--write')}"
         )

@@ -55,7 +55,9 @@ def _speedup(launcher: Launcher, one: Contender, others: Sequence[Contender], go
     interval = f"95% interval {ratio.low:.2f} to {ratio.high:.2f}"
     lines = [f"{what} is {ratio.value:.2f} times as fast as with {baseline.baseline_name} ({interval})."]
     if not ratio.significant:
-        lines.append("Two loads of one launch can differ by that much, so the lead is not certain.")
+        lines.append(
+            "The same launch can run that much faster in one load than in another, so this gain is not certain."
+        )
     locks, locked_before = (is_locked(launcher.prepare(each.target).command) for each in (one, baseline))
     if locks and not locked_before:
         memory = one.record.memory
