@@ -98,7 +98,9 @@ def tune(
                 continue
             label, target = f"load {len(result.loads) + 1}, {step}", step.forecast.target
             saved_slot = folder / search.slot_name(step)
-            own = replace(options, tuning=search.tuning(step), saved_slot=saved_slot, converse=not result.loads)
+            # A conversation takes time, so it is held until one load has passed it, and again with the winner.
+            converse = not any(each.passed for each in result.loads) or bool(step.proposal and step.proposal.again)
+            own = replace(options, tuning=search.tuning(step), saved_slot=saved_slot, converse=converse)
             # The baseline uses the fewest new features of the server, so the others' output is judged by its own.
             awaits_baseline = any(each.proposal is None and each.cell == step.cell for each in pending[1:])
             own = replace(own, gives_reference=step.proposal is None or not awaits_baseline)
