@@ -139,8 +139,8 @@ def _announce(search: Search, steps: Sequence[Step], options: Options, budget_s:
         return
     progress.note(room_line(steps[0].forecast))
     total, width = 0.0, max(len(str(step)) for step in steps[:_LISTED_STEPS])
-    for number, step in enumerate(steps, start=1):
-        total += (seconds := run.step_s(search, step, options))
+    for number, (step, seconds) in enumerate(zip(steps, run.steps_s(search, steps, options), strict=True), start=1):
+        total += seconds
         late = "  past the budget" if total > budget_s and number > 1 else ""
         if number <= _LISTED_STEPS:
             progress.note(f"{number:>3}. {step!s:<{width}}  about {duration(seconds)}{late}")

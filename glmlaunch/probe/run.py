@@ -46,7 +46,8 @@ class Options:
 
     `rounds` is how often each prompt runs. `deep` hashes the weights whole. `anyway` overrides the planner.
     `renew_reference` makes this launch the one that later probes are set against. `soak_s` adds mixed traffic.
-    `saved_slot` is a file through which several loads share one long prompt.
+    `saved_slot` is a file through which several loads share one long prompt. They share `dictation_ms` too, so that
+    the error in that figure is the same for all. Without `gives_reference`, the launch judges no later one.
     """
 
     quick: bool = False
@@ -61,6 +62,7 @@ class Options:
     converse: bool = True
     gives_reference: bool = True
     saved_slot: Path | None = None
+    dictation_ms: float | None = None
 
     def like(self, earlier: Measurement) -> "Options":
         """With the workload of an earlier probe where none was asked for, so that the two can be compared."""
@@ -104,7 +106,7 @@ def measure(launcher: Launcher, target: Target, options: Options, progress: Prog
         command = command.with_values({Setting.SLOT_FOLDER: f"{folder}/"})
     session = Session(launcher, prepared, options.timeout_s, command)
     conversing = Conversing(prepared, pace.show, can_save=can_save)
-    workload: Workload | Encoding = Workload(schedule, pace, saved_slot)
+    workload: Workload | Encoding = Workload(schedule, pace, saved_slot, options.dictation_ms)
     if task is not Task.TEXT:
         workload = Encoding(prepared, task, progress, quick=options.quick, rounds=options.rounds)
     soak = Soaking(session, options.soak_s, progress)

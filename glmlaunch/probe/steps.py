@@ -6,6 +6,7 @@ The answers are dictated to the server, so that every launch decodes the same to
 import time
 from collections.abc import Sequence
 from itertools import accumulate
+from statistics import median
 from typing import Any
 
 from glmlaunch.engine.client import Client
@@ -19,7 +20,7 @@ COPIED_PASSAGES = (29, 12, 63, 14, 29, 12, 97)
 # Between two passages the answer skips this many tokens. After the last, the source goes on, to be drafted in vain.
 _SKIPPED, _SOURCE_TAIL = 3, 64
 SOURCE_TOKENS = sum(COPIED_PASSAGES) + _SKIPPED * len(COPIED_PASSAGES) + _SOURCE_TAIL
-_DICTATION_TRIALS, _LEAST_DICTATION_TRIALS, _DICTATION_TRIALS_S = 8, 3, 1.0
+_DICTATION_TRIALS, _LEAST_DICTATION_TRIALS, _DICTATION_TRIALS_S = 24, 5, 1.5
 
 
 def append_sizes(room: int, ubatch: int) -> list[int]:
@@ -61,4 +62,4 @@ def dictation_ms(client: Client, token: int, decoy: int) -> float:
             times.append(client.complete([token], 1, id_slot=0, **own).sample("dictation", 1).prompt_ms)
         if len(free) >= _LEAST_DICTATION_TRIALS and time.monotonic() - started > _DICTATION_TRIALS_S:
             break
-    return max(min(dictated) - min(free), 0)
+    return max(median(with_it - without for with_it, without in zip(dictated, free, strict=True)), 0)

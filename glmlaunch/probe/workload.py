@@ -26,10 +26,13 @@ class Workload:
 
     `coverage` grows before each request, so that a failure is recorded with what brought it on. `context` is what
     slot 0 holds after the depths. `saved_slot` is a file that spares later loads the prefill up to the steps' depth.
+    `dictation_ms` is measured unless it is given.
     """
 
-    def __init__(self, schedule: Schedule, pace: Pace, saved_slot: Path | None = None) -> None:
-        self.saved_slot = saved_slot
+    def __init__(
+        self, schedule: Schedule, pace: Pace, saved_slot: Path | None = None, dictation_ms: float | None = None
+    ) -> None:
+        self.saved_slot, self._dictation_ms = saved_slot, dictation_ms
         self.context: list[int] = []
         self.schedule = schedule
         self.pace = pace
@@ -185,7 +188,8 @@ class Workload:
     def _time_dictation(self, client: Client) -> None:
         """Before the depths, since it empties the slot. The decoy is a token that no dictated text has."""
         self._decoy = client.tokenize("~")[-1]
-        self._dictation_ms = steps.dictation_ms(client, client.tokenize("a")[-1], self._decoy)
+        if self._dictation_ms is None:
+            self._dictation_ms = steps.dictation_ms(client, client.tokenize("a")[-1], self._decoy)
 
     def _all_slots(self, client: Client) -> None:
         slots, depth = self.schedule.slots, self.schedule.slot_depth

@@ -24,7 +24,8 @@ class Axis:
     """`name` is for `--vary`. The build must have one of the `settings`, if there are any.
 
     `changes` gives the values to try from a point. `doubt` is the share by which setting the `field` of `Point` may
-    surprise the cost model. An axis that `is_safe` can be set in the first load, on a guess alone.
+    surprise the cost model. An axis that `is_safe` can be set in the first load, on a guess alone. One that
+    `combines` can change together with others.
     """
 
     name: str
@@ -33,6 +34,7 @@ class Axis:
     changes: Callable[[Rig, Point], Sequence[Changes]]
     doubt: float = 0.015
     is_safe: bool = True
+    combines: bool = True
 
 
 def _each(field: str, values: Sequence[Any], applies: object = True) -> list[Changes]:
@@ -89,7 +91,16 @@ AXES = (
         "load-mode",
         "load_mode",
         (Setting.LOAD_MODE, Setting.NO_MMAP, Setting.LOCK_MEMORY),
-        lambda rig, _: _each("load_mode", [None, *rig.load_modes], rig.offloads),
+        lambda rig, _: _each("load_mode", [None, *rig.load_modes[:1]], rig.offloads),
+    ),
+    # The other way to lock the experts should run as fast and load more slowly, so it is only tried on its own.
+    Axis(
+        "load-mode",
+        "load_mode",
+        (Setting.LOAD_MODE,),
+        lambda rig, point: _each("load_mode", rig.load_modes[1:], point.load_mode),
+        is_safe=False,
+        combines=False,
     ),
     Axis("ubatch", "ubatch", (Setting.UBATCH,), _ubatches),
     Axis("threads", "threads", (Setting.THREADS,), _threads, doubt=0.05),

@@ -131,7 +131,7 @@ def _tune_and_probe(launcher: Launcher, request: Request, progress: Progress) ->
         winner = Results(search).winners.get("fastest")
         return run.expected_s(launcher, winner.target if winner else plain, Options())
 
-    tuning_s = run.total_s(search, _TUNING)
+    tuning_s = sum(run.steps_s(search, search.pending(), _TUNING))
     takes = max(min(tuning_s + full_probe_s(), request.budget_s), full_probe_s())
     progress.note(
         f"Tuning {launcher.profile.name} for {search.wishes.goal}, with a context of {window:,} and the "

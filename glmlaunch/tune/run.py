@@ -3,14 +3,14 @@
 import contextlib
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from glmlaunch.core.measurement import Summary
-from glmlaunch.core.rung import Rung
+from glmlaunch.core.measurement import Sample, Summary
 from glmlaunch.core.stats import median
 from glmlaunch.core.target import Target
+from glmlaunch.engine.expert_memory import is_locked
 from glmlaunch.gate.speed import Contender, Goal, Scale
 from glmlaunch.host.cache import cache_folder
 from glmlaunch.host.cpus import usable_cpus
@@ -28,7 +28,9 @@ _DISK_BYTES_PER_S = 8e8
 _RAM_BYTES_PER_S = 3e10
 # A few cores can't work through all that the RAM delivers.
 _CORE_BYTES_PER_S = 3e9
-_PREFILL_OVER_DECODE_ON_GPU, _PREFILL_OVER_DECODE_ON_CPU = 15, 3
+_PREFILL_OVER_DECODE_ON_CPU = 3
+# Beside a GPU, each micro-batch waits for an upload of the experts, which is quicker from locked memory.
+_UPLOAD_BYTES_PER_S, _LOCKED_UPLOAD_BYTES_PER_S = 8e9, 2.4e10
 # For what a load does beside its timed requests: the planner's questions, the output check and the server's end.
 _START_S, _UNTIMED_SHARE = 2, 0.3
 # The steps at depth decide. The runs before them warm a cache, and show what a draft gains.
@@ -43,32 +45,36 @@ class Outcome:
     left: list[Step] = field(default_factory=list)
 
 
-def expected_s(launcher: Launcher, target: Target, options: Options) -> float:
-    """From an earlier probe's times, or before any from the model's size."""
+def expected_s(launcher: Launcher, target: Target, options: Options, *, restores: bool = False) -> float:
+    """From an earlier probe, or else from the model's size. A load that `restores` reads no long prompt."""
     prepared = launcher.prepare(target)
     schedule = options.schedule(prepared)
-    pace = Pace.like(nearest_timing(launcher, target.rung), SILENT, schedule.prefill_tokens, schedule.decode_tokens)
+    read = min(schedule.prefill_tokens, 3 * schedule.batch) if restores else schedule.prefill_tokens
+    pace = Pace.like(nearest_timing(launcher, target.rung), SILENT, read, schedule.decode_tokens)
     if pace.work_left_s is None:
-        model = launcher.model
+        size, on_gpu = sum(file.size for file in launcher.model.files), bool(prepared.setup.gpus)
         cores, _ = usable_cpus()
-        pace.decode_tps = min(_RAM_BYTES_PER_S, cores * _CORE_BYTES_PER_S) / max(_active_bytes(model), 1)
-        faster = _PREFILL_OVER_DECODE_ON_GPU if prepared.setup.gpus else _PREFILL_OVER_DECODE_ON_CPU
-        pace.prefill_tps = pace.decode_tps * faster
-        pace.load_s = sum(file.size for file in model.files) / _DISK_BYTES_PER_S
+        pace.decode_tps = min(_RAM_BYTES_PER_S, cores * _CORE_BYTES_PER_S) / max(_cpu_bytes(launcher.model, on_gpu), 1)
+        upload = _LOCKED_UPLOAD_BYTES_PER_S if is_locked(prepared.command) else _UPLOAD_BYTES_PER_S
+        pace.prefill_tps = schedule.ubatch * upload / size if on_gpu else pace.decode_tps * _PREFILL_OVER_DECODE_ON_CPU
+        pace.load_s = size / _DISK_BYTES_PER_S
     return _START_S + (pace.load_s or 0) + (pace.work_left_s or 0) * (1 + _UNTIMED_SHARE)
 
 
-def _active_bytes(model: Weights) -> float:
+def _cpu_bytes(model: Weights, on_gpu: bool) -> float:
+    """What the CPU reads for one token."""
     share = model.number("expert_used_count") / max(model.number("expert_count"), 1)
-    return sum(size * (share if EXPERT_TENSOR.match(name) else 1) for name, size in model.tensors.items())
+    return sum(size * (share if EXPERT_TENSOR.match(name) else not on_gpu) for name, size in model.tensors.items())
 
 
-def step_s(search: Search, step: Step, options: Options) -> float:
-    return expected_s(search.launcher, step.forecast.target, replace(options, tuning=search.tuning(step)))
-
-
-def total_s(search: Search, options: Options) -> float:
-    return sum(step_s(search, step, options) for step in search.pending())
+def steps_s(search: Search, steps: Sequence[Step], options: Options) -> list[float]:
+    """A guess at each load's time."""
+    seconds, saved = [], set[str]()
+    for step in steps:
+        own, name = replace(options, tuning=search.tuning(step)), search.slot_name(step)
+        seconds.append(expected_s(search.launcher, step.forecast.target, own, restores=name in saved))
+        saved.add(name)
+    return seconds
 
 
 def tune(
@@ -90,7 +96,7 @@ def tune(
             if result.loads and clock.expected_s(pending[0]) > left_s:
                 result.left = pending
                 break
-            if not result.loads and sum(map(clock.expected_s, pending[:2])) > left_s:
+            if not result.loads and sum(steps_s(search, pending[:2], options)) > left_s:
                 # With time for one load alone, it is the one that is likeliest to run.
                 pending = sorted(pending[:2], key=lambda step: step.proposal is not None)
             began = time.monotonic()
@@ -106,7 +112,11 @@ def tune(
             own = replace(own, gives_reference=step.proposal is None or not awaits_baseline)
             record = probe(search.launcher, target, own, Prefixed(progress, label))
             result.loads.append(record)
-            clock.note(record, time.monotonic() - began, saved_slot)
+            samples = search.launcher.records.read(target.rung, record.id).samples if record.passed else ()
+            clock.note(samples, time.monotonic() - began, saved_slot)
+            options = replace(
+                options, dictation_ms=next((s.dictation_ms for s in samples if s.dictation_ms), options.dictation_ms)
+            )
             if not search.learned_from(record, target):
                 search.settle(step)
             said = record.failure.message if record.failure else _figures(search.launcher, target, record, goal)
@@ -123,15 +133,14 @@ class _Clock:
         self.search, self.options = search, options
         self.loads_s: list[float] = []
 
-    def note(self, record: Summary, seconds: float, saved_slot: Path) -> None:
+    def note(self, samples: Sequence[Sample], seconds: float, saved_slot: Path) -> None:
         """Later loads restore the long prompt, so the time for reading it is left out."""
-        if record.passed:
-            samples = self.search.launcher.records.read(Rung.parse(record.rung), record.id).samples
+        if samples:
             fill_s = sum(sample.prompt_ms for sample in samples if sample.workload == "fill") / 1000
             self.loads_s.append(seconds - (fill_s if saved_slot.exists() else 0))
 
     def expected_s(self, step: Step) -> float:
-        return median(self.loads_s) or step_s(self.search, step, self.options)
+        return median(self.loads_s) or steps_s(self.search, [step], self.options)[0]
 
     @property
     def confirmation_s(self) -> float:

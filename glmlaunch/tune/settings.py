@@ -13,7 +13,7 @@ from glmlaunch.tune.point import Point, Rig
 EVERY_AXIS = "all"
 # It follows the micro-batch, so it is no axis, but `--vary` can release it.
 BATCH = "batch"
-VARIABLE = [*(axis.name for axis in AXES if axis.settings), BATCH]
+VARIABLE = [*dict.fromkeys(axis.name for axis in AXES if axis.settings), BATCH]
 
 # The fields that are the value of a setting.
 _VALUES: dict[str, tuple[str, ...]] = {
@@ -51,7 +51,7 @@ def open_axes(command: Command, vary: Collection[str]) -> frozenset[str]:
     for axis in AXES:
         had = [name for name in axis.settings if name == OFFLOAD_VARIABLE or command.table.get(name)]
         is_stated = any(name in command.env or command.value(name) is not None for name in had)
-        if (had or not axis.settings) and (axis.name in vary or not is_stated):
+        if axis.combines and (had or not axis.settings) and (axis.name in vary or not is_stated):
             found.add(axis.name)
     return frozenset(found)
 

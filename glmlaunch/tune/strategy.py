@@ -12,7 +12,7 @@ from glmlaunch.tune.point import Point, Rig, Trial
 # The last is kept for the winner, whose first load may have won by luck. With `--use` its full probe is the tenth.
 MOST_LOADS = 9
 # Another value of a setting that has been tried is worth a load only if it should gain this much on average.
-_LEAST_HOPE = 0.002
+_LEAST_HOPE = 0.006
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ def _promising(rig: Rig, trials: Sequence[Trial], start: Point) -> list[Proposal
     def is_open(point: Point) -> bool:
         return _is_open(point, trials)
 
-    combined = _climbed(rig, axes, start, hope, is_open)
+    combined = _climbed(rig, [axis for axis in axes if axis.combines], start, hope, is_open)
     points = [point for point in (combined, start) if is_open(point) and hope(point) > _LEAST_HOPE]
     for axis in axes:
         if point := max(filter(is_open, _neighbours(rig, axis, start)), key=hope, default=None):
