@@ -9,8 +9,8 @@ from glmlaunch.tune.axes import AXES, Axis
 from glmlaunch.tune.outlook import Outlook
 from glmlaunch.tune.point import Point, Rig, Trial
 
-# The last is kept for the winner, whose first load may have won by luck. With `--use` its full probe is the tenth.
-MOST_LOADS = 9
+# The last is kept for the winner, whose first load may have won by luck.
+MOST_LOADS = 8
 # Another value of a setting that has been tried is worth a load only if it should gain this much on average.
 _LEAST_HOPE = 0.006
 

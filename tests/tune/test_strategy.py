@@ -23,10 +23,10 @@ MACHINES = {
 
 
 @pytest.mark.parametrize("name", MACHINES)
-def test_it_comes_near_the_best_of_all_combinations_in_nine_loads(name):
+def test_it_comes_near_the_best_of_all_combinations_in_eight_loads(name):
     machine = MACHINES[name]
     loaded, winner, _ = search(machine, Goal.AGENT)
-    assert len(loaded) <= 9
+    assert len(loaded) <= 8
     assert machine.best_seconds(Goal.AGENT) >= 0.95 * machine.seconds(winner.point, Goal.AGENT)
     assert loaded.count(winner.point) == 2
 
