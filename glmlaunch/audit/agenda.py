@@ -69,10 +69,8 @@ class Agenda:
     def fitted(self, prompt: Prompt, tokens: int) -> Prompt:
         """The end of `prompt`, where all of it would leave no room for the answer."""
         room = self.window - tokens - SPARE_TOKENS
-        if isinstance(prompt, Question):
-            return prompt
         # Without a tokenizer, only one character to a token is safe.
-        return prompt[-room:]
+        return prompt if isinstance(prompt, Question) else prompt[-room:]
 
     def request(self, server: Endpoint, text: Text, tokens: int | None = None) -> Request:
         """Both servers get the first one's tokens, so that a template with the date in it changes nothing."""

@@ -10,7 +10,7 @@ from glmlaunch.audit.prompts import OWN
 from glmlaunch.audit.shares import Share, shares_differ
 from glmlaunch.core.conversation import Conversation
 from glmlaunch.core.flags import FlagTable
-from glmlaunch.core.measurement import PROMPT_KINDS, Fidelity, Measurement, Memory, Sample
+from glmlaunch.core.measurement import PROMPT_KINDS, Audit, Fidelity, Measurement, Memory, Sample, Speed
 from glmlaunch.core.rung import Rung
 from glmlaunch.core.stats import median, speed_ratio
 from glmlaunch.core.target import Target
@@ -38,7 +38,7 @@ class Subject:
     profile: str | None
     id: str
     measurement: Measurement
-    audit: Measurement | None = None
+    audit: Audit | None = None
     audit_id: str | None = None
     fidelity: Fidelity | None = None
     conversation: Conversation | None = None
@@ -46,7 +46,7 @@ class Subject:
 
     @classmethod
     def of(cls, profile: str | None, record_id: str, measurement: Measurement) -> "Subject":
-        audit, audit_id = (measurement, record_id) if measurement.audit else (None, None)
+        audit, audit_id = measurement.audit, record_id if measurement.audit else None
         rung, record = Rung.parse(measurement.rung), measurement.summary(record_id)
         contender = Contender(Target(rung), record, rung.ctx) if record.passed else None
         return cls(profile, record_id, measurement, audit, audit_id, record.fidelity, record.conversation, contender)
@@ -57,18 +57,18 @@ class Subject:
         return self.measurement.outcome == "pass" or self.measurement.audit is not None
 
     @property
+    def speed(self) -> Speed:
+        return self.measurement.speed if self.ran else Speed()
+
+    @property
     def divergence(self) -> Mapping[str, Any]:
-        figures = self.audit.audit.checks.get("divergence", {}) if self.audit and self.audit.audit else {}
+        figures = self.audit.checks.get("divergence", {}) if self.audit else {}
         return figures if "diverged" in figures else {}
 
     @property
     def short(self) -> list[Sample]:
         samples = self.measurement.samples if self.ran else ()
         return [sample for sample in samples if sample.workload in (*PROMPT_KINDS, OWN)]
-
-    @property
-    def by_depth(self) -> dict[int, list[float]]:
-        return self.measurement.speed.by_depth if self.ran else {}
 
     def by_prompt(self, *, numbered: bool) -> dict[str, list[float]]:
         """A probe repeats one prompt of a kind. An audit asks several once each, so they pair by their number."""
@@ -80,22 +80,14 @@ class Subject:
 
     @property
     def decode_tps(self) -> float | None:
-        if self.measurement.reported and self.ran:
-            return self.measurement.speed.decode_tps
+        if self.measurement.reported:
+            return self.speed.decode_tps
         return median([sample.decode_tps for sample in self.short if sample.decode_tps])
 
     @property
-    def prefill_tps(self) -> float | None:
-        return self.measurement.speed.prefill_tps if self.ran else None
-
-    @property
-    def prefills(self) -> dict[str, list[float]]:
-        return self.measurement.speed.runs("prefill") if self.ran else {}
-
-    @property
     def acceptance(self) -> float | None:
-        if self.measurement.reported and self.ran:
-            return self.measurement.speed.acceptance
+        if self.measurement.reported:
+            return self.speed.acceptance
         return Share(sum(each.accepted for each in self.short), sum(each.drafted for each in self.short)).rate
 
     @property
@@ -118,7 +110,7 @@ class Subject:
             "reported": record.reported,
             "failure": record.failure.message if record.failure else None,
             "audit": self.audit_id,
-            "verdict": self.audit.audit.verdict if self.audit and self.audit.audit else None,
+            "verdict": self.audit.verdict if self.audit else None,
         }
 
 
@@ -127,12 +119,8 @@ def find_subject(home: Home, profile: str | None, typed: str) -> Subject:
     if typed.endswith(".toml"):
         return _from_file(home, Path(typed))
     names = [home.profile_name(profile)] if profile else home.profile_names()
-    if (
-        "/" not in typed
-        and "@" not in typed
-        and len(typed) >= _SHORTEST_ID_PART
-        and not (len(names) == 1 and _is_name(home, names[0], typed))
-    ):
+    is_name = len(names) == 1 and _may_be_id(typed) and home.profile(names[0]).rung_name(typed) is not None
+    if _may_be_id(typed) and not is_name:
         if subject := _from_id(home, names, typed):
             return subject
         if typed[:8].isdigit():
@@ -141,8 +129,8 @@ def find_subject(home: Home, profile: str | None, typed: str) -> Subject:
     return _from_rung(Launcher(home, profile), typed)
 
 
-def _is_name(home: Home, profile: str, typed: str) -> bool:
-    return home.profile(profile).rung_name(typed) is not None
+def _may_be_id(typed: str) -> bool:
+    return "/" not in typed and "@" not in typed and len(typed) >= _SHORTEST_ID_PART
 
 
 def _from_file(home: Home, path: Path) -> Subject:
@@ -176,9 +164,8 @@ def _from_rung(launcher: Launcher, typed: str) -> Subject:
     shown = row(launcher, target)
     record = shown.record or next(iter(audits), None)
     if record is None:
-        raise Refused(
-            f"{target.rung} has no measurement to compare.", f"Measure it: {launcher.command_line('probe', target)}"
-        )
+        probe = launcher.command_line("probe", target)
+        raise Refused(f"{target.rung} has no measurement to compare.", f"Measure it: {probe}")
     subject = Subject.of(launcher.profile.name, record.id, launcher.records.read(target.rung, record.id))
     subject = replace(subject, fidelity=shown.fidelity or subject.fidelity, conversation=shown.conversation)
     if shown.admitted:
@@ -187,7 +174,7 @@ def _from_rung(launcher: Launcher, typed: str) -> Subject:
     # An audit with --against often has that one check, so it comes after all others.
     for audit in sorted(audits, key=lambda audit: audit.advisory):
         if not differences(record.setup, audit.setup, table, reported=record.reported):
-            return replace(subject, audit=launcher.records.read(target.rung, audit.id), audit_id=audit.id)
+            return replace(subject, audit=launcher.records.read(target.rung, audit.id).audit, audit_id=audit.id)
     return subject
 
 
@@ -210,10 +197,11 @@ def compare(a: Subject, b: Subject, table: FlagTable) -> dict[str, Any]:
     depths = [_speed([a.decode_tps, b.decode_tps], short[0], short[1], 0)]
     if not alike and depths[0]["significant"]:
         depths[0]["significant"] = False
-    for depth in sorted({*a.by_depth, *b.by_depth}):
-        runs = [subject.by_depth.get(depth, []) for subject in (a, b)]
+    for depth in sorted({*a.speed.by_depth, *b.speed.by_depth}):
+        runs = [subject.speed.by_depth.get(depth, []) for subject in (a, b)]
         depths.append(_speed([median(each) for each in runs], {"": runs[0]}, {"": runs[1]}, depth))
     rungs = [{"part": "rung", "subject": "rung", "a": one.rung, "b": other.rung}] if one.rung != other.rung else []
+    prefills = [subject.speed.runs("prefill") for subject in (a, b)]
     memories = [subject.measurement.memory if subject.ran else Memory() for subject in (a, b)]
     return {
         "a": a.to_json(),
@@ -222,7 +210,7 @@ def compare(a: Subject, b: Subject, table: FlagTable) -> dict[str, Any]:
         "vram_mib": _vram(memories),
         "ram_mib": {"a": memories[0].ram_mib, "b": memories[1].ram_mib},
         "decode_tps": depths,
-        "prefill_tps": _speed([a.prefill_tps, b.prefill_tps], a.prefills, b.prefills, 0),
+        "prefill_tps": _speed([a.speed.prefill_tps, b.speed.prefill_tps], prefills[0], prefills[1], 0),
         "session_s": _session([each.contender for each in (a, b) if each.contender]),
         "reuse": {side: each.conversation and each.conversation.reuse.model_dump() for side, each in sides},
         "tools": {side: each.conversation and each.conversation.tools for side, each in sides},

@@ -1,8 +1,8 @@
 """A server as the checks see it, and llama-server's own routes."""
 
-import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass, field, replace
 from typing import Any
 from urllib.parse import quote
@@ -75,16 +75,14 @@ class Endpoint(ABC):
         """`ask`, for a reply whose speed matters."""
         return self.ask(request)
 
-    @contextlib.contextmanager
-    def streaming(self, request: Request) -> Iterator[Iterator[Reply]]:
+    def streaming(self, request: Request) -> AbstractContextManager[Iterator[Reply]]:
         """The answer piece by piece. Leaving the block hangs up."""
 
-        def pieces(source: Iterator[Reply]) -> Iterator[Reply]:
+        def pieces() -> Generator[Reply, None, None]:
             with well_formed():
-                yield from source
+                yield from self._stream(request)
 
-        with contextlib.closing(self._stream(request)) as source:
-            yield pieces(source)
+        return closing(pieces())
 
     def events(self, path: str, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
         for event in self.client.stream(path, self.named | body):
@@ -97,6 +95,8 @@ class Endpoint(ABC):
 class Native(Endpoint):
     """llama-server's routes, which take and give token ids."""
 
+    end_text = ""
+
     @classmethod
     def connect(cls, client: Client, model: str | None = None) -> "Native":
         props = client.get(f"/props?model={quote(model)}" if model else "/props")
@@ -105,13 +105,10 @@ class Native(Endpoint):
             server.end_text = props.get("eos_token") or ""
         return server
 
-    end_text = ""
-
     def tokenize(self, text: str, *, add_special: bool = False) -> list[int]:
+        body = self.named | {"content": text, "add_special": add_special}
         with well_formed():
-            return list(
-                self.client.post("/tokenize", self.named | {"content": text, "add_special": add_special})["tokens"]
-            )
+            return list(self.client.post("/tokenize", body)["tokens"])
 
     def detokenize(self, tokens: Sequence[int]) -> str:
         with well_formed():
@@ -187,9 +184,8 @@ class Native(Endpoint):
     def _stream(self, request: Request) -> Generator[Reply, None, None]:
         done, at_ms = None, 0.0
         # Progress events feed the ETA, and keep the timeout from running out during a long prompt.
-        for event in self.events(
-            "/completion", self._body(request) | {"timings_per_token": True, "return_progress": True}
-        ):
+        body = self._body(request) | {"timings_per_token": True, "return_progress": True}
+        for event in self.events("/completion", body):
             if progress := event.get("prompt_progress"):
                 self.meter.count(progress["processed"] - (done or progress["cache"]), progress["time_ms"] - at_ms, 0, 0)
                 done, at_ms = progress["processed"], progress["time_ms"]

@@ -20,7 +20,7 @@ from glmlaunch.audit.options import CHECKS
 from glmlaunch.audit.prompts import OWN
 from glmlaunch.audit.reply import made_no_draft
 from glmlaunch.audit.result import NO_SPECULATION, NOT_ASKED, Check, Report, plain_does_too
-from glmlaunch.core.measurement import PROMPT_KINDS, Coverage, Sample
+from glmlaunch.core.measurement import PROMPT_KINDS, Audit, Coverage, Sample
 from glmlaunch.engine.client import RequestFailed
 
 Step = Callable[[Endpoint], None]
@@ -102,7 +102,7 @@ class Examination:
                 side.done.add(trial)
         side.current = None
 
-    def report(self, subject: str, history: Iterable[speed.Earlier] = (), *, no_reference: str = "") -> Report:
+    def report(self, subject: str, history: Iterable[tuple[str, Audit]] = (), *, no_reference: str = "") -> Report:
         """`no_reference` says why there was none."""
         texts = self.texts
         always_drafts = bool(texts.replies) and all(reply.drafted for reply in texts.replies.values())
@@ -132,14 +132,11 @@ class Examination:
             return Check("skipped", NO_SPECULATION)
         if trial not in self.speculative.done:
             error = self.speculative.errors.get(trial)
-            return Check(
-                "skipped", f"its requests failed: {error.message}" if error else "the server was lost before it"
-            )
+            why = f"its requests failed: {error.message}" if error else "the server stopped answering before this check"
+            return Check("skipped", why)
         if name in _NEED_REFERENCE and trial not in self.plain.done:
-            error = self.plain.errors.get(trial)
-            return Check(
-                "skipped", no_reference or f"plain decode failed: {error.message if error else self.plain.lost}"
-            )
+            why = str(self.plain.errors.get(trial, self.plain.lost))
+            return Check("skipped", no_reference or f"plain decode failed: {why}")
         return None
 
     def _failure(self, trial: Trial, error: RequestFailed) -> Check:

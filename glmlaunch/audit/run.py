@@ -7,7 +7,6 @@ from dataclasses import replace
 from glmlaunch.audit import yardstick
 from glmlaunch.audit.agenda import Agenda
 from glmlaunch.audit.checks.fidelity import Forcing
-from glmlaunch.audit.checks.speed import Earlier
 from glmlaunch.audit.checks.texts import answer_texts
 from glmlaunch.audit.drafts import Replies, compare_lengths
 from glmlaunch.audit.endpoint import Native
@@ -83,6 +82,10 @@ def audit_rung(
         return _RungAudit(launcher, target, options, progress, against).run()
 
 
+def _left_out(option: str, check: str) -> BadInput:
+    return BadInput(f"{option} is part of the {check} check, which is left out.", f"Include {check}, or drop {option}.")
+
+
 class _RungAudit:
     def __init__(
         self, launcher: Launcher, target: Target, options: Options, progress: Progress, against: yardstick.Side | None
@@ -113,10 +116,7 @@ class _RungAudit:
         if "fidelity" in self.agenda.checks:
             return yardstick.named(own, self.against, depth) if self.against else yardstick.from_reference(own, depth)
         if self.against or depth:
-            raise BadInput(
-                f"{'--against' if self.against else '--depth'} is part of the fidelity check, which is left out.",
-                "Include fidelity, or drop the option.",
-            )
+            raise _left_out("--against" if self.against else "--depth", "fidelity")
         return yardstick.Yardstick(own, NOT_ASKED)
 
     def _draft_rungs(self) -> list[Rung]:
@@ -127,9 +127,7 @@ class _RungAudit:
                 "N-gram lengths are flags: audit again with, for example, -- --spec-ngram-simple-size-m 16",
             )
         if self.options.drafts and "payoff" not in self.options.checks:
-            raise BadInput(
-                "--draft is part of the payoff check, which is left out.", "Include payoff, or drop --draft."
-            )
+            raise _left_out("--draft", "payoff")
         return [rung.with_spec(replace(spec, draft_length=length)) for length in self.options.drafts]
 
     def run(self) -> Report:
@@ -141,7 +139,8 @@ class _RungAudit:
         self._speculative()
         if self.exam.needs_plain:
             self._plain()
-        report = self.exam.report(str(self.target), self._earlier_acceptance())
+        # Acceptance is compared across setups, since an upgrade is what most often lowers it.
+        report = self.exam.report(str(self.target), self._earlier_audits(this_setup=False))
         report.doubts += self.doubts
         if self.lengths and self.exam.texts.references:
             results = {rung: self._draft_length(rung) for rung in self.lengths}
@@ -176,10 +175,8 @@ class _RungAudit:
         """It comes first: a broken launch can write a loop, which even a sound one would predict."""
         writer, exam = self.yardstick.writer, self.exam
         assert writer
-        label, trial = (
-            writer.label_for(self.yardstick.own),
-            Forcing(self.agenda, exam.forcing.baseline, self.yardstick.extent),
-        )
+        label = writer.label_for(self.yardstick.own)
+        trial = Forcing(self.agenda, exam.forcing.baseline, self.yardstick.extent)
         later = Work.total([exam.work, exam.plain_work, exam.after, trial.work])
         try:
             require_known_need(writer.launcher, writer.prepared)
@@ -213,10 +210,9 @@ class _RungAudit:
             exam.speculative.lose(error.message)
 
     def _plain(self) -> None:
+        work = Work.total([self.exam.plain_work, self.exam.after])
         try:
-            with self._loaded(
-                without_speculation(self.prepared), Work.total([self.exam.plain_work, self.exam.after])
-            ) as server:
+            with self._loaded(without_speculation(self.prepared), work) as server:
                 self.exam.ask_plain(server)
         except GlmlaunchError as error:
             self.exam.plain.lose(error.message.rstrip("."))
@@ -253,11 +249,6 @@ class _RungAudit:
                 with contextlib.suppress(GlmlaunchError):
                     if audit := records.read(self.target.rung, record.id).audit:
                         yield record.id, audit
-
-    def _earlier_acceptance(self) -> Iterator[Earlier]:
-        """In any setup, since an upgrade is what most often lowers it."""
-        for record_id, audit in self._earlier_audits(this_setup=False):
-            yield Earlier(record_id, audit.checks.get("acceptance", {}))
 
     def _keep_veto(self, report: Report) -> None:
         """Only running a failed check again can lift its veto."""

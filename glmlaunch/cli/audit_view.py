@@ -15,16 +15,8 @@ from glmlaunch.core.measurement import kld_text
 
 _BAR_WIDTH = 30
 _FIDELITY_HEADERS = ("KL\nmean", "KL\n99%", "same top\ntoken", "positions")
-_GAIN_HEADERS = (
-    "tok/s",
-    "plain\ntok/s",
-    "ratio",
-    "95%\ninterval",
-    "drafts\nkept",
-    "break\neven",
-    "tokens\na pass",
-    "cycle\ncost",
-)
+_SPEED_HEADERS = ("tok/s", "plain\ntok/s", "ratio", "95%\ninterval")
+_GAIN_HEADERS = (*_SPEED_HEADERS, "drafts\nkept", "break\neven", "tokens\na pass", "cycle\ncost")
 
 Figures = Mapping[str, Any]
 
@@ -46,21 +38,19 @@ def show_report(report: Report, closing: Sequence[str]) -> None:
     )
 
 
+def _heading(text: str) -> tuple[RenderableType, ...]:
+    return "", Text(printable(text), "bold")
+
+
 def _fidelity(figures: Figures) -> Iterator[RenderableType]:
     if figures.get("kld_mean") is None:
         return
-    rows = [
-        (
-            name,
-            kld_text(row["kld_mean"]),
-            kld_text(row["kld_p99"]),
-            f"{row['top1_agreement']:.1%}",
-            str(row["positions"]),
-        )
-        for name, row in (("this rung", figures), ("noise floor", figures["noise"]))
-        if row and row["kld_mean"] is not None
-    ]
-    yield from ("", Text(printable(f"Against {figures['against']}; KL divergence is in nats"), "bold"))
+    rows = []
+    for name, row in (("this rung", figures), ("noise floor", figures["noise"])):
+        if row and row["kld_mean"] is not None:
+            mean, p99 = kld_text(row["kld_mean"]), kld_text(row["kld_p99"])
+            rows.append((name, mean, p99, f"{row['top1_agreement']:.1%}", str(row["positions"])))
+    yield from _heading(f"Against {figures['against']} (KL divergence is in nats, and 0 means the same predictions)")
     yield render.table((" ", *_FIDELITY_HEADERS), rows, numeric=_FIDELITY_HEADERS)
 
 
@@ -69,22 +59,14 @@ def _divergence(figures: Figures) -> Iterator[RenderableType]:
         return
     counts, copy = figures["histogram"], figures["copy"]["histogram"]
     most = max(*counts.values(), 1)
-    rows = [
-        (
-            name.replace("<=", "<= ").replace(">", ">  "),
-            str(copy[name]),
-            str(count),
-            "#" * math.ceil(count * _BAR_WIDTH / most),
-        )
-        for name, count in counts.items()
-    ]
-    yield from ("", Text("Tokens that are not plain decode's argmax, by their gap in nats", "bold"))
+    rows = []
+    for name, count in counts.items():
+        bar = "#" * math.ceil(count * _BAR_WIDTH / most)
+        rows.append((name.replace("<=", "<= ").replace(">", ">  "), str(copy[name]), str(count), bar))
+    yield from _heading("Tokens that are not plain decode's argmax, by their gap in nats")
     yield render.table(("gap", "copy", "open-ended", " "), rows, numeric=("copy", "open-ended"))
     if worst := figures["worst"]:
-        yield from (
-            "",
-            Text(f"The worst: {worst['prompt']}, token {worst['position']}, gap {worst['gap']:.2f}", "bold"),
-        )
+        yield from _heading(f"The worst: {worst['prompt']}, token {worst['position']}, gap {worst['gap']:.2f}")
         text = Text.assemble(
             f"...{_visible(worst['before'])}",
             (f"[{_visible(worst['speculative'])}]", "bold red"),
@@ -105,7 +87,7 @@ def _payoff(figures: Figures) -> Iterator[RenderableType]:
     rows = [("short", *_gain_cells(short))]
     rows += [(f" {kind}", *_gain_cells(row, interval=False)) for kind, row in figures["by_kind"].items()]
     rows += [(f"{row['depth']:,}", *_gain_cells(row)) for row in deep]
-    yield from ("", Text("Decode speed with and without; a cycle's cost is in plain steps", "bold"))
+    yield from _heading("Decode speed with and without; a cycle's cost is in plain steps")
     yield render.table(("prompt", *_GAIN_HEADERS), rows, numeric=_GAIN_HEADERS)
 
 
@@ -113,7 +95,7 @@ def _draft_lengths(figures: Figures) -> Iterator[RenderableType]:
     if not (lengths := figures.get("draft_lengths")):
         return
     timed = [row for row in lengths if "error" not in row]
-    yield from ("", Text("Draft lengths, on the short prompts", "bold"))
+    yield from _heading("Draft lengths, on the short prompts")
     if timed:
         rows = [(str(row["draft"]), *_gain_cells(row)) for row in timed]
         yield render.table(("draft", *_GAIN_HEADERS), rows, numeric=_GAIN_HEADERS)

@@ -17,7 +17,6 @@ from glmlaunch.errors import BadInput, ErrorKind
 from glmlaunch.home import Home
 
 Figures = Mapping[str, Any]
-NOT_SIGNIFICANT = "not significant"
 # Two builds differ in dozens of files, which must not crowd out a flag.
 _SHOWN_FILES = 4
 
@@ -75,9 +74,8 @@ def _sides(words: Sequence[str]) -> list[tuple[str | None, str]]:
 
 
 def _heading(letter: str, side: Figures) -> Iterator[str | Text]:
-    title = " ".join(
-        filter(None, [f"{letter}:", side["profile"], side["target"], side["name"] and f"({side['name']})"])
-    )
+    name = side["name"] and f"({side['name']})"
+    title = " ".join(filter(None, [f"{letter}:", side["profile"], side["target"], name]))
     yield Text.assemble((output.printable(title), "bold"), output.printable(f", {side['measurement']}"))
     if side["reported"]:
         yield "   reported figures, without samples"
@@ -96,11 +94,10 @@ def _show_differences(differences: Sequence[Figures]) -> None:
     for each in differences:
         part, subject = each["part"], each["subject"]
         seen[part] += 1
-        if part in ("build", "model", "system"):
-            if seen[part] <= _SHOWN_FILES:
-                rows.append([_brief(text) for text in (subject, each["a"], each["b"])])
-        else:
+        if part not in ("build", "model", "system"):
             rows.append([subject, each["a"], each["b"]])
+        elif seen[part] <= _SHOWN_FILES:
+            rows.append([_brief(text) for text in (subject, each["a"], each["b"])])
     render.show(render.table(("what differs", "A", "B"), rows))
     if len(differences) > len(rows):
         render.show(f"and {len(differences) - len(rows)} more, which --json lists")
@@ -143,12 +140,8 @@ def _rows(result: Figures) -> Iterator[tuple[str, str, str, str]]:
 
 def _speed_row(title: str, row: Figures, why: str = "") -> tuple[str, str, str, str]:
     interval = " ({:.2f} to {:.2f})".format(*row["interval"]) if row["interval"] else ""
-    return (
-        title,
-        render.speed(row["a"]),
-        render.speed(row["b"]),
-        _judged(row, f"{row['ratio'] or 0:.2f}x{interval}", why),
-    )
+    change = _judged(row, f"{row['ratio'] or 0:.2f}x{interval}", why)
+    return title, render.speed(row["a"]), render.speed(row["b"]), change
 
 
 def _no_divergence(side: Figures) -> str:
@@ -162,4 +155,4 @@ def _points(pair: Figures, digits: int) -> str:
 def _judged(pair: Figures, change: str, why: str = "") -> str:
     if pair["significant"] is None:
         return ""
-    return change if pair["significant"] else f"{change}, {NOT_SIGNIFICANT}{why}"
+    return change if pair["significant"] else f"{change}, not significant{why}"

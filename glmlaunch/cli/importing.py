@@ -93,13 +93,11 @@ def _settings(typed: Sequence[str]) -> dict[str, str]:
 def _reader(file: Path | None, pid: int | None, settings: dict[str, str], only: Sequence[str], home: Home) -> Read:
     from glmlaunch.importer.read import limits, read_file, read_process, read_text
 
-    if (file is None) == (pid is None):
-        raise BadInput(
-            "import takes either a file or --pid.", "Give FILE, - for stdin, or --pid N.", kind=ErrorKind.USAGE
-        )
-    if pid is not None:
+    if pid is not None and file is None:
         return lambda table: read_process(pid, settings=settings, environ=home.environ, table=table)
-    assert file
+    if pid is not None or file is None:
+        hint = "Give FILE, - for stdin, or --pid N."
+        raise BadInput("import takes either a file or --pid.", hint, kind=ErrorKind.USAGE)
     if file != Path("-") and not (file.is_fifo() and str(file).startswith(("/dev/", "/proc/"))):
         return lambda table: read_file(file, settings=settings, environ=home.environ, table=table, only=only)
     if file == Path("-") and os.isatty(0):
@@ -155,13 +153,11 @@ def _show(plan: Proposals, home: Home, launches: object) -> None:
         output.document({"launches": launches})
         return
     for at, proposal in enumerate(plan.proposals):
+        gap = "\n" if at else ""
         if proposal.draft:
-            output.verbatim(
-                ("\n" if at else "")
-                + f"# {home.profile_path(proposal.name)}\n{_masked(proposal.draft).to_toml().rstrip()}"
-            )
+            output.verbatim(f"{gap}# {home.profile_path(proposal.name)}\n{_masked(proposal.draft).to_toml().rstrip()}")
         else:
-            output.say(("\n" if at else "") + "\n".join(_as_read(proposal)))
+            output.say(gap + "\n".join(_as_read(proposal)))
 
 
 def _masked(draft: Draft) -> Draft:

@@ -84,9 +84,8 @@ def write_model(
     """Without `content` the tensors are holes in a sparse file."""
     writer = gguf.GGUFWriter(path, architecture)
     for key, value in _metadata(architecture, geometry, mtp).items():
-        writer.add_key_value(
-            key, value, gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
-        )
+        value_type = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+        writer.add_key_value(key, value, value_type)
     add_vocabulary(writer, geometry.vocab)
     tensors = []
     for name, shape in _tensors(architecture, geometry, mtp and not strip_mtp):

@@ -18,9 +18,7 @@ def secret_values(
     profile: Profile, environ: Mapping[str, str], *, referred_to: bool = False
 ) -> Iterator[tuple[str, str]]:
     """Each secret with its flag or variable. `referred_to` looks only at the variables that the profile names."""
-    names = (
-        profile.private_variables if referred_to else {*profile.private_variables, *filter(secrets.is_secret, environ)}
-    )
+    names = {*profile.private_variables, *(() if referred_to else filter(secrets.is_secret, environ))}
     # SSL_KEY=/etc/ssl/llm.key says where a secret is.
     found = [(name, environ[name]) for name in sorted(names) if not environ.get(name, "/").startswith("/")]
     if not referred_to:

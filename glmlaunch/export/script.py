@@ -35,11 +35,11 @@ def shell_script(launcher: Launcher) -> Export:
     default = _default(launcher, entries, warnings)
     heads: dict[str, str] = {}
     variables = {name: value for name, value in own_variables(first).items() if _in_all(entries, name, value)}
-    arms = [_arm(entry, patterns[entry.model_id], variables, heads) for entry in entries if patterns[entry.model_id]]
-    offered = [f"  {entry.description}" for entry in entries if patterns[entry.model_id]]
-    warnings += [
-        f"{e.target} is left out: its name means other speculation." for e in entries if not patterns[e.model_id]
-    ]
+    offered = [entry for entry in entries if patterns[entry.model_id]]
+    arms = [_arm(entry, patterns[entry.model_id], variables, heads) for entry in offered]
+    for entry in entries:
+        if not patterns[entry.model_id]:
+            warnings.append(f"{entry.target} is left out, because its name starts another kind of speculation.")
     secrets = list(dict.fromkeys(name for entry in entries for name in withheld_variables(entry)))
     warnings += [f"The script holds no secret: it takes {name} from its environment." for name in secrets]
     warnings += dict.fromkeys(note for entry in entries for note in shown_command(entry.command)[1])
@@ -53,7 +53,7 @@ def shell_script(launcher: Launcher) -> Export:
         "TITLE": comment(f"The admitted rungs of {profile.name}, written by `glmlaunch export shell`."),
         "DEFAULT": _quote(patterns[default.model_id][0] if default else ""),
         "AXES": _axes(profile.env_prefix, default),
-        "OFFERED": _quote("\n".join(offered)),
+        "OFFERED": _quote("\n".join(f"  {entry.description}" for entry in offered)),
         "HOST": _quote(profile.host),
         "PORT": str(profile.port),
         "OPEN": str(profile.open_to_network).lower(),
@@ -73,7 +73,7 @@ def shell_script(launcher: Launcher) -> Export:
     }
     template = files(__package__).joinpath("script.sh.in").read_text(encoding="utf-8")
     text = re.sub(r"@([A-Z_]+)@", lambda found: parts[found[1]], template)
-    return Export(text, [entry for entry in entries if patterns[entry.model_id]], warnings)
+    return Export(text, offered, warnings)
 
 
 def _require_checkable(launcher: Launcher) -> None:
@@ -97,15 +97,9 @@ def _meant(launcher: Launcher, typed: str | Target) -> Target | None:
 def _patterns(launcher: Launcher, entries: Sequence[Entry]) -> dict[str, list[str]]:
     """For each entry the words that `serve` takes to mean it: names, the rung, and the rung left open."""
     rungs = [entry.target.rung for entry in entries]
-    words = dict.fromkeys(
-        [
-            *launcher.profile.rungs,
-            *(entry.target.typed for entry in entries),
-            *map(str, rungs),
-            *(str(rung.triple) for rung in rungs),
-        ]
-    )
-    meanings = {word: _meant(launcher, word) for word in words}
+    words = [*launcher.profile.rungs, *(entry.target.typed for entry in entries)]
+    words += [*map(str, rungs), *(str(rung.triple) for rung in rungs)]
+    meanings = {word: _meant(launcher, word) for word in dict.fromkeys(words)}
     return {e.model_id: [word for word, meant in meanings.items() if e.target.is_same(meant)] for e in entries}
 
 
@@ -124,12 +118,12 @@ def _default(launcher: Launcher, entries: Sequence[Entry], warnings: list[str]) 
 def _axes(prefix: str | None, default: Entry | None) -> str:
     if not prefix:
         return ""
-    rung = default.target.rung if default else None
-    values = (
-        {"CTX": rung.ctx, "NCMOE": rung.n_cpu_moe, "KV": rung.kv} if rung else dict.fromkeys(("CTX", "NCMOE", "KV"))
-    )
+    values: dict[str, object] = dict.fromkeys(("CTX", "NCMOE", "KV"), "?")
+    if default:
+        rung = default.target.rung
+        values = {"CTX": rung.ctx, "NCMOE": rung.n_cpu_moe, "KV": rung.kv}
     given = "".join(f"${{{prefix}_{axis}:-}}" for axis in values)
-    triple = "/".join(f"${{{prefix}_{axis}:-{'?' if value is None else value}}}" for axis, value in values.items())
+    triple = "/".join(f"${{{prefix}_{axis}:-{value}}}" for axis, value in values.items())
     return (
         f"# {prefix}_CTX, {prefix}_NCMOE and {prefix}_KV each replace one axis of it.\n"
         f'if [[ -n "{given}" ]]; then\n  asked="{triple}"\nfi\n'
@@ -194,7 +188,5 @@ def _quote(text: str) -> str:
     if re.fullmatch(r"[ -~\n]*", text) and not re.search(r"""['$`\\"]|^~""", text):
         return f"'{text}'"
     escaped = {ord("\\"): "\\\\", ord("'"): "\\'"}
-    raw = os.fsencode(text)
-    return (
-        "$'" + "".join(escaped.get(byte) or (chr(byte) if 32 <= byte < 127 else f"\\{byte:03o}") for byte in raw) + "'"
-    )
+    spelled = (escaped.get(byte) or (chr(byte) if 32 <= byte < 127 else f"\\{byte:03o}") for byte in os.fsencode(text))
+    return f"$'{''.join(spelled)}'"

@@ -64,9 +64,8 @@ def _advice(entry: Entry) -> list[str]:
     profile, environ = entry.launcher.profile, entry.launcher.home.environ
     secret = sorted({API_KEY, *profile.private_variables} & environ.keys())
     advice = [f"llama-swap must have {name} in its environment." for name in (*secret, *profile.unset_secrets)]
-    if entry.command.value(Setting.API_PREFIX) and (
-        any(map(is_key_name, withheld_variables(entry))) or entry.command.value(Setting.API_KEY_FILE)
-    ):
+    has_key = any(map(is_key_name, withheld_variables(entry))) or entry.command.value(Setting.API_KEY_FILE)
+    if has_key and entry.command.value(Setting.API_PREFIX):
         advice.append("Below --api-prefix the health check needs the API key, which llama-swap does not send.")
     if _has_tls(entry):
         advice.append("llama-swap reaches the server at https://127.0.0.1, so it must trust a certificate for that.")
@@ -92,10 +91,9 @@ def _model(entry: Entry) -> dict[str, object]:
         *(["--require-key"] if entry.access.has_key or entry.access.files else []),
     ]
     prefix = entry.command.value(Setting.API_PREFIX) or ""
+    name = f"{profile.name} {entry.target.name or entry.target.rung}{entry.target.overlay.suffix}"
     return {
-        "name": f"{profile.name} {entry.target.name or entry.target.rung}{entry.target.overlay.suffix}"[
-            :_LONGEST_DISPLAY_NAME
-        ],
+        "name": name[:_LONGEST_DISPLAY_NAME],
         "description": entry.description,
         "cmd": " ".join(map(_word, words)) + " --port ${PORT}",
         "proxy": ports.url("127.0.0.1", "${PORT}", _has_tls(entry), re.sub(r"[^\w/.~-]", _percent_encoded, prefix)),

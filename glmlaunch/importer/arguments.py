@@ -94,10 +94,9 @@ class Translator:
         """Under a name that this build has for it."""
         if self.table.get(flag.name):
             return flag
-        if alias := next(
-            (name for name in engine_of(self.table).known_flags().names(flag.name) if self.table.get(name)), None
-        ):
-            return Flag(alias, flag.values)
+        for alias in engine_of(self.table).known_flags().names(flag.name):
+            if self.table.get(alias):
+                return Flag(alias, flag.values)
         if (successor := REPLACEMENTS.get(flag.name, "")) and self.table.get(successor):
             self.notes.warn(f"The profile has {successor} in place of {flag.name}.")
             return Flag(successor, flag.values)

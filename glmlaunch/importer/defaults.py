@@ -52,10 +52,8 @@ class ServerDefaults:
             f"No number of slots is given, so it is llama-server's {_AUTOMATIC_SLOTS}, which share the context. "
             "For one, remove --parallel and --kv-unified from the profile."
         )
-        replaced = {
-            name for flag in ("--parallel", "--kv-unified", "--no-kv-unified") for name in self.table.names(flag)
-        }
-        kept = [flag for flag in flags if flag.name not in replaced]
+        replaced = {self.table.canonical(name) for name in ("--parallel", "--kv-unified", "--no-kv-unified")}
+        kept = [flag for flag in flags if self.table.canonical(flag.name) not in replaced]
         return [*kept, Flag("--parallel", (str(_AUTOMATIC_SLOTS),)), Flag("--kv-unified")]
 
     def port(self, launch: FoundLaunch, *, assigned: bool) -> int:

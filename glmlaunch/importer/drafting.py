@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from glmlaunch.core.flags import Flag, FlagTable, Role, Setting
 from glmlaunch.core.names import rung_slug, unused
 from glmlaunch.core.profile import DEFAULT_HOST, NAME, escape
-from glmlaunch.core.rung import Rung
 from glmlaunch.core.target import parse_target
 from glmlaunch.core.variables import API_KEY, API_KEY_FILE
 from glmlaunch.engine.arguments import chosen_flags
@@ -19,9 +18,8 @@ from glmlaunch.home import Home
 from glmlaunch.home.template import ArgValue, Draft, as_args, as_path
 from glmlaunch.importer.arguments import Translator, variables
 from glmlaunch.importer.defaults import ServerDefaults
-from glmlaunch.importer.notes import Notes
 from glmlaunch.importer.places import Places
-from glmlaunch.importer.read import FoundLaunch, TableRung
+from glmlaunch.importer.read import FoundLaunch
 from glmlaunch.launch.access import is_local
 from glmlaunch.launch.new_profile import launcher_for
 
@@ -69,7 +67,7 @@ class Drafter:
         self.places = places
         self.located = located
         self.launch = places.launch
-        self.notes: Notes = places.notes
+        self.notes = places.notes
         self.table = located.build.table if located.build else ENGINES[self.launch.engine].known_flags()
         self.translator = Translator(places, self.table, self.notes, has_build=located.build is not None)
         self.defaults = ServerDefaults(located.build, places.weights(located.model), self.table, self.notes)
@@ -114,17 +112,13 @@ class Drafter:
         """Whether anyone on the network could use the launch. Either way the operator is told."""
         specs = [self.table.spec(name) for args in (*layers, self.secret_args) for name in args]
         keyed = {self.table.canonical(Setting.API_KEY), self.table.canonical(Setting.API_KEY_FILE)}
-        has_key = any(spec.name in keyed for spec in specs) or {API_KEY, API_KEY_FILE} & {
-            *self.located.env,
-            *self.secret_env,
-        }
+        variables = {*self.located.env, *self.secret_env}
+        has_key = any(spec.name in keyed for spec in specs) or variables & {API_KEY, API_KEY_FILE}
         if is_local(host) or has_key:
             return False
         needs_key = f"The profile listens on {host}, so it starts only with an API key: set {API_KEY}."
-        if self.launch.guard:
-            self.notes.warn(
-                f"The launch was guarded by {self.launch.guard}, and a profile can't carry that. {needs_key}"
-            )
+        if guard := self.launch.guard:
+            self.notes.warn(f"The launch was guarded by {guard}, and a profile can't carry that. {needs_key}")
         elif any(spec.has(Role.TOOLS) for spec in specs):
             self.notes.warn(f"The launch offers tools, which are never open to the network. {needs_key}")
         else:
@@ -141,9 +135,8 @@ class Drafter:
         return self.defaults.with_slots([*self.translator.flags(given), *self.added])
 
     def _wrapper(self) -> list[str]:
-        return [
-            self.places.path(word) if at == 0 and "/" in word else word for at, word in enumerate(self.launch.wrapper)
-        ]
+        words = enumerate(self.launch.wrapper)
+        return [self.places.path(word) if at == 0 and "/" in word else word for at, word in words]
 
     def _table(self) -> tuple[dict[str, tuple[str, Args]], str | None]:
         """Each allowed combination by name with all its flags, and the name of the one that the file starts."""
@@ -154,14 +147,10 @@ class Drafter:
                 self.notes.leave_out(f"the row {row.label}, since a rung can't have variables of its own")
                 continue
             rung = row.rung if row.says_draft_length else self.defaults.with_draft_length(row.rung)
-            name = unused(_row_name(row, rung), rungs)
+            name = unused(row.label if NAME.fullmatch(row.label) else rung_slug(rung), rungs)
             rungs[name] = str(rung), as_args(self._flags(row.flags), self.table)
             default = name if row.is_default else default
         return rungs, default
-
-
-def _row_name(row: TableRung, rung: Rung) -> str:
-    return row.label if NAME.fullmatch(row.label) else rung_slug(rung)
 
 
 def _shared(rows: Sequence[Args]) -> dict[str, ArgValue]:

@@ -42,32 +42,28 @@ class Places:
     def binary(self, typed: str | None) -> str:
         launch = self.launch
         if typed:
-            return _existing(find_binary(typed, self.home), "binary", NEEDS_BINARY)
+            return _existing(find_binary(typed, self.home), "binary")
         if launch.binary is None:
             why = "It names no binary" if launch.image is None else "Its binary is inside a container"
-            raise BadInput(
-                f"{why}, and a profile needs one on this machine.", NEEDS_BINARY, kind=ErrorKind.NEEDS_BINARY
-            )
+            raise _needs("binary", f"{why}, and a profile needs one on this machine.")
         if "/" in launch.binary:
-            return self._anchored(launch.binary, "binary", NEEDS_BINARY)
+            return self._anchored(launch.binary, "binary")
         if found := shutil.which(launch.binary, path=launch.search_path or self.home.environ.get("PATH")):
             return os.path.abspath(found)
-        raise BadInput(f"{launch.binary} is not on the PATH here.", NEEDS_BINARY, kind=ErrorKind.NEEDS_BINARY)
+        raise _needs("binary", f"{launch.binary} is not on the PATH here.")
 
     def model(self, typed: str | None) -> str:
         launch = self.launch
         if typed and (named := HubReference.parse(typed, self.home.environ)):
             return self.downloaded(named, "")
         if typed:
-            return _existing(os.path.abspath(os.path.expanduser(typed)), "model", NEEDS_MODEL)
+            return _existing(os.path.abspath(os.path.expanduser(typed)), "model")
         if launch.hub:
             return self.downloaded(launch.hub, "Or name its GGUF file with --model.", _sidecar_marks(launch).values())
         if launch.host_model is None:
             why = f"{launch.model} is inside a container" if launch.model else "It names no local model"
-            raise BadInput(
-                f"{why}, and a profile needs a file on this machine.", NEEDS_MODEL, kind=ErrorKind.NEEDS_MODEL
-            )
-        return self._anchored(launch.host_model, "model", NEEDS_MODEL)
+            raise _needs("model", f"{why}, and a profile needs a file on this machine.")
+        return self._anchored(launch.host_model, "model")
 
     def downloaded(self, reference: HubReference, hint: str, sidecars: Iterable[str] = ()) -> str:
         environ = self.home.environ
@@ -139,12 +135,10 @@ class Places:
             self.notes.warn(f"{error.message} --model names another.")
         return None
 
-    def _anchored(self, path: str, what: str, hint: str) -> str:
+    def _anchored(self, path: str, what: str) -> str:
         found = self.path(path)
         if found != path and not os.path.exists(found):
-            raise BadInput(
-                f"The {what} {path} is relative, and there is no {found}.", hint, kind=ErrorKind(f"needs-{what}")
-            )
+            raise _needs(what, f"The {what} {path} is relative, and there is no {found}.")
         return found
 
 
@@ -160,7 +154,11 @@ def _sidecar_marks(launch: FoundLaunch) -> dict[str, str]:
     return marks
 
 
-def _existing(path: str, what: str, hint: str) -> str:
+def _existing(path: str, what: str) -> str:
     if not os.path.exists(path):
-        raise BadInput(f"The {what} {path} is absent.", hint, kind=ErrorKind(f"needs-{what}"))
+        raise _needs(what, f"The {what} {path} is absent.")
     return path
+
+
+def _needs(what: str, message: str) -> BadInput:
+    return BadInput(message, NEEDS_BINARY if what == "binary" else NEEDS_MODEL, kind=ErrorKind(f"needs-{what}"))

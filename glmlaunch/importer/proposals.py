@@ -52,8 +52,7 @@ class Proposals:
 def propose(home: Home, read: Read, choices: Choices) -> Proposals:
     """Raises only where the source can't be read, so that a dry run shows what was read on any machine."""
     reading = read(None)
-    table = _common_table(home, _chosen(reading, choices), choices)
-    if table:
+    if table := _common_table(home, _chosen(reading, choices), choices):
         reading = read(table)
     assigned = reading.format in ("llama-swap", "router")
     launches = _chosen(reading, choices)
@@ -64,9 +63,8 @@ def propose(home: Home, read: Read, choices: Choices) -> Proposals:
 
 
 def write_profiles(home: Home, plan: Proposals) -> list[Path]:
-    blocked = [proposal for proposal in plan.proposals if proposal.problem]
-    if blocked:
-        raise _refusal(blocked, plan)
+    if problems := {proposal.name: proposal.problem for proposal in plan.proposals if proposal.problem}:
+        raise _refusal(problems, plan)
     written: list[Path] = []
     try:
         for proposal in plan.proposals:
@@ -79,14 +77,13 @@ def write_profiles(home: Home, plan: Proposals) -> list[Path]:
     return written
 
 
-def _refusal(blocked: Sequence[Proposal], plan: Proposals) -> BadInput:
-    problems = [(proposal.name, proposal.problem) for proposal in blocked if proposal.problem]
-    lines = [f"{name} can't be imported. {problem.message}" for name, problem in problems]
-    hints = list(dict.fromkeys(problem.hint for _, problem in problems))
+def _refusal(problems: dict[str, BadInput], plan: Proposals) -> BadInput:
+    lines = [f"{name} can't be imported. {problem.message}" for name, problem in problems.items()]
+    hints = list(dict.fromkeys(problem.hint for problem in problems.values()))
     if len(plan.proposals) > 1:
         lines.append("No profile was written.")
         hints.append("--only NAME imports one launch of several.")
-    return BadInput("\n".join(lines), "\n".join(hints), kind=problems[0][1].kind)
+    return BadInput("\n".join(lines), "\n".join(hints), kind=next(iter(problems.values())).kind)
 
 
 def _chosen(reading: Reading, choices: Choices) -> dict[str, FoundLaunch]:

@@ -69,13 +69,9 @@ def open_weights(path: str, role: str, cache: Cache, named: Sequence[str] = ()) 
     for name, extra in extras.items():
         if name != path:
             shards[name], roles[name] = extra, EXTRA_SHARD
-    return Weights(
-        files=tuple(
-            WeightFile(role=roles.get(name, role), path=name, **shard["file"]) for name, shard in shards.items()
-        ),
-        metadata=first["metadata"],
-        tensors={name: size for shard in shards.values() for name, size in shard["tensors"].items()},
-    )
+    files = tuple(WeightFile(role=roles.get(name, role), path=name, **shard["file"]) for name, shard in shards.items())
+    tensors = {name: size for shard in shards.values() for name, size in shard["tensors"].items()}
+    return Weights(files, first["metadata"], tensors)
 
 
 def model_name(path: str) -> str:

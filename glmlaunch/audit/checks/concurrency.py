@@ -1,9 +1,8 @@
 """`concurrency`: do requests that join, leave and reuse a slot get their own text?"""
 
 import threading
-from collections.abc import Callable
-from concurrent.futures import Future
 from dataclasses import dataclass, replace
+from functools import partial
 
 from glmlaunch.audit.agenda import Agenda
 from glmlaunch.audit.checks.texts import teacher_force
@@ -13,6 +12,7 @@ from glmlaunch.audit.meter import Work
 from glmlaunch.audit.prompts import PASSAGES
 from glmlaunch.audit.reply import Reply, made_no_draft, shared_length
 from glmlaunch.audit.result import Check, no_draft, plain_does_too
+from glmlaunch.host.background import in_background
 
 _MOST_SLOTS = 4
 _FIRST, _LEAVER = 0, 1
@@ -33,9 +33,8 @@ class Answer:
 
     @property
     def differs(self) -> bool:
-        return (
-            not self.alone.text.startswith(self.together.text) if self.leaves else self.alone.text != self.together.text
-        )
+        alone, together = self.alone.text, self.together.text
+        return not alone.startswith(together) if self.leaves else alone != together
 
 
 class Concurrency(Trial):
@@ -91,7 +90,8 @@ class Concurrency(Trial):
             finally:
                 under_way[index].set()
 
-        pending = [_in_background(join, index) for index in range(len(self.requests))]
+        # A pool's threads are awaited at exit, so Ctrl-C would have to wait for a slow server's answers.
+        pending = [in_background(partial(join, index)) for index in range(len(self.requests))]
         together = [each.result() for each in pending]
         triples = enumerate(zip(self.requests, alone, together, strict=True))
         return [Answer(request, one, other, leaves=index == _LEAVER) for index, (request, one, other) in triples]
@@ -129,20 +129,6 @@ class Concurrency(Trial):
             if answer.gap is not None and answer.gap > self.agenda.options.fail_gap:
                 return f"in company, request {number} strays from its own text by a gap of {answer.gap:.2f}"
         return None
-
-
-def _in_background(ask: Callable[[int], Reply], index: int) -> Future[Reply]:
-    """A pool's threads are awaited at exit, so Ctrl-C would have to wait for a slow server's answers."""
-    future: Future[Reply] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(ask(index))
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future
 
 
 def _streamed(server: Endpoint, request: Request, under_way: threading.Event, *, leaves: bool) -> Reply:

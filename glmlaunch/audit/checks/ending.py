@@ -38,16 +38,13 @@ def end_bias(server: Endpoint) -> dict[int, float]:
 class IgnoreEos(Trial):
     label = "ignore_eos"
     serves = ("ignore_eos",)
+    work = Work(400, 250)
 
     def __init__(self, agenda: Agenda) -> None:
         super().__init__(agenda)
         self.ends_at: int | None = None
         self.runs: list[tuple[Request, Reply]] = []
         self.references: list[Reply] = []
-
-    @property
-    def work(self) -> Work:
-        return Work(400, 250)
 
     def speculative(self, server: Endpoint) -> None:
         if isinstance(server, OpenAI) and not server.takes_ignore_eos:

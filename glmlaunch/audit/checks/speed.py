@@ -1,7 +1,6 @@
 """`acceptance` and `payoff`: how many drafts are kept, and whether that is worth their cost."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from statistics import geometric_mean
 from typing import Any
 
@@ -11,6 +10,7 @@ from glmlaunch.audit.checks.texts import Texts
 from glmlaunch.audit.reply import Reply, made_no_draft
 from glmlaunch.audit.result import Check, no_draft
 from glmlaunch.audit.shares import Share, chance_of_excess
+from glmlaunch.core.measurement import Audit
 from glmlaunch.core.stats import speed_ratio
 from glmlaunch.gate.speed import is_clear
 
@@ -23,14 +23,6 @@ _LARGE_LOSS = 0.85
 _NOTABLE_DRIFT = 0.1
 
 Runs = Mapping[str, Sequence[Reply]]
-
-
-@dataclass(frozen=True)
-class Earlier:
-    """The `acceptance` check of an earlier audit of the rung."""
-
-    id: str
-    figures: Mapping[str, Any]
 
 
 def draft_figures(replies: Iterable[Reply]) -> dict[str, Any]:
@@ -48,8 +40,8 @@ def draft_figures(replies: Iterable[Reply]) -> dict[str, Any]:
     }
 
 
-def acceptance(texts: Texts, history: Iterable[Earlier]) -> Check:
-    """`history` is newest first."""
+def acceptance(texts: Texts, history: Iterable[tuple[str, Audit]]) -> Check:
+    """`history` has the rung's earlier audits with their ids, newest first."""
     replies = texts.replies
     if all(reply.drafted is None for reply in replies.values()):
         return Check("skipped", "the server does not count its drafts")
@@ -65,14 +57,14 @@ def acceptance(texts: Texts, history: Iterable[Earlier]) -> Check:
     if figures["rate"] < LOW_ACCEPTANCE or low:
         where = "" if figures["rate"] < LOW_ACCEPTANCE else f" on {', '.join(low)}"
         concerns.append(f"under {LOW_ACCEPTANCE:.0%}{where}")
-    comparable = (
-        one for one in history if one.figures.get("prompts") == figures["prompts"] and one.figures.get("rate")
-    )
-    if last := next(comparable, None):
-        figures["previous"] = {"measurement": last.id, "rate": last.figures["rate"]}
-        then, now = (Share(one["accepted"], one["drafted"]) for one in (last.figures, figures))
-        if figures["rate"] < last.figures["rate"] * _CLEAR_DROP and chance_of_excess(then, now) < 0.01:
-            concerns.append(f"down from {last.figures['rate']:.0%} in {last.id}")
+    for record_id, audit in history:
+        last = audit.checks.get("acceptance", {})
+        if last.get("prompts") == figures["prompts"] and last.get("rate"):
+            figures["previous"] = {"measurement": record_id, "rate": last["rate"]}
+            then, now = (Share(one["accepted"], one["drafted"]) for one in (last, figures))
+            if figures["rate"] < last["rate"] * _CLEAR_DROP and chance_of_excess(then, now) < 0.01:
+                concerns.append(f"down from {last['rate']:.0%} in {record_id}")
+            break
     return Check("warn" if concerns else "pass", "; ".join([detail, *concerns]), figures)
 
 
@@ -133,11 +125,9 @@ def payoff(texts: Texts, depths: Depths, *, idle_is_free: bool = False) -> Check
     if loses:
         return Check("warn", f"{'likely ' if not overall['significant'] else ''}a net loss: {detail}", figures)
     deep = [row for row in rows[1:] if row["acceptance"] is not None or not idle_is_free]
-    losses = [row for row in deep if row["significant"] and row["ratio"] < min(drift, 1)]
-    if losses:
-        return Check(
-            "warn", f"a net loss at {losses[0]['depth']:,} tokens: {describe_gain(losses[0])}; {detail}", figures
-        )
+    for row in deep:
+        if row["significant"] and row["ratio"] < min(drift, 1):
+            return Check("warn", f"a net loss at {row['depth']:,} tokens: {describe_gain(row)}; {detail}", figures)
     return Check("pass", detail, figures)
 
 

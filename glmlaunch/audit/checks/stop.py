@@ -72,6 +72,7 @@ def trace(server: Endpoint, request: Request, *, to_the_end: bool = False) -> Tr
 class Stop(Trial):
     label = "stop"
     serves = ("stop",)
+    work = Work(3000, 300)
 
     def __init__(self, agenda: Agenda) -> None:
         super().__init__(agenda)
@@ -79,10 +80,6 @@ class Stop(Trial):
         self.traces: list[Trace] = []
         self.end_tokens: set[int] = set()
         self.ending: tuple[Case, Reply] | None = None
-
-    @property
-    def work(self) -> Work:
-        return Work(3000, 300)
 
     def speculative(self, server: Endpoint) -> None:
         for text in (self.agenda.texts[-1], self.agenda.texts[0]):
@@ -114,9 +111,8 @@ class Stop(Trial):
             overran = not self.end_tokens.isdisjoint(seen.tokens[:-1])
             # Newer builds stop keeping a draft at its end token, and don't count that one as kept.
             if overran or (count <= seen.reach and count < later.tokens):
-                self.cases.append(
-                    Case(END_TOKEN, later, seen.text, count, seen.text, True, OVERRUN if overran else EXACT)
-                )
+                outcome = OVERRUN if overran else EXACT
+                self.cases.append(Case(END_TOKEN, later, seen.text, count, seen.text, inside=True, outcome=outcome))
                 break
 
     def plain(self, server: Endpoint) -> None:

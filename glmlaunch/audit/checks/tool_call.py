@@ -68,15 +68,12 @@ class Attempt:
 class ToolCall(Trial):
     label = "tool call"
     serves = ("tool_call",)
+    work = Work(400, 100)
 
     def __init__(self, agenda: Agenda) -> None:
         super().__init__(agenda)
         self.attempts: dict[str, Attempt] = {}
         self.references: dict[str, Attempt] = {}
-
-    @property
-    def work(self) -> Work:
-        return Work(400, 100)
 
     def speculative(self, server: Endpoint) -> None:
         for choice in _CHOICES:
@@ -111,7 +108,9 @@ class ToolCall(Trial):
     def judge(self) -> Check:
         good = [choice for choice, attempt in self.references.items() if not attempt.problem]
         if self.references and not good:
-            return Check("skipped", f"plain decode makes no call to compare with: {self._first_problem()}", tried=True)
+            first = next(iter(self.references.values()))
+            problem = first.problem if first.error or first.calls else "it answers in text"
+            return Check("skipped", f"plain decode makes no call to compare with: {problem}", tried=True)
         choice = good[0] if good else list(self.attempts)[-1]
         attempt = self.attempts[choice]
         figures = {"tool_choice": choice, "calls": list(attempt.calls.values())}
@@ -126,10 +125,6 @@ class ToolCall(Trial):
         if not self.agenda.speculates:
             return Check(status, attempt.problem, figures, tried=True)
         return Check(status, f"{attempt.problem}; without a reference it is open what plain decode does", figures)
-
-    def _first_problem(self) -> str | None:
-        problem = next(iter(self.references.values())).problem
-        return "it answers in text" if problem == Attempt().problem else problem
 
 
 def _add(attempt: Attempt, event: dict[str, Any]) -> None:

@@ -101,9 +101,8 @@ class _Interpretation:
         if unknown and not unknown.anonymous and not unknown.file and unknown.name.isidentifier():
             variable = unknown.name
         file = unknown.file if unknown else None
-        self.context.leave_out(
-            self.place, f"the value of {flag or variable}, a secret; it belongs in {file or variable}"
-        )
+        what = f"the value of {flag or variable}, a secret; it belongs in {file or variable}"
+        self.context.leave_out(self.place, what)
         return SecretReference(flag, variable, file)
 
     def _binary(self) -> str | None:
@@ -161,7 +160,7 @@ class _Interpretation:
         engine = self.arguments.engine
         if engine is IK:
             self.arguments.flags += ik.stage_flags(self.arguments.values("--spec-type"), self.place, self.context)
-        lengths = list(self.arguments.values("--draft-max"))
+        lengths = self.arguments.values("--draft-max")
         try:
             found = engine.read_rung(self._rung_values)
             Spec.parse(found.spec_type or "none")
@@ -200,11 +199,10 @@ class _Interpretation:
     def _remaining_flags(self) -> tuple[Flag, ...]:
         flags = []
         for name, values in self.arguments.flags:
+            spec = self.arguments.engine.known_flags().spec(name)
             if any(self.context.secrets.found_in(self.require(value)) for value in values):
                 self.context.leave_out(self.place, f"{name}, whose value holds a secret")
-            elif values and (
-                (spec := self.arguments.engine.known_flags().spec(name)).has(Role.PATH) or name in _ROUTER_PATH_FLAGS
-            ):
+            elif values and (spec.has(Role.PATH) or name in _ROUTER_PATH_FLAGS):
                 paths = values[0].split(",") if spec.has(Role.PATH_LIST) else values[:1]
                 flags.append(Flag(name, (",".join(self._host_path(path, name) or path for path in paths), *values[1:])))
             else:
@@ -219,9 +217,8 @@ class _Interpretation:
 
     def _wrapper(self) -> tuple[str, ...]:
         words = tuple(map(self.require, self.invocation.wrapper))
-        if hidden_in([word for word in words if not re.match(r"\w+=", word)]) or any(
-            map(self.context.secrets.found_in, words)
-        ):
+        arguments = [word for word in words if not re.match(r"\w+=", word)]
+        if hidden_in(arguments) or any(map(self.context.secrets.found_in, words)):
             self.context.leave_out(self.place, "the wrapper, whose words hold a secret")
             return ()
         return words

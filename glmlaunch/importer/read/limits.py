@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from glmlaunch.errors import BadInput, ErrorKind
 
+WAY_AROUND = "Import the llama-server command alone, or the running server with --pid."
+
 
 class Limit(NamedTuple):
     most: int
@@ -14,11 +16,8 @@ class Limit(NamedTuple):
             raise self.refusal(where)
 
     def refusal(self, where: object) -> BadInput:
-        return BadInput(
-            f"{where}: this is past the limit of {self.most:,} {self.what}.",
-            "Import the llama-server command alone, or the running server with --pid.",
-            kind=ErrorKind.TOO_LARGE,
-        )
+        message = f"{where}: this is past the limit of {self.most:,} {self.what}."
+        return BadInput(message, WAY_AROUND, kind=ErrorKind.TOO_LARGE)
 
 
 FILE_BYTES = Limit(512 * 1024, "bytes in one file")

@@ -26,7 +26,7 @@ from glmlaunch.importer.read.pasted import without_fences, without_prompts
 from glmlaunch.importer.read.process import running_command
 from glmlaunch.importer.read.router import as_child, read_presets
 from glmlaunch.importer.read.swap import read_swap
-from glmlaunch.importer.read.systemd import read_quadlet, read_unit
+from glmlaunch.importer.read.systemd import Unit
 from glmlaunch.importer.read.unknowns import MARKER
 from glmlaunch.text import decode
 
@@ -56,10 +56,9 @@ def read_text(
     environ: Mapping[str, str],
     table: FlagTable | None = None,
     only: Collection[str] = (),
-    name: str = "standard input",
 ) -> Reading:
     """Side files are looked for in the current folder."""
-    context = Context(settings, environ, table, only)
+    context, name = Context(settings, environ, table, only), "standard input"
     with _refusing_cleanly(name, context):
         limits.FILE_BYTES.check(len(text), name)
         text = context.clean(decode(text.encode(errors="surrogatepass"), name), name)
@@ -150,16 +149,16 @@ def _entries(
                 context.warn(Place(source), f"{name} is set in this shell but not in the file, so it is not imported.")
         start, script = Place(source, 1), without_prompts(text)
         program = source if path else "bash"
-        yield (
-            None,
-            start,
-            lambda follower: follower.script(script, start, Invocation((program, *follower.given_arguments()), start)),
-        )
+
+        def find(follower: Follower) -> list[Invocation]:
+            return follower.script(script, start, Invocation((program, *follower.given_arguments()), start))
+
+        yield None, start, find
         return
     if kind == "systemd":
-        commands = read_unit(text, source, path, context)
+        commands = list(Unit(text, source, path, context).commands())
     elif kind == "quadlet":
-        commands = read_quadlet(text, source, path, context)
+        commands = [Unit(text, source, path, context).container_command(Place(source))]
     elif kind == "router":
         commands = list(read_presets(text, source, context))
     elif kind == "dockerfile":

@@ -31,8 +31,8 @@ def is_preset(text: str, context: Context) -> bool:
 
 
 def _spec(key: str, context: Context) -> FlagSpec | None:
-    by_variable = (spec for spec in (*(context.table or ()), *LLAMA_CPP.known_flags()) if spec.env == key)
-    return context.flag(f"--{key}") or context.flag(f"-{key}") or next(by_variable, None)
+    by_variable = (context.table.set_by(key) if context.table else None) or LLAMA_CPP.known_flags().set_by(key)
+    return context.flag(f"--{key}") or context.flag(f"-{key}") or by_variable
 
 
 def read_presets(text: str, file: str, context: Context) -> Iterator[Invocation]:

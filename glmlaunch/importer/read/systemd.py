@@ -39,14 +39,6 @@ class Setting(NamedTuple):
     place: Place
 
 
-def read_unit(text: str, source: str, path: Path | None, context: Context) -> list[Invocation]:
-    return list(_Unit(text, source, path, context).commands())
-
-
-def read_quadlet(text: str, source: str, path: Path | None, context: Context) -> list[Invocation]:
-    return [_Unit(text, source, path, context).container_command(Place(source))]
-
-
 def _assignments(text: str, file: str) -> Iterator[tuple[str, str, Setting]]:
     section, pending, start = "", "", 0
     for number, line in enumerate([*text.split("\n"), ""], 1):
@@ -93,7 +85,7 @@ def _split(setting: Setting, *, escapes: bool = True) -> list[str]:
     return words
 
 
-class _Unit:
+class Unit:
     def __init__(self, text: str, source: str, path: Path | None, context: Context) -> None:
         self.context = context
         self.path = path

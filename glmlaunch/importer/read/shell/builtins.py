@@ -6,6 +6,7 @@ from collections.abc import Callable
 from itertools import count, zip_longest
 
 from glmlaunch.errors import BadInput
+from glmlaunch.importer.read import limits
 from glmlaunch.importer.read.shell.arithmetic import calculate
 from glmlaunch.importer.read.shell.conditions import evaluate_test
 from glmlaunch.importer.read.shell.parameters import subscript
@@ -45,18 +46,11 @@ def declare(command: str, typed: list[str], words: Words) -> Status:
             if equals and "i" in options:
                 variables.assign(name, calculate(variables.value(name), variables))
             if equals and "n" in options and command != "export":
-                raise unsupported(words, "a name reference")
+                raise BadInput(f"{words.place}: a name reference (declare -n) can't be followed.", limits.WAY_AROUND)
             if command == "export" or "x" in options:
                 held = state.variables.get(name) or Variable(variables.items(name) or {})
                 state.variables[name] = held._replace(exported="n" not in options)
     return True
-
-
-def unsupported(words: Words, what: str) -> BadInput:
-    return BadInput(
-        f"{words.place}: {what} can't be followed.",
-        "Import the llama-server command alone, or the running server with --pid.",
-    )
 
 
 def is_nonzero(result: str) -> Status:

@@ -3,7 +3,7 @@
 import re
 import shlex
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from glmlaunch.importer.read import limits
 from glmlaunch.importer.read.shell.arithmetic import calculate
@@ -22,13 +22,6 @@ _CASES: dict[str, Callable[[str], str]] = {
 }  # fmt: skip
 
 
-class Values(NamedTuple):
-    """The values of one expansion. `separate` keeps them apart even in quotes, as "$@" does."""
-
-    texts: list[str]
-    separate: bool = False
-
-
 class Expands(Protocol):
     variables: Variables
 
@@ -36,13 +29,13 @@ class Expands(Protocol):
     def pattern(self, word: str) -> str: ...
 
 
-def expand_parameter(inside: str, words: Expands) -> Values | str:
+def expand_parameter(inside: str, words: Expands) -> list[str] | str:
     """The values, or the word after the operator when that is to be expanded in their place."""
     variables = words.variables
     found = _PARAMETER.fullmatch(inside)
     operator = _OPERATOR.match(found[4]) if found else None
     if not found or not operator:
-        return Values([variables.unknown(inside, "this kind of ${...} is not supported")])
+        return [variables.unknown(inside, "this kind of ${...} is not supported")]
     prefix, name, index = found.group(1, 2, 3)
     symbol, word = operator[0], found[4][operator.end() :]
     index = name if name in ("@", "*") else index
@@ -50,35 +43,34 @@ def expand_parameter(inside: str, words: Expands) -> Values | str:
     if prefix == "!" and not whole:
         target = variables.value(name)
         with variables.context.nested(variables.place):
-            return Values([target]) if first_marker(target) else expand_parameter(target + found[4], words)
-    items = variables.items(name)
+            return [target] if first_marker(target) else expand_parameter(target + found[4], words)
+    held = variables.items(name)
+    items = held or {}
     if whole:
-        texts = list((items or {}).keys() if prefix == "!" else (items or {}).values())
+        texts = list(items.keys() if prefix == "!" else items.values())
     else:
         key = "0" if index is None else subscript(name, index, words)
-        lost = first_marker(
-            key, (items or {}).get("0", "") if key not in (items or {}) and len(items or {}) == 1 else ""
-        )
-        texts = [lost] if lost else [items[key]] if items and key in items else []
+        lost = first_marker(key, items.get("0", "") if key not in items and len(items) == 1 else "")
+        texts = [lost] if lost else [items[key]] if key in items else []
     variables.context.spend(variables.place, sum(map(len, texts)) + len(texts))
     if prefix == "#":
         known = variables.context.unknowns.without_unset("".join(texts))
         unsure = first_marker(known) if not whole or len(texts) == 1 else None
-        return Values([unsure or str(len(texts) if whole else len(known))])
+        return [unsure or str(len(texts) if whole else len(known))]
     if symbol.lstrip(":") in ("-", "=", "+", "?"):
         chosen = _choose(name, texts, symbol, word, words)
         if isinstance(chosen, str):
             return chosen
         texts = chosen
-    elif items is None and not whole:
+    elif held is None and not whole:
         texts = [variables.unset(name)]
     elif symbol == ":" and whole:
         texts = _slice([variables.value("0"), *texts] if name in ("@", "*") else texts, word, words)
     elif symbol:
         texts = [first_marker(text) or _edit(text, symbol, word, words) for text in texts]
     if index == "*":
-        return Values([variables.value("IFS")[:1].join(texts)])
-    return Values(texts if whole else texts or [""], whole)
+        return [variables.value("IFS")[:1].join(texts)]
+    return texts if whole else texts or [""]
 
 
 def subscript(name: str, index: str, words: Expands) -> str:

@@ -147,7 +147,7 @@ class Words:
             if not values and mode != "bare":
                 yield Piece("", "quoted")
             return
-        for at, text in enumerate(values.texts):
+        for at, text in enumerate(values):
             if at:
                 yield Piece(" ", "break")
             yield Piece(text, "expanded" if mode == "bare" else "quoted")
