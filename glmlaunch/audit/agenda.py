@@ -56,7 +56,7 @@ class Agenda:
         self.window = min(filter(None, (window, plain_window)), default=_ASSUMED_WINDOW)
         if self.window < SMALLEST_WINDOW:
             raise BadInput(
-                f"A slot's window of {self.window} tokens is too small for an audit.",
+                f"Each request gets a context of {self.window} tokens, which is too small for an audit.",
                 f"It needs {SMALLEST_WINDOW} or more: raise the context, or lower --parallel.",
             )
         self.warnings: list[str] = []
@@ -78,7 +78,7 @@ class Agenda:
             whole = server.chat(text.question)
             self._prompts[text] = self.fitted(whole, text.tokens)
             if self._prompts[text] != whole and text.question in self.options.questions:
-                self.warnings.append(f"Prompt {text.name} does not fit the window with its answer; its end was used.")
+                self.warnings.append(f"Prompt {text.name} is too long for the context, so only its end was used.")
         return Request(self._prompts[text], min(tokens or text.tokens, text.tokens))
 
     @property
@@ -108,5 +108,5 @@ class Agenda:
         distinct = list(dict.fromkeys(questions))
         if len(distinct) <= MOST_OWN_PROMPTS:
             return distinct
-        self.warnings.append(f"Using {MOST_OWN_PROMPTS} of the {len(distinct):,} prompts, evenly spread over the file.")
+        self.warnings.append(f"Only {MOST_OWN_PROMPTS} of the {len(distinct):,} prompts are used, picked evenly.")
         return [distinct[index * len(distinct) // MOST_OWN_PROMPTS] for index in range(MOST_OWN_PROMPTS)]

@@ -125,7 +125,7 @@ def find_subject(home: Home, profile: str | None, typed: str) -> Subject:
             return subject
         if typed[:8].isdigit():
             see = home.command_line("show", profile or "PROFILE", "RUNG")
-            raise BadInput(f"There is no measurement {typed} in {home.path}.", f"A rung's history has the ids: {see}")
+            raise BadInput(f"There is no measurement {typed} in {home.path}.", f"See a rung's measurements: {see}")
     return _from_rung(Launcher(home, profile), typed)
 
 
@@ -150,7 +150,7 @@ def _from_id(home: Home, profiles: Sequence[str], part: str) -> Subject | None:
         found += [(profile, rung, each) for rung in records.rungs() for each in records.ids(rung) if part in each]
     if len(found) > 1:
         some = ", ".join(record_id for _, _, record_id in found[:4])
-        raise BadInput(f"{part} is part of {len(found)} ids.", f"Give more of one, or its file: {some}")
+        raise BadInput(f"{len(found)} ids contain {part}.", f"Give more of the id, or its file: {some}")
     for profile, rung, record_id in found:
         return Subject.of(profile, record_id, home.records(profile).read(rung, record_id))
     return None

@@ -26,7 +26,7 @@ def compare_lengths(results: Mapping[Rung, Replies | str], plain: Replies) -> di
             row |= figures | {"identical": same}
             ranked.append((figures["ratio"], row["draft"], replies))
         else:
-            row["error"] = "nothing to time it against"
+            row["error"] = "its answers were too short to time"
         rows.append(row)
     ranked.sort(key=lambda entry: -entry[0])
     lead = speed_ratio(*(speeds(by_name(replies)) for _, _, replies in ranked[:2])) if len(ranked) > 1 else None

@@ -144,7 +144,7 @@ class Examination:
         if trial in self.plain.errors:
             return plain_does_too(fault)
         if trial not in self.plain.done and error.status is not None and error.status < 500:
-            return Check("skipped", f"the server does not take its requests: {error.message}")
+            return Check("skipped", f"the server rejects this check's requests: {error.message}")
         return Check("fail", fault)
 
     def _doubts(self) -> list[str]:
@@ -153,7 +153,7 @@ class Examination:
             why = self.plain.lost or next(iter(self.plain.errors.values())).message
             doubts.append(f"Plain decode failed, which is not held against speculation: {why}.")
         if self.speculative.lost and not self.speculative.errors:
-            doubts.append(f"The server did not last: {self.speculative.lost}.")
+            doubts.append(f"The server stopped during the audit: {self.speculative.lost}.")
         if self.texts.replies and made_no_draft(self.texts.replies.values()):
             doubts.append("The server made no draft on these prompts, so little of speculation was tested.")
         return doubts

@@ -37,7 +37,7 @@ class Options:
 def choose_checks(only: str | None, skip: str | None) -> frozenset[str]:
     chosen = (_check_names(only) if only is not None else frozenset(CHECKS)) - _check_names(skip or "")
     if not chosen:
-        raise BadInput("No check is left to run.", f"Checks: {', '.join(CHECKS)}.")
+        raise BadInput("--only and --skip leave no check to run.", f"The checks are {', '.join(CHECKS)}.")
     return chosen
 
 

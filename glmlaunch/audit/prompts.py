@@ -126,7 +126,9 @@ def _question(value: Any, place: str) -> Question:
     kind = fields.get("kind") or OWN
     kind = unicodedata.normalize("NFKC", kind) if isinstance(kind, str) else ""
     if not re.fullmatch(r"[\w .+-]{1,24}", kind):
-        raise BadInput(f"{place}: kind is not a short name.", 'Write it as in "kind": "code", or leave it out.')
+        raise BadInput(
+            f"{place}: the value of kind is not a short name.", 'Write it as in "kind": "code", or leave it out.'
+        )
     if isinstance(turns := fields.get("messages"), list):
         messages = [_message(turn, place) for turn in turns]
         # A logged conversation ends with the answer, which is for the server to give.

@@ -111,13 +111,13 @@ def audit_url(
 
 
 def _examine(subject: str, server: Endpoint, plain: Endpoint | None, options: Options, progress: Progress) -> Report:
-    no_reference = "" if plain else "it needs plain decode to compare with: give --reference-url"
+    no_reference = "" if plain else "give --reference-url, a server without speculation to compare with"
     doubts = []
     if plain and _drafts(plain):
         plain, no_reference = None, "the reference drafts too, so it is not plain decode"
-        doubts.append("The reference server speculates, and was left out. Start it without --spec-type.")
+        doubts.append("The --reference-url server also speculates, so it was not used. Start it without --spec-type.")
     agenda = Agenda(options, server.window, server.slots, plain.window if plain else None)
-    forcing = Forcing(agenda, "it needs a rung, and not a server that is already up")
+    forcing = Forcing(agenda, "glmlaunch must load the model itself for this check, so audit a rung without --url")
     exam = Examination(agenda, meter := Meter(Pace(progress, 0, 0)), forcing)
     try:
         meter.stage("speculative", 0)
@@ -133,7 +133,7 @@ def _examine(subject: str, server: Endpoint, plain: Endpoint | None, options: Op
     for warning in agenda.warnings:
         progress.warn(warning)
     if isinstance(server, OpenAI) and not server.has_timings:
-        progress.warn("The server does not count its drafts, so it is taken on trust that it speculates.")
+        progress.warn("The server does not count its drafts, so the audit can't confirm that it speculates.")
     report = exam.report(subject, no_reference=no_reference)
     report.doubts += doubts
     return report
@@ -150,7 +150,7 @@ def _connect(clients: list[tuple[Address, Client]]) -> list[Endpoint]:
     natives = [_native(address, client) for address, client in clients]
     if all(natives):
         if len({tuple(server.raw(PASSAGES[0])) for server in natives if server}) > 1:
-            raise BadInput("The two servers tokenize differently.", "The reference must run the same model.")
+            raise BadInput("The two servers tokenize differently.", "Run the same model on both of them.")
         return [server for server in natives if server]
     servers: list[Endpoint] = []
     for (address, client), native in zip(clients, natives, strict=True):
@@ -180,8 +180,9 @@ def _native(address: Address, client: Client) -> Native | None:
 def _unusable(address: Address, error: RequestFailed) -> GlmlaunchError:
     if error.status in (401, 403):
         return BadInput(
-            f"{address.url} {'refuses the key' if address.key or address.login else 'wants a key'}.",
-            f"Put it in {KEY_VARIABLE} or --api-key-file; the reference's, if another, in {REFERENCE_KEY_VARIABLE}.",
+            f"{address.url} {'refuses the key' if address.key or address.login else 'needs an API key'}.",
+            f"Set {KEY_VARIABLE} or give --api-key-file. A different key for --reference-url goes in "
+            f"{REFERENCE_KEY_VARIABLE}.",
             kind=ErrorKind.KEY,
         )
     if error.status in (None, 502, 503, 504):

@@ -31,7 +31,7 @@ def no_draft(figures: dict[str, Any] | None = None) -> Check:
 
 
 def plain_does_too(fault: str, figures: dict[str, Any] | None = None) -> Check:
-    return Check("skipped", f"{fault}, and so it is with plain decode", figures or {}, tried=True)
+    return Check("skipped", f"{fault}, but the same happens with plain decode", figures or {}, tried=True)
 
 
 @dataclass

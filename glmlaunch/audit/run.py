@@ -41,7 +41,7 @@ def audited_target(launcher: Launcher, typed: str | None) -> Target:
     known = [one for one in candidates(launcher, target) if one.rung.speculation.types]
     if len(known) > 1:
         names = ", ".join(one.typed for one in known)
-        raise BadInput(f"{target.rung} has several kinds of speculation.", f"Name one: {names}.")
+        raise BadInput(f"{target.rung} was measured with several kinds of speculation.", f"Name one: {names}.")
     return launcher.variant(known[0]) if known else measurable(launcher, target)[-1]
 
 
@@ -101,7 +101,7 @@ class _RungAudit:
         if not self.agenda.checks:
             raise BadInput(
                 f"{target.rung} has no speculation to audit.",
-                f"A plain rung has the checks {', '.join(sorted(PLAIN_CHECKS))}.",
+                f"Without speculation, the checks are {', '.join(sorted(PLAIN_CHECKS))}.",
             )
         self.yardstick = self._yardstick()
         own_text = None if self.yardstick.needs_a_load else self.yardstick.extent
@@ -123,8 +123,8 @@ class _RungAudit:
         rung, spec = self.target.rung, self.target.rung.speculation
         if self.options.drafts and not spec.has_draft:
             raise BadInput(
-                f"--draft compares the lengths of a head's or a draft model's drafts, and {rung} has neither.",
-                "N-gram lengths are flags: audit again with, for example, -- --spec-ngram-simple-size-m 16",
+                f"--draft compares the draft lengths of MTP or a draft model, and {rung} has neither.",
+                "To try an n-gram length, pass its flag, for example: -- --spec-ngram-simple-size-m 16",
             )
         if self.options.drafts and "payoff" not in self.options.checks:
             raise _left_out("--draft", "payoff")
@@ -195,7 +195,7 @@ class _RungAudit:
             see = writer.launcher.command_line("probe", writer.prepared.target)
             raise RunFailed(f"{label} gave nothing to compare with: {problem}.", f"See if it runs at all: {see}")
         else:
-            self.doubts.append(f"{label} gave no reference at depth, so fidelity has only a short text: {problem}.")
+            self.doubts.append(f"{label} failed on a long prompt, so fidelity uses only a short one: {problem}.")
 
     def _speculative(self) -> None:
         exam = self.exam
@@ -260,7 +260,7 @@ class _RungAudit:
             unsettled = check.status == "warn" and (self.exam.plain.lost or self.exam.plain.errors)
             if failed_in and (unsettled or (check.status == "skipped" and not check.tried)):
                 report.checks[name] = replace(check, figures=check.figures | {FAILED_IN: failed_in})
-                report.standing.append(f"{name}: it failed in {failed_in}, and has not been exercised since")
+                report.standing.append(f"{name}: it failed in audit {failed_in}, and no audit has tested it since")
 
     def _store(self, report: Report) -> None:
         failure = Failure(cause="audit", message="; ".join(report.failures)) if report.failures else None

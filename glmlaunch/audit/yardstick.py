@@ -91,17 +91,17 @@ def from_reference(own: Side, depth: int | None) -> Yardstick:
     """A text at depth is written once, by the most precise launch that has passed, and serves every later build."""
     launcher, prepared = own.launcher, own.prepared
     if not launcher.profile.check_output:
-        return Yardstick(own, "the profile has check_output = false, and so no reference: name a rung with --against")
+        return Yardstick(own, "check_output = false keeps no output to compare with: name a rung with --against")
     references = References(launcher.home, prepared.setup, launcher.build.table)
     if (short := references.best()) is None:
-        return Yardstick(own, "the model has no reference yet: probe a rung first, or name one with --against")
+        return Yardstick(own, "nothing to compare with is stored: probe a rung first, or name one with --against")
     writer = _most_precise(own, depth)
     extent = _extent(min(side.prepared.command.window for side in (own, writer or own)), depth)
     stored = references.best(str(extent.depth))
     if stored and (writer is None or stored.kv_bits >= writer.prepared.target.rung.kv_bits):
         return Yardstick(own, _stored(own, stored, references))
     if short.passage.length + 2 > prepared.command.window:
-        return Yardstick(own, "the window is too small for the reference: name a rung with --against")
+        return Yardstick(own, "the stored text does not fit this context: name a rung with --against")
     return Yardstick(own, _stored(own, short, references), writer, extent if writer else None, references)
 
 
@@ -109,7 +109,7 @@ def require_text(prepared: Prepared) -> None:
     if (task := probed_task(prepared)) is not Task.TEXT:
         raise BadInput(
             f"{prepared.weights[0].path} is served as a model for {task}, and an audit judges text.",
-            "`probe` checks all that there is to check of it.",
+            "Use `glmlaunch probe`, which checks this kind of model.",
         )
 
 
@@ -138,15 +138,14 @@ def _window_for(depth: int) -> int:
 
 def _extent(window: int, depth: int | None) -> Extent:
     if window < SMALLEST_WINDOW:
-        raise BadInput(
-            f"A window of {window} tokens is too small for fidelity.", f"It needs {SMALLEST_WINDOW} or more."
-        )
+        hint = f"It needs {SMALLEST_WINDOW} or more: raise the context, or lower --parallel."
+        raise BadInput(f"A context of {window} tokens is too small for the fidelity check.", hint)
     if depth is None:
         return Extent.within(min(window, USUAL_WINDOW))
     if _window_for(depth) > window:
         raise BadInput(
-            f"--depth {depth} needs a window of {_window_for(depth):,} tokens, and here one has {window:,}.",
-            "Lower it, or leave it out.",
+            f"--depth {depth} needs a context of {_window_for(depth):,} tokens, and a request gets only {window:,}.",
+            "Lower --depth, or leave it out.",
         )
     return Extent(depth, POSITIONS)
 
@@ -156,13 +155,13 @@ def _stored(own: Side, reference: Reference, references: References) -> Baseline
     label = reference.label_for(own.launcher.profile.name, own.prepared.setup.version)
     if rung.kv_bits < reference.kv_bits:
         return Baseline(label, reference.passage, reference.noise, advice=_KV_ADVICE)
-    unjudged = "no rung with a more precise cache has passed, so this says nothing of the KV type"
+    unjudged = "this says nothing of the KV type until you have probed a rung with a more precise one"
     remark = unjudged if rung.kv_bits < KV_TYPES["f16"] else ""
     is_coarser = rung.kv_bits > reference.kv_bits and not references.is_held
     return Baseline(label, reference.passage, reference.noise, remark=remark, less_precise=is_coarser)
 
 
-_KV_ADVICE = "a KV type with more bits would lower it"
+_KV_ADVICE = "a KV cache type with more bits would lower the loss"
 
 
 def _advice(own: Side, other: Side) -> str:

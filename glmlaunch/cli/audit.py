@@ -45,51 +45,52 @@ def audit(
         str | None,
         typer.Option(
             metavar="[PROFILE:]RUNG",
-            help="Measure fidelity against this rung. Never takes a rung away.",
+            help="Compare the predictions with this rung's. The result does not change what `serve` admits.",
             autocompletion=complete_rung,
         ),
     ] = None,
     depth: Annotated[
         int | None,
-        typer.Option(metavar="N", min=16, help="Measure fidelity after this many tokens. Default: up to 32k."),
+        typer.Option(metavar="N", min=16, help="Compare predictions after a prompt of N tokens. Default: up to 32k."),
     ] = None,
     prompts: Annotated[Path | None, typer.Option(metavar="FILE", help="Your own prompts: text or JSON Lines.")] = None,
     fail_rate: Annotated[
-        str | None, typer.Option(metavar="R", help="Fail if more than this share diverges, as 0.01 or 1%.")
+        str | None,
+        typer.Option(metavar="R", help="Fail if speculation changes more than this share of tokens, such as 1%."),
     ] = None,
     fail_gap: Annotated[
-        float, typer.Option(metavar="G", min=0, help="Fail if a token trails the argmax by more nats.")
+        float, typer.Option(metavar="G", min=0, help="Fail if a token's log-probability is this far below the best.")
     ] = DEFAULT_FAIL_GAP,
     draft: Annotated[
-        str | None, typer.Option(metavar="N,N", help="Compare these draft lengths, at one more load each.")
+        str | None, typer.Option(metavar="N,N", help="Compare these draft lengths. Each loads the model again.")
     ] = None,
     positions: Annotated[
-        int, typer.Option(metavar="N", min=LEAST_POSITIONS, max=2**18, help="Tokens of open-ended text to compare.")
+        int, typer.Option(metavar="N", min=LEAST_POSITIONS, max=2**18, help="How many generated tokens to compare.")
     ] = LEAST_POSITIONS,
     only: Annotated[str | None, typer.Option(metavar="CHECKS", help="Run only these checks.")] = None,
     skip: Annotated[str | None, typer.Option(metavar="CHECKS", help="Leave these checks out.")] = None,
     timeout: TimeoutOption = DEFAULT_TIMEOUT_S,
     url: Annotated[str | None, _running("--url", "U", "Audit this server instead of a rung.")] = None,
     reference_url: Annotated[
-        str | None, _running("--reference-url", "R", "The same model without speculation.")
+        str | None, _running("--reference-url", "R", "A server that runs the same model without speculation.")
     ] = None,
     key_file: Annotated[Path | None, _running("--api-key-file", "FILE", "The key. Default: `$LLAMA_API_KEY`.")] = None,
     model: Annotated[str | None, _running("--model", "NAME", "The model, where a server has several.")] = None,
     reference_model: Annotated[
-        str | None, _running("--reference-model", "NAME", "The reference's model, if it has another name.")
+        str | None, _running("--reference-model", "NAME", "The model's name at --reference-url, if it differs.")
     ] = None,
     window: Annotated[int | None, _running("--window", "N", "Use at most this many tokens of context.", 1)] = None,
-    slots: Annotated[int | None, _running("--slots", "N", "Its slots, where it does not say.", 1)] = None,
+    slots: Annotated[int | None, _running("--slots", "N", "Its number of slots, if it does not say.", 1)] = None,
     home: HomeOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Judge a rung's answers: does its KV type, quant or build hurt, and is its speculation right and worth it?
+    """Test whether a rung's KV cache type, quant, build or speculation harms its answers.
 
-    Loads the rung, and in turn what it is compared with, and records the verdict. After a failed audit, `serve`
-    refuses the rung. Flags after `--` go to the audited rung.
+    It loads the rung and what it is compared with, one at a time, and also times the gain from speculation. After a
+    failed audit, `serve` refuses the rung. Flags after `--` go to the audited rung.
     """
     if not math.isfinite(fail_gap):
-        raise BadInput(f"--fail-gap {fail_gap} is not a gap.", "Give a number of nats, such as 0.5.")
+        raise BadInput(f"--fail-gap {fail_gap} is not a finite number.", "Give a number of nats, such as 0.5.")
     options = Options(
         checks=choose_checks(only, skip),
         questions=read_questions(prompts) if prompts else (),
@@ -157,5 +158,5 @@ def _closing(launcher: Launcher, target: Target, report: Report, *, advisory: bo
     if error.kind == ErrorKind.AUDIT_FAILED:
         return [*lines, f"`serve` now refuses {target.rung}.", error.hint]
     if report.verdict == "fail":
-        return [*lines, f"`serve` will refuse {target.rung} in this setup until an audit passes."]
-    return [*lines, f"An audit admits nothing by itself. {error.hint}"]
+        return [*lines, f"`serve` will refuse {target.rung} with this build and these flags until an audit passes."]
+    return [*lines, f"`serve` also needs a passing probe, which an audit does not replace. {error.hint}"]

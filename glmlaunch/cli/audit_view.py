@@ -63,7 +63,7 @@ def _divergence(figures: Figures) -> Iterator[RenderableType]:
     for name, count in counts.items():
         bar = "#" * math.ceil(count * _BAR_WIDTH / most)
         rows.append((name.replace("<=", "<= ").replace(">", ">  "), str(copy[name]), str(count), bar))
-    yield from _heading("Tokens that are not plain decode's argmax, by their gap in nats")
+    yield from _heading("Tokens that plain decode would not pick, by how much less likely they are (gap in nats)")
     yield render.table(("gap", "copy", "open-ended", " "), rows, numeric=("copy", "open-ended"))
     if worst := figures["worst"]:
         yield from _heading(f"The worst: {worst['prompt']}, token {worst['position']}, gap {worst['gap']:.2f}")
@@ -87,7 +87,9 @@ def _payoff(figures: Figures) -> Iterator[RenderableType]:
     rows = [("short", *_gain_cells(short))]
     rows += [(f" {kind}", *_gain_cells(row, interval=False)) for kind, row in figures["by_kind"].items()]
     rows += [(f"{row['depth']:,}", *_gain_cells(row)) for row in deep]
-    yield from _heading("Decode speed with and without; a cycle's cost is in plain steps")
+    yield from _heading(
+        "Decode speed with and without speculation (cycle cost: one draft and its check, in plain steps)"
+    )
     yield render.table(("prompt", *_GAIN_HEADERS), rows, numeric=_GAIN_HEADERS)
 
 
@@ -101,11 +103,11 @@ def _draft_lengths(figures: Figures) -> Iterator[RenderableType]:
         yield render.table(("draft", *_GAIN_HEADERS), rows, numeric=_GAIN_HEADERS)
     yield from (f"{row['rung']} did not run: {row['error']}" for row in lengths if "error" in row)
     if changed := [str(row["draft"]) for row in timed if not row["identical"]]:
-        yield f"The text is not plain decode's at draft length {', '.join(changed)}."
+        yield f"The text differs from plain decode at draft length {', '.join(changed)}."
     if best := next((row for row in timed if row["draft"] == figures["best_draft"]), None):
         close = "; its lead is not significant" if len(timed) > 1 and not figures["best_draft_significant"] else ""
         loss = " Plain decode is faster still." if best["ratio"] < 1 else ""
-        yield f"Best: {best['draft']}, as {best['rung']}{close}.{loss}"
+        yield f"The fastest draft length is {best['draft']}, which is {best['rung']}{close}.{loss}"
 
 
 def _gain_cells(row: Figures, *, interval: bool = True) -> list[str]:

@@ -26,7 +26,7 @@ def compare(
         list[str],
         typer.Argument(
             metavar="[PROFILE] A [PROFILE] B",
-            help="Each a rung, a rung's name, a measurement's id, or its file.",
+            help="A and B are each a rung, a rung's name, or a measurement's id or file.",
             autocompletion=complete_words,
         ),
     ],
@@ -35,7 +35,7 @@ def compare(
 ) -> None:
     """Set two rungs or two measurements side by side.
 
-    Shows what differs in their setups, then memory, speed, fidelity, acceptance and divergence. Nothing is loaded.
+    It shows how their builds and flags differ, then their memory, speed and audit results. Nothing is loaded.
     """
     place = Home(home)
     a, b = (comparison.find_subject(place, profile, typed) for profile, typed in _sides(words))
@@ -55,7 +55,7 @@ def compare(
         if figures and figures["kld_mean"] is not None:
             render.show(f"{side.upper()}'s KL divergence is from {figures['against']}, at {figures['depth']:,} tokens.")
     if not result["comparable"]:
-        render.show("The two were asked different prompts, which moves speculation's figures.")
+        render.show("The two ran different prompts, and speculation's speed depends on the prompt.")
 
 
 def _sides(words: Sequence[str]) -> list[tuple[str | None, str]]:
@@ -78,7 +78,7 @@ def _heading(letter: str, side: Figures) -> Iterator[str | Text]:
     title = " ".join(filter(None, [f"{letter}:", side["profile"], side["target"], name]))
     yield Text.assemble((output.printable(title), "bold"), output.printable(f", {side['measurement']}"))
     if side["reported"]:
-        yield "   reported figures, without samples"
+        yield "   figures that someone reported, without the single runs"
     if side["failure"]:
         yield f"   failed: {side['failure']}"
     elif side["audit"]:

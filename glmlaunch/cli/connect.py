@@ -38,9 +38,10 @@ def connect(
     home: HomeOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Print a coding agent's or an SDK's settings for the launch that runs, or else the selected one.
+    """Print the settings that connect a coding agent or an SDK to your server.
 
-    The limits fit the launch's window, and the timeouts its measured speed. An API key is named by its variable.
+    They are for the running rung, or else the selected one. The token limits fit its context, and the timeouts fit its
+    measured speed. An API key is never printed: the settings name the variable that holds it.
     """
     *named, typed = words or [""]
     if (client := typed.lower().replace("_", "-")) not in CLIENTS or len(named) > 1:

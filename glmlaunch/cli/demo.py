@@ -17,12 +17,12 @@ from glmlaunch.home import Home
 
 def demo(
     binary: Annotated[
-        str | None, typer.Option(metavar="B", help="Default: llama-server on PATH, else conda-forge's.")
+        str | None, typer.Option(metavar="B", help="llama-server to use. Default: from PATH, else downloaded.")
     ] = None,
     home: HomeOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Run the whole cycle on a generated model: probe, a refusal, serve, one answer.
+    """Try glmlaunch on a tiny generated model: measure it, serve it and get one answer.
 
     It works in a temporary home, unless --home names one to keep.
     """

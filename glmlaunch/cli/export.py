@@ -22,11 +22,11 @@ def export(
     home: HomeOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Print the admitted rungs for another tool.
+    """Print the rungs that `serve` would start, in the format of another tool.
 
-    `llama-swap` is a config whose models start through the gate; without PROFILE it has every profile.
-    `router` is a preset for llama-server's router, where the gate does not apply.
-    `shell` is a script with its own guard and hash check, for a host without Python.
+    `llama-swap` is a config that starts each model with `glmlaunch serve`. Without PROFILE it has every profile.
+    `router` is a preset for llama-server's router, which starts models without glmlaunch's checks.
+    `shell` is a script that checks the rung, the build and the model itself, for a host without Python.
     """
     from glmlaunch.export import router_preset, shell_script, swap_config
 

@@ -38,16 +38,16 @@ def import_(
     ] = None,
     pid: Annotated[int | None, typer.Option(metavar="N", help="A running llama-server, instead of a file.")] = None,
     name: Annotated[
-        str | None, typer.Option("--name", metavar="NAME", help="The profile's name; of several, their prefix.")
+        str | None, typer.Option("--name", metavar="NAME", help="The profile's name, or a prefix for several.")
     ] = None,
     only: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="Of several launches, take this one. Repeatable.")
+        list[str] | None, typer.Option(metavar="NAME", help="Import only this launch of the file. Repeatable.")
     ] = None,
-    binary: Annotated[str | None, typer.Option(metavar="B", help="llama-server on this machine.")] = None,
+    binary: Annotated[str | None, typer.Option(metavar="B", help="The llama-server binary on this machine.")] = None,
     model: ModelOption = None,
     settings: Annotated[
         list[str] | None,
-        typer.Option("--set", metavar="NAME=VALUE", help="A value that the file leaves to its run. Repeatable."),
+        typer.Option("--set", metavar="NAME=VALUE", help="Give a variable that the file expects. Repeatable."),
     ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the result, and write nothing.")] = False,
     home: HomeOption = None,
@@ -80,13 +80,13 @@ def import_(
         output.document({"launches": launches, "profiles": profiles, **notes})
     else:
         for proposal, path in zip(plan.proposals, paths, strict=True):
-            output.say(f"Wrote {path}\nIt is unmeasured until you probe it: {_probe(proposal, place)}")
+            output.say(f"Wrote {path}\nMeasure it before you serve it: {_probe(proposal, place)}")
 
 
 def _settings(typed: Sequence[str]) -> dict[str, str]:
     if not all(re.match(r"[\w.-]+=", pair) for pair in typed):
         # What was typed may be a secret, so it is not repeated.
-        raise BadInput("A --set is not NAME=VALUE.", "Write it as in --set MODEL=/srv/m.gguf.", kind=ErrorKind.USAGE)
+        raise BadInput("--set takes NAME=VALUE.", "Write it as in --set MODEL=/srv/m.gguf.", kind=ErrorKind.USAGE)
     return dict(pair.partition("=")[::2] for pair in typed)
 
 

@@ -25,7 +25,7 @@ def init(
         typer.Option(
             "--from",
             metavar="SHIPPED",
-            help="Start from a shipped profile and its reported records: glm-4.7.",
+            help="Copy a profile that comes with glmlaunch, and its measurements: glm-4.7.",
             autocompletion=lambda: ["glm-4.7"],
         ),
     ] = None,
@@ -58,7 +58,7 @@ def init(
     if as_json:
         output.document({"profile": path.stem, "path": str(path), "warnings": notes})
     elif shipped:
-        output.say(f"Wrote {path}\nSee which of its rungs hold here: {place.command_line('rungs', path.stem)}")
+        output.say(f"Wrote {path}\nSee which of its rungs can start here: {place.command_line('rungs', path.stem)}")
     else:
         output.say(f"Wrote {path}\nSee which rungs should fit: {place.command_line('plan', path.stem)}")
 

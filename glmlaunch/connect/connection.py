@@ -82,7 +82,7 @@ def connection_to(home: Home, profile: str, url: str | None = None) -> Connectio
         command, record = standing.prepared.command, standing.record
     if record is None or command.window <= 0:
         raise Refused(
-            f"The server of {profile} runs a launch that was never measured, so its limits are unknown.",
+            f"The server of {profile} runs with settings that were never measured, so its limits are unknown.",
             f"Stop it, and start a measured one: {home.command_line('serve', profile)}",
         )
     if record.task is not Task.TEXT:

@@ -60,7 +60,7 @@ class ClientFile:
         new = tomlkit.dumps(self._with_entries(tomlkit.parse(text))) if is_toml else _json_like(text, wanted)
         # tomlkit keeps comments, but a table that it adds among dotted keys takes in the keys that follow.
         if parse(new) != wanted:
-            raise ValueError("our table can't be added without moving other settings")
+            raise ValueError("the new table can't be added without moving other settings")
         return new
 
     def _with_entries(self, document: Any) -> Any:

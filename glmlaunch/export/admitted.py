@@ -136,7 +136,7 @@ def shown_command(command: Command) -> tuple[Command, list[str]]:
     needed += ["the wrapper"] if secrets.hidden_in(command.wrapper, command.private_words) else []
     if needed:
         raise BadInput(
-            f"The export would hold a value of {needed[0]} that is not known to be a setting.",
+            f"The export would contain a value of {needed[0]}, which could be a secret.",
             "Set variables under [env], or export llama-swap, which starts the profile itself.",
         )
     return command.without(hidden), [f"{name} is left out: its value could hold a secret." for name in hidden]

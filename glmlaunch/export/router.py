@@ -11,7 +11,7 @@ from glmlaunch.errors import BadInput
 from glmlaunch.export.admitted import Entry, Export, admitted, comment, own_variables, shown_command, withheld_variables
 from glmlaunch.launch.launcher import Launcher
 
-NO_GATE = "The gate does not apply here: the router starts these models whatever the build, model or GPU has become."
+NO_GATE = "The gate does not apply here: the router starts these models even after the build, model or GPU changes."
 # A comment mark or a line's end ends a value, and blanks around it are dropped.
 _VALUE = re.compile(r"(?![ \t])[^;#\r\n]*(?<![ \t])")
 
@@ -34,7 +34,7 @@ def router_preset(launcher: Launcher) -> Export:
         sections.append("\n".join([comment("\n".join([entry.description, *notes])), f"[{entry.model_id}]", *lines]))
         entries.append(entry)
         warnings += notes
-        warnings += [f"The preset withholds {name}: set it for the router." for name in withheld_variables(entry)]
+        warnings += [f"The preset omits {name}: set it where the router runs." for name in withheld_variables(entry)]
     if not entries:
         raise problems[0]
     return Export("\n\n".join([_header(entries[0]), *sections]) + "\n", entries, [NO_GATE, *dict.fromkeys(warnings)])
@@ -129,4 +129,4 @@ def _problem(table: FlagTable, flags: list[Flag], value: str) -> str | None:
         return "it takes two values"
     if len(set(flags)) > 1 and not table.spec(flags[0].name).has(Role.COMMA_LIST):
         return "it is given more than once"
-    return None if _VALUE.fullmatch(value) else "its value has ';', '#', a line break or an outer blank"
+    return None if _VALUE.fullmatch(value) else "its value has ';', '#', a line break or a space at one end"

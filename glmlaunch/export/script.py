@@ -111,7 +111,7 @@ def _default(launcher: Launcher, entries: Sequence[Entry], warnings: list[str]) 
     meant = _meant(launcher, saved)
     chosen = next((entry for entry in entries if entry.target.is_same(meant)), None)
     if chosen is None:
-        warnings.append(f"The selected rung {saved} is not admitted, so the script must be given a rung.")
+        warnings.append(f"The selected rung {saved} is not admitted, so give the script a rung as its argument.")
     return chosen
 
 

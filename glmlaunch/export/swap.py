@@ -40,7 +40,7 @@ def swap_config(launchers: Sequence[Launcher]) -> Export:
         entries += [entry for entry in found if _can_be_named(entry, left_out)]
         warnings += [*left_out, *_advice(found[0])]
     if not entries:
-        raise refusals[0] if refusals else BadInput(warnings[0], "Give the rung's speculation in the profile.")
+        raise refusals[0] if refusals else BadInput(warnings[0], "Add +SPEC to that rung in the profile.")
     slowest = max(map(Timing.of, {entry.launcher for entry in entries}), key=lambda timing: timing.ready_s)
     timeout = slowest.ready_s + _WAIT_S
     header = comment(
@@ -66,7 +66,7 @@ def _advice(entry: Entry) -> list[str]:
     advice = [f"llama-swap must have {name} in its environment." for name in (*secret, *profile.unset_secrets)]
     has_key = any(map(is_key_name, withheld_variables(entry))) or entry.command.value(Setting.API_KEY_FILE)
     if has_key and entry.command.value(Setting.API_PREFIX):
-        advice.append("Below --api-prefix the health check needs the API key, which llama-swap does not send.")
+        advice.append("With --api-prefix, the health check needs the API key, which llama-swap does not send.")
     if _has_tls(entry):
         advice.append("llama-swap reaches the server at https://127.0.0.1, so it must trust a certificate for that.")
     return advice

@@ -58,7 +58,7 @@ class Translator:
         fits_by_default = is_on("".join(names.get("--fit", ()))) and not placed
         if "--fit" in names if engine_of(self.table) is IK else fits_by_default:
             self.notes.warn(
-                "It leaves placement to --fit, which every measured launch has off, so a GPU gets all layers. "
+                "It relies on --fit to place its layers. glmlaunch turns --fit off, so the GPU gets all of them. "
                 "If they don't fit, `glmlaunch plan` finds a rung that does."
             )
 

@@ -40,7 +40,7 @@ class ServerDefaults:
         if not length:
             message = "It gives no draft length, and builds differ: current ones draft 3 tokens, older ones 16."
             raise BadInput(message, NEEDS_BINARY, kind=ErrorKind.NEEDS_BINARY)
-        self.notes.fill(f"No draft length is given, so it is this build's {length}.")
+        self.notes.fill(f"No draft length is given, so it is this build's default, {length}.")
         return rung.with_spec(Spec(rung.speculation.types, length))
 
     def with_slots(self, flags: Sequence[Flag]) -> list[Flag]:
@@ -62,7 +62,7 @@ class ServerDefaults:
             return launch.host_port
         own = None if assigned or launch.image is not None else self._default("--port")
         whose = "this build's" if own else "glmlaunch's"
-        self.notes.fill(f"No port on this machine is given, so it is {whose} {own or DEFAULT_PORT}.")
+        self.notes.fill(f"No port on this machine is given, so it is {whose} default, {own or DEFAULT_PORT}.")
         return own or DEFAULT_PORT
 
     def value(self, flags: Sequence[Flag], name: str) -> str | None:
@@ -75,7 +75,7 @@ class ServerDefaults:
             self.notes.fill(f"No context size is given, so it is --kv-unified-per-slot for each slot, {ctx}.")
             return ctx
         if not (self.weights and self.weights.training_ctx):
-            message = "It leaves the context size to the model, which does not give one here."
+            message = "It gives no context size, and none can be read from its model on this machine."
             raise BadInput(message, f"{NEEDS_MODEL} Or add -c to the launch.", kind=ErrorKind.NEEDS_MODEL)
         self.notes.fill(
             f"No context size is given, so it is the model's {self.weights.training_ctx}. "

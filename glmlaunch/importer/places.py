@@ -74,7 +74,7 @@ class Places:
         if found is None:
             raise BadInput(
                 f"{reference} is not downloaded yet.",
-                f"An import of this launch alone, without --dry-run, downloads it. {hint}".strip(),
+                f"To download it, import this launch alone and without --dry-run. {hint}".strip(),
                 kind=ErrorKind.NEEDS_MODEL,
             )
         self.notes.fill(f"{reference} is {found}.")
@@ -116,7 +116,7 @@ class Places:
         try:
             return build if build.table else None
         except NotNow as error:
-            self.notes.warn(f"{error.message} The flags are not checked against it. --binary names another.")
+            self.notes.warn(f"{error.message} The flags were not checked. Name another binary with --binary.")
         except BadInput as error:
             raise BadInput(error.message, f"{error.hint} {NEEDS_BINARY}", kind=error.kind) from None
         return None
@@ -132,7 +132,7 @@ class Places:
         try:
             return open_weights(model, "model", self.home.cache)
         except NotNow as error:
-            self.notes.warn(f"{error.message} --model names another.")
+            self.notes.warn(f"{error.message} Name another model with --model.")
         return None
 
     def _anchored(self, path: str, what: str) -> str:

@@ -82,7 +82,7 @@ def _refusal(problems: dict[str, BadInput], plan: Proposals) -> BadInput:
     hints = list(dict.fromkeys(problem.hint for problem in problems.values()))
     if len(plan.proposals) > 1:
         lines.append("No profile was written.")
-        hints.append("--only NAME imports one launch of several.")
+        hints.append("To import only one of the launches, add --only NAME.")
     return BadInput("\n".join(lines), "\n".join(hints), kind=next(iter(problems.values())).kind)
 
 

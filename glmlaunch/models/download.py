@@ -72,7 +72,7 @@ def local_copy(
     except GlmlaunchError:
         if not (found := find_in_cache(reference, environ)):
             raise
-        progress.note("The hub can't be asked for its default quant, so the one in the cache is used.")
+        progress.note("Hugging Face could not be asked for the default quant, so the one in the cache is used.")
         return found
     first, files = _wanted(listing, reference, environ, sidecars)
     if found := find_in_cache(reference._replace(file=first), environ):
@@ -225,7 +225,7 @@ def _fetch_blob(api: HfApi, url: str, file: _File, meter: _Meter) -> None:
         kept.seek(0)
         if file.sha256 and hashlib.file_digest(kept, "sha256").hexdigest() != file.sha256:
             file.partial.unlink()
-            message = f"{file.name} arrived damaged: its SHA-256 is not the repository's."
+            message = f"{file.name} arrived damaged: its SHA-256 differs from the one in the repository."
             raise NotNow(message, "Run the command again.", kind=ErrorKind.DOWNLOAD)
         os.fsync(kept.fileno())
         file.partial.rename(file.blob)

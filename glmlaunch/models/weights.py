@@ -97,7 +97,9 @@ def _other_shards(path: str, metadata: dict[str, Scalar]) -> list[str]:
         raise BadInput(f"{path} is not the first shard of its model.", f"Name {first}.")
     if not name or (int(name[2]), int(name[3])) != (1, count):
         raise bad_model(
-            path, f"is the first of {count} shards, and its name does not say so", "End it in -00001-of-NNNNN.gguf."
+            path,
+            f"is the first of {count} shards, and its name does not say so",
+            "Rename it to end in -00001-of-NNNNN.gguf.",
         )
     return shard_names(path)[1:]
 
@@ -105,7 +107,7 @@ def _other_shards(path: str, metadata: dict[str, Scalar]) -> list[str]:
 def _shard(path: str, role: str, cache: Cache) -> dict[str, Any]:
     def read() -> dict[str, Any]:
         if not os.path.isfile(path):
-            raise BadInput(f"The {role} {path} is not a file.", "Name a .gguf file; of a split model, the first.")
+            raise BadInput(f"The {role} {path} is not a file.", "Name a .gguf file, or a split model's first shard.")
         with open(path, "rb") as file:
             header = read_header(file.fileno(), path)
             size = os.fstat(file.fileno()).st_size

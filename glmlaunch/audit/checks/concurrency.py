@@ -105,10 +105,10 @@ class Concurrency(Trial):
         if fault := self._fault(self.answers):
             return plain_does_too(fault, figures) if self._fault(self.references) else Check("fail", fault, figures)
         if differing:
-            drift = f"{differing} of {len(self.answers)} answers change in company"
+            drift = f"{differing} of {len(self.answers)} answers change when requests run together"
             if any(answer.differs for answer in self.references):
-                return Check("pass", f"each request got its own text; {drift}, as plain decode's do", figures)
-            return Check("warn", f"{drift}, though not into another request's text", figures)
+                return Check("pass", f"each request got its own text; {drift}, also without speculation", figures)
+            return Check("warn", f"{drift}, but none got another request's text", figures)
         if made_no_draft(answer.together for answer in self.answers):
             return no_draft(figures)
         if len({answer.alone.text[:_TELLING] for answer in self.answers}) < 2:
@@ -125,9 +125,9 @@ class Concurrency(Trial):
                 if shared < min(_TELLING, len(text)) <= shared_length(text, other.alone.text):
                     return f"request {number} got the text of request {other_number}"
             if shared == len(text) and not answer.leaves:
-                return f"request {number} is cut short in company"
+                return f"request {number} is cut short when it runs beside others"
             if answer.gap is not None and answer.gap > self.agenda.options.fail_gap:
-                return f"in company, request {number} strays from its own text by a gap of {answer.gap:.2f}"
+                return f"beside others, request {number} strays from its own text by {answer.gap:.2f} nats"
         return None
 
 

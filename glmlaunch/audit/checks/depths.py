@@ -132,7 +132,7 @@ class Depths(Trial):
     def judge(self, always_drafts: bool) -> Check:
         """`always_drafts`: whether every short prompt was drafted on."""
         if not self.levels:
-            return Check("skipped", f"a window of {self.window:,} tokens has no room for a long prompt")
+            return Check("skipped", f"a context of {self.window:,} tokens has no room for a long prompt")
         figures: dict[str, Any] = {"window": self.window, "depths": [_figures(level) for level in self.levels]}
         if self.afterwards and self.afterwards.failed:
             return Check("fail", f"{LEFT_BEHIND} ({self.afterwards.describe()})", figures)
@@ -153,7 +153,7 @@ class Depths(Trial):
         if errors:
             return plain_does_too(_refusal(errors[0]), figures)
         if not reached:
-            return Check("skipped", f"{_refusal(self.levels[0])}; give the window with --window", figures)
+            return Check("skipped", f"{_refusal(self.levels[0])}; give its context size with --window", figures)
         if any(level.drafted is None for level in reached):
             return Check(
                 "skipped", f"it answers at {depths} tokens, but does not count its drafts", figures, tried=True
@@ -161,7 +161,7 @@ class Depths(Trial):
         if silent:
             return no_draft(figures)
         beyond = [f"{edge:,}" for edge in (2048, 12000) if reached[-1].depth <= edge]
-        rest = f"; the window ends before {beyond[0]}" if beyond and self.window else ""
+        rest = f"; the context is too small to test past {beyond[0]}" if beyond and self.window else ""
         return Check("pass", f"it drafts and takes a large max_tokens at {depths} tokens{rest}", figures)
 
     def _plain_took(self, level: Level) -> bool:

@@ -24,22 +24,22 @@ def identity(texts: Texts) -> Check:
     if not texts.partings:
         if made_no_draft(texts.replies.values()):
             return no_draft(figures)
-        return Check("pass", f"{compared:,} {unit}s of {len(texts.replies)} texts are plain decode's", figures)
+        return Check("pass", f"{compared:,} {unit}s of {len(texts.replies)} texts match plain decode", figures)
     text, (at, excerpt) = next(iter(texts.partings.items()))
     sides = {"speculative": texts.replies[text].tokens, "plain": texts.references[text].tokens}
     figures |= {"prompt": text.name, "position": at, "before": excerpt.before}
     for side, tokens in sides.items():
         figures[side] = {"id": tokens[at] if tokens and at < len(tokens) else None, "text": getattr(excerpt, side)}
     if texts.wavers:
-        return Check("skipped", "the texts differ, but plain decode also differs from itself", figures, tried=True)
+        return Check("skipped", "the texts differ, but plain decode does not repeat itself either", figures, tried=True)
     mine, theirs = (repr(piece) if piece else "nothing" for piece in (excerpt.speculative, excerpt.plain))
-    where = f"{text.name} first at {unit} {at}: {mine} for plain decode's {theirs}"
+    where = f"at {unit} {at}, {text.name} has {mine} where plain decode has {theirs}"
     return Check("warn", f"{len(texts.partings)} of {len(texts.replies)} texts differ; {where}", figures)
 
 
 def divergence(texts: Texts) -> Check:
     if texts.misses is None:
-        return Check("skipped", "teacher forcing needs llama-server's own routes on both servers")
+        return Check("skipped", "both servers must have llama-server's own routes, such as /completion")
     misses, options = texts.misses, texts.agenda.options
     figures = _tally([text for text in misses if text.kind != COPY], texts.replies, misses)
     figures["copy"] = _tally([text for text in misses if text.kind == COPY], texts.replies, misses)
@@ -52,8 +52,8 @@ def divergence(texts: Texts) -> Check:
         if made_no_draft(texts.replies.values()):
             return no_draft(figures)
         if figures["positions"] < options.positions:
-            return Check("skipped", f"the answers ended after only {figures['positions']:,} positions", figures)
-        return Check("pass", f"0 of {figures['positions']:,} positions, and 0 in the copy", figures)
+            return Check("skipped", f"the answers ended after only {figures['positions']:,} tokens", figures)
+        return Check("pass", f"all {figures['positions']:,} tokens and the copied text match plain decode", figures)
     text, worst = max(found, key=lambda pair: pair[1].gap)
     figures["worst"] = {"prompt": text.name, "position": worst.position, "gap": worst.gap, **asdict(texts.worst[text])}
     return _judged(figures, worst.gap)
@@ -62,15 +62,15 @@ def divergence(texts: Texts) -> Check:
 def _judged(figures: dict[str, Any], worst_gap: float) -> Check:
     copy, noise = figures["copy"], figures["noise"] or {"diverged": 0, "positions": 0, "rate": 0, "worst_gap": 0}
     detail = (
-        f"{figures['diverged']} of {figures['positions']:,} positions ({figures['rate']:.2%}), "
-        f"and {copy['diverged']} in the copy; worst gap {worst_gap:.2f}"
+        f"{figures['diverged']} of {figures['positions']:,} tokens ({figures['rate']:.2%}) differ from plain decode, "
+        f"and {copy['diverged']} in the copied text; the worst gap is {worst_gap:.2f} nats"
     )
     wide = frequent = True
     if noise["diverged"]:
         own = Share(figures["diverged"] + copy["diverged"], figures["positions"] + copy["positions"])
         frequent = chance_of_excess(own, Share(noise["diverged"], noise["positions"])) < 0.01
         wide = worst_gap > max(noise["worst_gap"] * _NOISE_GAP_FACTOR, min(BINS.values()))
-        detail += f"; plain decode against itself {noise['rate']:.2%}, worst gap {noise['worst_gap']:.2f}"
+        detail += f"; plain decode differs from itself in {noise['rate']:.2%}, by up to {noise['worst_gap']:.2f}"
     if wide and worst_gap > figures["fail_gap"]:
         return Check("fail", f"{detail}; the limit is a gap of {figures['fail_gap']:g}", figures)
     if frequent and figures["fail_rate"] is not None and figures["rate"] - noise["rate"] > figures["fail_rate"]:

@@ -73,10 +73,9 @@ class IgnoreEos(Trial):
             fault = f"it gave {reply.count} tokens where ignore_eos asks for {request.tokens}"
             return Check("fail", fault, figures) if blamed else plain_does_too(fault, figures)
         if self.ends_at is None:
-            pushed = ", though it went on when the end token was pushed on it" if len(self.runs) > 1 else ""
+            pushed = ", though it rightly ignored a forced end token" if len(self.runs) > 1 else ""
             return Check("skipped", f"the model never tried to end{pushed}", figures, tried=True)
         if reply.drafted == 0:
             return no_draft(figures)
-        return Check(
-            "pass", f"exactly {request.tokens} tokens of an answer that would end after {self.ends_at}", figures
-        )
+        detail = f"it gave all {request.tokens} tokens, though the answer would end after {self.ends_at}"
+        return Check("pass", detail, figures)

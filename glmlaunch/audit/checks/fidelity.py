@@ -120,7 +120,7 @@ class Forcing(Trial):
         if found.failed:
             return Check("fail", f"far more than rounding {where}: {found.describe()}", figures)
         if self.overrules:
-            doubt = "that launch is the less precise one, so audit it against this"
+            doubt = "the other launch is less precise and may be at fault, so audit it against this one"
             return Check("warn", f"far more than rounding {where}: {found.describe()}; {doubt}", figures)
         if found.kld_mean is None:
             return Check("skipped", "the server gives no log-probabilities", figures)

@@ -92,14 +92,12 @@ class Replay(Trial):
         split = (blamed or self._splits)[0]
         fault = f"{split.text.name}, {split.way}, got another answer from position {split.parts_at} on"
         if self.references is None:
-            return Check(
-                "warn", f"{fault}; without a reference it is open whether plain decode repeats itself", figures
-            )
+            return Check("warn", f"{fault}; plain decode was not asked, so speculation may not be the cause", figures)
         if blamed:
             return Check("fail", f"{fault}, where plain decode repeats itself", figures)
         if any(repeat.parts_at is not None for repeat in self.references):
             return plain_does_too(f"a request {split.way} can get another answer", figures)
-        return Check("pass", f"{fault}, at a tie closer than plain decode's own noise", figures)
+        return Check("pass", f"{fault}, but both tokens there are about equally likely", figures)
 
     def _is_noise(self, split: Repeat) -> bool:
         """The cache changes how the prompt is batched. That moves plain decode too, if not always across a tie."""

@@ -51,12 +51,14 @@ def acceptance(texts: Texts, history: Iterable[tuple[str, Audit]]) -> Check:
     if not figures["drafted"]:
         return no_draft(figures)
     each = ", ".join(f"{kind} {one['rate']:.0%}" for kind, one in kinds.items() if one["drafted"])
-    detail = f"{figures['rate']:.0%} ({each}); {figures['tokens_per_pass']:.2f} tokens a pass"
+    detail = (
+        f"{figures['rate']:.0%} of drafts kept ({each}); {figures['tokens_per_pass']:.2f} tokens for each forward pass"
+    )
     concerns = []
     low = [kind for kind, one in kinds.items() if one["drafted"] >= _ENOUGH_DRAFTS and one["rate"] < LOW_ACCEPTANCE]
     if figures["rate"] < LOW_ACCEPTANCE or low:
         where = "" if figures["rate"] < LOW_ACCEPTANCE else f" on {', '.join(low)}"
-        concerns.append(f"under {LOW_ACCEPTANCE:.0%}{where}")
+        concerns.append(f"that is under {LOW_ACCEPTANCE:.0%}{where}")
     for record_id, audit in history:
         last = audit.checks.get("acceptance", {})
         if last.get("prompts") == figures["prompts"] and last.get("rate"):
@@ -121,7 +123,7 @@ def payoff(texts: Texts, depths: Depths, *, idle_is_free: bool = False) -> Check
     # Short prompts differ in what they gain, which widens the interval; that must not hide a large loss.
     loses = overall["ratio"] < (1 if overall["significant"] else _LARGE_LOSS)
     if (loses or overall["significant"]) and loses != (overall["ratio"] < drift):
-        return Check("skipped", f"the two loads' timings can't be compared: {detail}", figures)
+        return Check("skipped", f"the machine's speed changed too much between the two runs: {detail}", figures)
     if loses:
         return Check("warn", f"{'likely ' if not overall['significant'] else ''}a net loss: {detail}", figures)
     deep = [row for row in rows[1:] if row["acceptance"] is not None or not idle_is_free]

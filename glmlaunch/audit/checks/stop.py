@@ -169,14 +169,15 @@ class Stop(Trial):
             fault = f"the text {verb} {_WORDS[case.kind]}" + "".join(f" ({stop[-40:]!r})" for stop in case.request.stop)
             return Check("fail", fault, figures) if blamed else plain_does_too(fault, figures)
         if exercised:
+            kinds = ", ".join(_WORDS[kind] for kind in exercised)
             missing = [_WORDS[kind] for kind in _WORDS if kind not in exercised]
-            rest = f"; no draft held {' or '.join(missing)}" if missing else ""
-            return Check("pass", f"inside a draft it ends at {', '.join(_WORDS[k] for k in exercised)}{rest}", figures)
+            rest = f"; no draft contained {' or '.join(missing)}" if missing else ""
+            return Check("pass", f"it stops correctly inside a draft at {kinds}{rest}", figures)
         if all(found.drafted == 0 for found in self.traces):
             return no_draft(figures)
         unknown = any(found.drafted is None for found in self.traces)
         why = "the server does not say which tokens were drafted" if unknown else "no end fell inside an accepted draft"
-        return Check("skipped", f"no overrun, but {why}", figures, tried=True)
+        return Check("skipped", f"no text ran past its end, but {why}", figures, tried=True)
 
 
 def _cuts(request: Request, found: Trace) -> Iterator[Case]:

@@ -55,7 +55,7 @@ class Attempt:
             return "it makes no call"
         for call in self.calls.values():
             if call["name"] != TOOL:
-                return f"it calls {call['name'][:40]!r}, which is no tool"
+                return f"it calls {call['name'][:40]!r}, which was not offered as a tool"
             try:
                 arguments = json.loads(call["arguments"])
             except ValueError:
@@ -124,7 +124,7 @@ class ToolCall(Trial):
         status: Status = "warn" if attempt.calls and attempt.finish != "length" else "skipped"
         if not self.agenda.speculates:
             return Check(status, attempt.problem, figures, tried=True)
-        return Check(status, f"{attempt.problem}; without a reference it is open what plain decode does", figures)
+        return Check(status, f"{attempt.problem}; plain decode was not asked, so it may do the same", figures)
 
 
 def _add(attempt: Attempt, event: dict[str, Any]) -> None:

@@ -122,7 +122,8 @@ class Arguments:
             word = rest.pop()
             if (unknown := self._context.unknowns.first(word)) and not self._context.unknowns.without_unset(word):
                 self._context.warn(
-                    unknown.place, f"{unknown.name} is not set and adds no flags; --set {unknown.name}=FLAGS would."
+                    unknown.place,
+                    f"{unknown.name} is not set and adds no flags. Give any with --set {unknown.name}=FLAGS.",
                 )
                 continue
             name, equals, attached = word.partition("=")
@@ -176,7 +177,7 @@ class Arguments:
             )
         if value[number.end() :].strip():
             self._context.warn(
-                self._place, f"llama-server reads {flag.name} {value[:20]} as {int(number[1])}, and so does this."
+                self._place, f"llama-server reads {flag.name} {value[:20]} as {int(number[1])}, so that value is used."
             )
         return Flag(flag.name, (str(int(number[1])),))
 

@@ -53,8 +53,8 @@ def with_table(launch: FoundLaunch | None, cases: list[CaseSeen], rerun: Rerun, 
                 raise error
             if launch:
                 return _tabulated(launch, case, rows, context, is_started=True)
-            context.warn(case.place, "As it stands the file starts no row of this table, so there is no default.")
-            # Once more and aloud, for the notes on what follows the table.
+            context.warn(case.place, "By default the script picks no branch of this `case`, so no rung is the default.")
+            # Run it once more with the notes kept, for what follows the table.
             first = next(row for row in rows.values() if row.launch and row.launch.rung)
             launch = interpret(rerun(first.held).launches[0], context)
             return _tabulated(launch, case, rows, context, is_started=False)

@@ -187,7 +187,7 @@ class Context:
                 "Put the file there, or give what it holds with --set NAME=VALUE.",
             )
         self._lacks_a_file = True
-        self.warn(place, f"{problem}; the --set values stand in for it.")
+        self.warn(place, f"{problem}; the --set values are used in its place.")
         return "".join(f"{name}={_quoted(self.setting(name) or '')}\n" for name in self.settings if name.isidentifier())
 
 

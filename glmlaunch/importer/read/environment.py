@@ -51,7 +51,7 @@ def _why_not(name: str, value: str, invocation: Invocation, context: Context) ->
     if name in context.expanded or name in context.expanded_by_unit:
         return "the file sets for its own use"
     if first_marker(value):
-        return "only a run could give"
+        return "can't be known without running the file"
     # A process has all of a login's variables, and a secret among them can have any name.
     return "came with the process and may be private" if invocation.is_running else None
 
@@ -67,7 +67,7 @@ def _with_gpus(env: dict[str, str], invocation: Invocation, context: Context) ->
     if "CUDA_DEVICE_ORDER" not in env and visible[:1].isdigit():
         context.warn(
             invocation.place,
-            f"The container's GPUs become {_VISIBLE_GPUS}={visible}. CUDA counts the fastest first, so with "
-            'unlike cards add CUDA_DEVICE_ORDER = "PCI_BUS_ID" to [env].',
+            f"The container's GPUs become {_VISIBLE_GPUS}={visible}. CUDA numbers the fastest first, so with "
+            'different cards add CUDA_DEVICE_ORDER = "PCI_BUS_ID" to [env].',
         )
     return env | {_VISIBLE_GPUS: visible}

@@ -66,6 +66,6 @@ def _require_preset(text: str, source: str, suffix: str, context: Context) -> No
         )
     if suffix == ".toml" or not router.is_preset(text, context):
         raise BadInput(
-            f"{source} is a file of settings, and no router preset, which is an INI file of llama-server's flags.",
+            f"{source} holds settings but is no router preset (an INI file whose keys are llama-server flags).",
             f"Give {FORMATS}, or a running server with --pid.",
         )

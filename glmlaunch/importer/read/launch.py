@@ -116,10 +116,10 @@ class _Interpretation:
         container = self.invocation.container
         if container is None:
             if path and not path.startswith("/"):
-                self._warn(f"The path of {what} is relative, and the file does not say to which folder.")
+                self._warn(f"The path of {what} is relative, and the file does not say where it starts.")
             return path
         if (outside := container.host_path(path)) is None:
-            self._warn(f"The path of {what} is inside the container, under no folder of this machine.")
+            self._warn(f"The path of {what} is inside the container, and no mount leads to this machine.")
         return outside and self.require(outside)
 
     def _hub(self) -> HubReference | None:

@@ -143,7 +143,7 @@ def _entries(
     if kind == "shell":
         if padded := re.search(r"(?m)^[^#\n]*\\[ \t]+$", text):
             place = Place(source, text.count("\n", 0, padded.start()) + 1)
-            context.warn(place, "A space follows the \\ that ends this line. bash would stop there; this reads on.")
+            context.warn(place, "A space follows the final \\. bash would end the command there; import does not.")
         for name in context.environ:
             if name.startswith(("LLAMA_ARG_", "GGML_", "CUDA_VISIBLE_")) and name not in text:
                 context.warn(Place(source), f"{name} is set in this shell but not in the file, so it is not imported.")

@@ -82,7 +82,7 @@ def _setting(key: str, value: str, place: Place, context: Context) -> Section:
     if re.fullmatch(r"""(["'])(-?[0-9.]+|.*\.gguf)\1""", value):
         raise BadInput(f"{place}: in a preset, quotes are part of the value of {key}.", "Remove them.")
     if key in _ROUTER_KEYS or (spec and spec.name in _SET_BY_THE_ROUTER):
-        context.leave_out(place, f"{key}, which is the router's business")
+        context.leave_out(place, f"{key}, which only the router uses")
         return {}
     if spec is None:
         return {key: (f"--{key}",) if value == "true" else () if value == "false" else (f"--{key}", value)}

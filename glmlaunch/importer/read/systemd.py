@@ -224,7 +224,7 @@ class Unit:
         words: list[str] = []
         for nice, place in self.settings.get("Nice", [])[-1:]:
             if nice[0] in "\"'":
-                self.context.warn(place, "systemd ignores a Nice= in quotes; this reads the number.")
+                self.context.warn(place, "systemd ignores a Nice= in quotes, but the profile gets its value.")
             words += ["nice", "-n", nice]
         cpus = " ".join(setting.value for setting in self.settings.get("CPUAffinity", []))
         policy, nodes = self._last("NUMAPolicy"), ",".join((self._last("NUMAMask") or "all").replace(",", " ").split())

@@ -184,9 +184,8 @@ class Command:
             if held.items and name not in launch.env and held.items.get("0") not in launch.words
         ]
         if names:
-            self.context.warn(
-                self.place, f"Set but never exported, so neither llama-server nor the profile gets: {', '.join(names)}."
-            )
+            why = "These variables are never exported, so neither llama-server nor the profile gets them"
+            self.context.warn(self.place, f"{why}: {', '.join(names)}.")
 
     def _document(self) -> str | None:
         for token in reversed(self.redirections):

@@ -106,7 +106,9 @@ def _join_two(one: State, other: State, context: Context) -> State:
         return more
     if cause.here is not None:
         if (one.variables, one.launches, one.folder) != (other.variables, other.launches, other.folder):
-            context.warn(cause.place, f"A test is answered from this machine's files; --set {cause.name} overrides it.")
+            context.warn(
+                cause.place, f"This machine's files decide this test. To override, --set {cause.name}=true|false."
+            )
         return one if (decision.outcome != decision.negated) == cause.here else other
     if one.launches != other.launches:
         raise cause.refusal()

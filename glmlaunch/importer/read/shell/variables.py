@@ -92,7 +92,7 @@ class Variables:
         if folder := self.state.folder or self.context.setting("PWD"):
             return folder
         self.context.warn(
-            self.place, f"The current folder is taken to be {self.surroundings.base}; --set PWD moves it."
+            self.place, f"The current folder is taken to be {self.surroundings.base}. Change it with --set PWD=DIR."
         )
         return self.surroundings.base
 
