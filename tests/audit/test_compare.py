@@ -118,7 +118,7 @@ def test_a_failed_probe_shows_its_cause_and_no_figures(box, record):
         ([PLAIN], "takes two"),
         ([PLAIN, MTP], f"Measure it: glmlaunch probe p {MTP}"),
         ([PLAIN, "20200101T000000Z"], "There is no measurement"),
-        ([PLAIN, "probe-"], "is part of 2 ids"),
+        ([PLAIN, "probe-"], "2 ids contain"),
         ([PLAIN, "absent.toml"], "absent.toml"),
         (["q", PLAIN, PLAIN], "no profile 'q'"),
     ],

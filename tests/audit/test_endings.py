@@ -30,6 +30,7 @@ def endless(start, tiny_glm):
     return start("-m", tiny_glm, "--spec-type", "draft-mtp", "--spec-draft-n-max", "2")
 
 
+@pytest.mark.slow
 def test_a_model_that_never_ends_or_calls_passes_neither(audit, endless, start, tiny_glm):
     checks = audit(endless, start("-m", tiny_glm), "ignore_eos,stop,tool_call")["checks"]
     assert checks["ignore_eos"]["reason"].startswith("the model never tried to end")

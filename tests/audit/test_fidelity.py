@@ -54,6 +54,7 @@ def test_kv_types_are_ordered_and_the_text_at_depth_is_written_once(box, new_ser
     assert f"B's KL divergence is from {F16}" in box.run("compare", Q8, Q4).out
 
 
+@pytest.mark.slow
 def test_the_only_rung_says_that_its_kv_type_was_not_judged(box, new_server, tiny_glm):
     box.profile(new_server, tiny_glm)
     box.probe(Q4)
@@ -87,6 +88,7 @@ def test_against_another_profile_can_fail_and_takes_nothing_away(box, new_server
     assert assess_exactly(box.launcher("p"), Target(Rung.parse(F16))).failed_fidelity
 
 
+@pytest.mark.slow
 def test_against_another_build(box, old_server, new_server, tiny_qwen):
     box.profile(new_server, tiny_qwen)
     box.profile(old_server, tiny_qwen, name="old", top=f'default = "{F16}"')

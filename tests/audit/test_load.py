@@ -73,6 +73,7 @@ def test_a_reused_slot_that_answers_the_request_before_fails(check, proxy, slott
     assert "got the text of request" in found["detail"]
 
 
+@pytest.mark.slow
 def test_a_stray_token_in_company_fails_by_its_gap(check, proxy, slotted):
     def after(call, answer):
         if call.completes and call.body["id_slot"] == 2:

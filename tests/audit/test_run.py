@@ -81,6 +81,7 @@ def test_a_failed_audit_vetoes_the_rung_until_its_check_passes(box, new_server, 
     assert divergence["a"] is None and divergence["b"] > 0.1
 
 
+@pytest.mark.slow
 def test_a_load_that_fails_vetoes_nothing(box, old_server, tiny_qwen, logged):
     box.profile(old_server, tiny_qwen, top=logged)
     box.probe(RUNG)
@@ -129,6 +130,7 @@ def test_acceptance_lost_in_an_upgrade_warns(box, new_server, tiny_glm):
     assert result["acceptance"]["significant"]
 
 
+@pytest.mark.slow
 def test_draft_lengths_cost_one_load_each_and_the_fastest_is_named(box, new_server, tiny_glm, logged):
     box.profile(new_server, tiny_glm, top=logged)
     (box.path / "own.jsonl").write_text('{"prompt": "Tell me of tides.", "kind": "chat"}\n"And of moons."\n')
@@ -166,9 +168,9 @@ def test_ctrl_c_leaves_no_server_and_no_record(box, old_server, tiny_qwen):
     [
         ([PLAIN, "--only", "identity"], 2, "has no speculation to audit"),
         ([PLAIN, "--skip", "fidelity", "--against", PLAIN], 2, "--against is part of the fidelity check"),
-        ([PLAIN, "--against", PLAIN, "--depth", "4096"], 2, "needs a window of 4,616 tokens"),
+        ([PLAIN, "--against", PLAIN, "--depth", "4096"], 2, "needs a context of 4,616 tokens"),
         ([PLAIN, "--against", "nowhere:512/0/f16"], 2, "nowhere"),
-        (["512/0/f16+ngram-simple", "--draft", "1,2"], 2, "N-gram lengths are flags"),
+        (["512/0/f16+ngram-simple", "--draft", "1,2"], 2, "To try an n-gram length"),
         (["128/0/f16+ngram-simple"], 2, "too small for an audit"),
         ([RUNG], 3, "MTP"),
     ],

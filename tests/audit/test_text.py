@@ -136,6 +136,7 @@ def test_another_answer_from_the_cache_fails(check, proxy, mtp, plain):
     assert {(each["way"], each["position"]) for each in found["differences"]} == {("from the prompt cache", 20)}
 
 
+@pytest.mark.slow
 def test_a_tie_that_the_cache_moves_in_plain_decode_too_is_noise(check, proxy, mtp, plain):
     def favour(call):
         if call.completes and call.body["cache_prompt"]:

@@ -52,6 +52,7 @@ def test_openai_routes_show_a_difference_by_its_word(check, proxy, synthetic, pl
     assert found["speculative"]["text"] != found["plain"]["text"]
 
 
+@pytest.mark.slow
 def test_a_server_that_counts_no_drafts_passes_nothing_that_needs_them(audit, proxy, slotted):
     other_engine = proxy(slotted[0], openai_only, without_timings)
     report = audit(other_engine, slotted[1], slots=3)
@@ -62,6 +63,7 @@ def test_a_server_that_counts_no_drafts_passes_nothing_that_needs_them(audit, pr
     assert not any("cache_prompt" in call.body for call in other_engine.calls)
 
 
+@pytest.mark.slow
 def test_faults_show_through_the_chat_route_alone(audit, proxy, mtp):
     def before(call):
         if call.path not in ("/v1/chat/completions", "/v1/models"):
@@ -143,7 +145,7 @@ def test_a_bad_address_is_refused_without_quoting_it(typed):
         (["--url", "U", "--draft", "1,2"], "--draft needs a server that glmlaunch loads"),
         (["--url", "U", "--only", "replays"], "Did you mean replay?"),
         (["--url", "U", "--fail-rate", "5"], "0.01 or as 1%"),
-        (["--url", "U", "--fail-gap", "inf"], "not a gap"),
+        (["--url", "U", "--fail-gap", "inf"], "not a finite number"),
         (["--draft", "0,x"], "not a list of draft lengths"),
         (["--url", "U", "--prompts", "absent.txt"], "absent.txt"),
     ],

@@ -103,6 +103,7 @@ def test_shell_script(admitted, ladder, env, wrapper, has_key, default):
     assert all(meaning(launcher, name) in commands for name in rungs)
 
 
+@pytest.mark.slow
 def test_long_ladder_without_a_default(admitted):
     launcher = admitted(rungs={f"r{at}": (f"{256 * at}/0/f16+none", {}) for at in range(1, 31)})
     (again,) = import_again(launcher, shell_script(launcher).text, Choices(name="again"))

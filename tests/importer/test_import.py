@@ -72,7 +72,7 @@ nohup nice -n 1 "$S" "${{EXTRA[@]}}" -ot 'shared=CPU' -m "$M" -c "$CTX" -ctk "$K
     assert KEY not in result.text + json.dumps(profile)
     assert "dropped --no-mmap. Use --load-mode none" in result.err
     assert "the wrapper nohup" in result.err
-    assert "this build's 3" in result.err
+    assert "this build's default, 3" in result.err
     words = result.out.splitlines()[-1].partition("glmlaunch probe")[2].split()
     assert words == ["start", "512-1-q8_0-mtp3", "256-1-f16-none"]
     box.run("serve", code=2)

@@ -136,7 +136,7 @@ def test_a_variable_is_kept_unless_it_is_known_to_change_nothing(launch):
 
 def test_only_a_setting_that_never_reaches_the_server_is_warned_of(read):
     (warning,) = read(f"CUDA_VISIBLE_DEVICES=1; LLAMA_ARG_PORT=81; CTX=1\n{RUN} --port $LLAMA_ARG_PORT").warnings
-    assert warning.text.endswith("gets: CUDA_VISIBLE_DEVICES.")
+    assert warning.text.endswith("gets them: CUDA_VISIBLE_DEVICES.")
 
 
 @pytest.mark.parametrize(

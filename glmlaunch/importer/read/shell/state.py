@@ -106,9 +106,8 @@ def _join_two(one: State, other: State, context: Context) -> State:
         return more
     if cause.here is not None:
         if (one.variables, one.launches, one.folder) != (other.variables, other.launches, other.folder):
-            context.warn(
-                cause.place, f"This machine's files decide this test. To override, --set {cause.name}=true|false."
-            )
+            way_around = f"For another answer, give --set {cause.name}=true (or =false)."
+            context.warn(cause.place, f"This test is answered from the files on this machine. {way_around}")
         return one if (decision.outcome != decision.negated) == cause.here else other
     if one.launches != other.launches:
         raise cause.refusal()
