@@ -103,6 +103,13 @@ def test_shell_script(admitted, ladder, env, wrapper, has_key, default):
     assert all(meaning(launcher, name) in commands for name in rungs)
 
 
+def test_names_that_share_a_rung_all_come_back(admitted):
+    rungs = {"small": ("256/0/f16+none", {"-ub": 64}), "large": ("256/0/f16+none", {"-ub": 512})}
+    launcher = admitted(rungs=rungs, default="small")
+    (again,) = import_again(launcher, shell_script(launcher).text, Choices(name="again"))
+    assert [meaning(again, name) for name in rungs] == [meaning(launcher, name) for name in rungs]
+
+
 @pytest.mark.slow
 def test_long_ladder_without_a_default(admitted):
     launcher = admitted(rungs={f"r{at}": (f"{256 * at}/0/f16+none", {}) for at in range(1, 31)})

@@ -15,6 +15,7 @@ from glmlaunch.importer.read.launch import interpret
 from glmlaunch.importer.read.shell.subjects import VARIABLE, CaseSeen
 
 _IN_NO_TABLE = "7654321"
+_EXPORTED_SUBJECT = "$asked"
 _MOST_VARIABLES = 6
 _LONGEST_ROW = 80
 _AXES = ("ctx", "n_cpu_moe", "cache_type_k", "cache_type_v", "spec_type", "spec_draft_n_max")
@@ -47,7 +48,7 @@ def with_table(launch: FoundLaunch | None, cases: list[CaseSeen], rerun: Rerun, 
         for subject in case.subjects:
             with context.quietly():
                 rows = dict(_rows(case, subject, {}, rerun, context))
-            if not _is_table(rows, may_be_copies=case.has_locals):
+            if not _is_table(case, rows):
                 continue
             if error := next((row.error for row in rows.values() if row.error), None):
                 raise error
@@ -119,16 +120,17 @@ def _values(label: str, separators: list[str]) -> tuple[str, ...]:
     return found.groups() if (found := re.fullmatch(shape, label)) else ()
 
 
-def _is_table(rows: Mapping[str, _Row], *, may_be_copies: bool) -> bool:
+def _is_table(case: CaseSeen, rows: Mapping[str, _Row]) -> bool:
     """A `case` that checks one setting alone is no table of combinations."""
     found = {label: row.launch for label, row in rows.items() if row.launch and row.launch.rung}
-    # The script that `export shell` writes lists rungs, however few they are.
-    if any(label == str(launch.rung) for label, launch in found.items()):
+    # The script that `export shell` writes lists rungs, however few they are. Where names share a rung, it lists
+    # only the names.
+    if any(label == str(launch.rung) or _EXPORTED_SUBJECT in case.subjects for label, launch in found.items()):
         return True
     axes = [(one.ctx, one.n_cpu_moe, (one.cache_type_k, one.cache_type_v), one.spec_type) for one in found.values()]
     varying = [len(set(values)) > 1 for values in zip(*axes, strict=True)]
     # Holding a function's own copies moves the guard and not the launch.
-    if may_be_copies and len(found) > 1 and not any(varying[:3]):
+    if case.has_locals and len(found) > 1 and not any(varying[:3]):
         return False
     return sum(varying) > 1 or any(rows[label].joint for label in found)
 
