@@ -7,7 +7,6 @@ from dataclasses import replace
 from glmlaunch.audit import yardstick
 from glmlaunch.audit.agenda import Agenda
 from glmlaunch.audit.checks.fidelity import Forcing
-from glmlaunch.audit.checks.speed import Earlier
 from glmlaunch.audit.checks.texts import answer_texts
 from glmlaunch.audit.drafts import Replies, compare_lengths
 from glmlaunch.audit.endpoint import Native
@@ -42,7 +41,7 @@ def audited_target(launcher: Launcher, typed: str | None) -> Target:
     known = [one for one in candidates(launcher, target) if one.rung.speculation.types]
     if len(known) > 1:
         names = ", ".join(one.typed for one in known)
-        raise BadInput(f"{target.rung} has several kinds of speculation.", f"Name one: {names}.")
+        raise BadInput(f"{target.rung} was measured with several kinds of speculation.", f"Name one: {names}.")
     return launcher.variant(known[0]) if known else measurable(launcher, target)[-1]
 
 
@@ -83,6 +82,10 @@ def audit_rung(
         return _RungAudit(launcher, target, options, progress, against).run()
 
 
+def _left_out(option: str, check: str) -> BadInput:
+    return BadInput(f"{option} is part of the {check} check, which is left out.", f"Include {check}, or drop {option}.")
+
+
 class _RungAudit:
     def __init__(
         self, launcher: Launcher, target: Target, options: Options, progress: Progress, against: yardstick.Side | None
@@ -98,7 +101,7 @@ class _RungAudit:
         if not self.agenda.checks:
             raise BadInput(
                 f"{target.rung} has no speculation to audit.",
-                f"A plain rung has the checks {', '.join(sorted(PLAIN_CHECKS))}.",
+                f"Without speculation, the checks are {', '.join(sorted(PLAIN_CHECKS))}.",
             )
         self.yardstick = self._yardstick()
         own_text = None if self.yardstick.needs_a_load else self.yardstick.extent
@@ -113,23 +116,18 @@ class _RungAudit:
         if "fidelity" in self.agenda.checks:
             return yardstick.named(own, self.against, depth) if self.against else yardstick.from_reference(own, depth)
         if self.against or depth:
-            raise BadInput(
-                f"{'--against' if self.against else '--depth'} is part of the fidelity check, which is left out.",
-                "Include fidelity, or drop the option.",
-            )
+            raise _left_out("--against" if self.against else "--depth", "fidelity")
         return yardstick.Yardstick(own, NOT_ASKED)
 
     def _draft_rungs(self) -> list[Rung]:
         rung, spec = self.target.rung, self.target.rung.speculation
         if self.options.drafts and not spec.has_draft:
             raise BadInput(
-                f"--draft compares the lengths of a head's or a draft model's drafts, and {rung} has neither.",
-                "N-gram lengths are flags: audit again with, for example, -- --spec-ngram-simple-size-m 16",
+                f"--draft compares the draft lengths of MTP or a draft model, and {rung} has neither.",
+                "To try an n-gram length, pass its flag, for example: -- --spec-ngram-simple-size-m 16",
             )
         if self.options.drafts and "payoff" not in self.options.checks:
-            raise BadInput(
-                "--draft is part of the payoff check, which is left out.", "Include payoff, or drop --draft."
-            )
+            raise _left_out("--draft", "payoff")
         return [rung.with_spec(replace(spec, draft_length=length)) for length in self.options.drafts]
 
     def run(self) -> Report:
@@ -141,7 +139,8 @@ class _RungAudit:
         self._speculative()
         if self.exam.needs_plain:
             self._plain()
-        report = self.exam.report(str(self.target), self._earlier_acceptance())
+        # Acceptance is compared across setups, since an upgrade is what most often lowers it.
+        report = self.exam.report(str(self.target), self._earlier_audits(this_setup=False))
         report.doubts += self.doubts
         if self.lengths and self.exam.texts.references:
             results = {rung: self._draft_length(rung) for rung in self.lengths}
@@ -176,10 +175,8 @@ class _RungAudit:
         """It comes first: a broken launch can write a loop, which even a sound one would predict."""
         writer, exam = self.yardstick.writer, self.exam
         assert writer
-        label, trial = (
-            writer.label_for(self.yardstick.own),
-            Forcing(self.agenda, exam.forcing.baseline, self.yardstick.extent),
-        )
+        label = writer.label_for(self.yardstick.own)
+        trial = Forcing(self.agenda, exam.forcing.baseline, self.yardstick.extent)
         later = Work.total([exam.work, exam.plain_work, exam.after, trial.work])
         try:
             require_known_need(writer.launcher, writer.prepared)
@@ -198,7 +195,7 @@ class _RungAudit:
             see = writer.launcher.command_line("probe", writer.prepared.target)
             raise RunFailed(f"{label} gave nothing to compare with: {problem}.", f"See if it runs at all: {see}")
         else:
-            self.doubts.append(f"{label} gave no reference at depth, so fidelity has only a short text: {problem}.")
+            self.doubts.append(f"{label} failed on a long prompt, so fidelity uses only a short one: {problem}.")
 
     def _speculative(self) -> None:
         exam = self.exam
@@ -213,10 +210,9 @@ class _RungAudit:
             exam.speculative.lose(error.message)
 
     def _plain(self) -> None:
+        work = Work.total([self.exam.plain_work, self.exam.after])
         try:
-            with self._loaded(
-                without_speculation(self.prepared), Work.total([self.exam.plain_work, self.exam.after])
-            ) as server:
+            with self._loaded(without_speculation(self.prepared), work) as server:
                 self.exam.ask_plain(server)
         except GlmlaunchError as error:
             self.exam.plain.lose(error.message.rstrip("."))
@@ -254,11 +250,6 @@ class _RungAudit:
                     if audit := records.read(self.target.rung, record.id).audit:
                         yield record.id, audit
 
-    def _earlier_acceptance(self) -> Iterator[Earlier]:
-        """In any setup, since an upgrade is what most often lowers it."""
-        for record_id, audit in self._earlier_audits(this_setup=False):
-            yield Earlier(record_id, audit.checks.get("acceptance", {}))
-
     def _keep_veto(self, report: Report) -> None:
         """Only running a failed check again can lift its veto."""
         record_id, last = next(self._earlier_audits(this_setup=True), ("", None))
@@ -269,7 +260,7 @@ class _RungAudit:
             unsettled = check.status == "warn" and (self.exam.plain.lost or self.exam.plain.errors)
             if failed_in and (unsettled or (check.status == "skipped" and not check.tried)):
                 report.checks[name] = replace(check, figures=check.figures | {FAILED_IN: failed_in})
-                report.standing.append(f"{name}: it failed in {failed_in}, and has not been exercised since")
+                report.standing.append(f"{name}: it failed in audit {failed_in}, and no audit has tested it since")
 
     def _store(self, report: Report) -> None:
         failure = Failure(cause="audit", message="; ".join(report.failures)) if report.failures else None

@@ -38,16 +38,16 @@ def import_(
     ] = None,
     pid: Annotated[int | None, typer.Option(metavar="N", help="A running llama-server, instead of a file.")] = None,
     name: Annotated[
-        str | None, typer.Option("--name", metavar="NAME", help="The profile's name; of several, their prefix.")
+        str | None, typer.Option("--name", metavar="NAME", help="The profile's name, or a prefix for several.")
     ] = None,
     only: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="Of several launches, take this one. Repeatable.")
+        list[str] | None, typer.Option(metavar="NAME", help="Import only this launch of the file. Repeatable.")
     ] = None,
-    binary: Annotated[str | None, typer.Option(metavar="B", help="llama-server on this machine.")] = None,
+    binary: Annotated[str | None, typer.Option(metavar="B", help="The llama-server binary on this machine.")] = None,
     model: ModelOption = None,
     settings: Annotated[
         list[str] | None,
-        typer.Option("--set", metavar="NAME=VALUE", help="A value that the file leaves to its run. Repeatable."),
+        typer.Option("--set", metavar="NAME=VALUE", help="Give a variable that the file expects. Repeatable."),
     ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the result, and write nothing.")] = False,
     home: HomeOption = None,
@@ -80,26 +80,24 @@ def import_(
         output.document({"launches": launches, "profiles": profiles, **notes})
     else:
         for proposal, path in zip(plan.proposals, paths, strict=True):
-            output.say(f"Wrote {path}\nIt is unmeasured until you probe it: {_probe(proposal, place)}")
+            output.say(f"Wrote {path}\nMeasure it before you serve it: {_probe(proposal, place)}")
 
 
 def _settings(typed: Sequence[str]) -> dict[str, str]:
     if not all(re.match(r"[\w.-]+=", pair) for pair in typed):
         # What was typed may be a secret, so it is not repeated.
-        raise BadInput("A --set is not NAME=VALUE.", "Write it as in --set MODEL=/srv/m.gguf.", kind=ErrorKind.USAGE)
+        raise BadInput("--set takes NAME=VALUE.", "Write it as in --set MODEL=/srv/m.gguf.", kind=ErrorKind.USAGE)
     return dict(pair.partition("=")[::2] for pair in typed)
 
 
 def _reader(file: Path | None, pid: int | None, settings: dict[str, str], only: Sequence[str], home: Home) -> Read:
     from glmlaunch.importer.read import limits, read_file, read_process, read_text
 
-    if (file is None) == (pid is None):
-        raise BadInput(
-            "import takes either a file or --pid.", "Give FILE, - for stdin, or --pid N.", kind=ErrorKind.USAGE
-        )
-    if pid is not None:
+    if pid is not None and file is None:
         return lambda table: read_process(pid, settings=settings, environ=home.environ, table=table)
-    assert file
+    if pid is not None or file is None:
+        hint = "Give FILE, - for stdin, or --pid N."
+        raise BadInput("import takes either a file or --pid.", hint, kind=ErrorKind.USAGE)
     if file != Path("-") and not (file.is_fifo() and str(file).startswith(("/dev/", "/proc/"))):
         return lambda table: read_file(file, settings=settings, environ=home.environ, table=table, only=only)
     if file == Path("-") and os.isatty(0):
@@ -155,13 +153,11 @@ def _show(plan: Proposals, home: Home, launches: object) -> None:
         output.document({"launches": launches})
         return
     for at, proposal in enumerate(plan.proposals):
+        gap = "\n" if at else ""
         if proposal.draft:
-            output.verbatim(
-                ("\n" if at else "")
-                + f"# {home.profile_path(proposal.name)}\n{_masked(proposal.draft).to_toml().rstrip()}"
-            )
+            output.verbatim(f"{gap}# {home.profile_path(proposal.name)}\n{_masked(proposal.draft).to_toml().rstrip()}")
         else:
-            output.say(("\n" if at else "") + "\n".join(_as_read(proposal)))
+            output.say(gap + "\n".join(_as_read(proposal)))
 
 
 def _masked(draft: Draft) -> Draft:

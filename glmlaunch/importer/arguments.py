@@ -58,7 +58,7 @@ class Translator:
         fits_by_default = is_on("".join(names.get("--fit", ()))) and not placed
         if "--fit" in names if engine_of(self.table) is IK else fits_by_default:
             self.notes.warn(
-                "It leaves placement to --fit, which every measured launch has off, so a GPU gets all layers. "
+                "It relies on --fit to place its layers. glmlaunch turns --fit off, so the GPU gets all of them. "
                 "If they don't fit, `glmlaunch plan` finds a rung that does."
             )
 
@@ -94,10 +94,9 @@ class Translator:
         """Under a name that this build has for it."""
         if self.table.get(flag.name):
             return flag
-        if alias := next(
-            (name for name in engine_of(self.table).known_flags().names(flag.name) if self.table.get(name)), None
-        ):
-            return Flag(alias, flag.values)
+        for alias in engine_of(self.table).known_flags().names(flag.name):
+            if self.table.get(alias):
+                return Flag(alias, flag.values)
         if (successor := REPLACEMENTS.get(flag.name, "")) and self.table.get(successor):
             self.notes.warn(f"The profile has {successor} in place of {flag.name}.")
             return Flag(successor, flag.values)

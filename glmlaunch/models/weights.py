@@ -69,13 +69,9 @@ def open_weights(path: str, role: str, cache: Cache, named: Sequence[str] = ()) 
     for name, extra in extras.items():
         if name != path:
             shards[name], roles[name] = extra, EXTRA_SHARD
-    return Weights(
-        files=tuple(
-            WeightFile(role=roles.get(name, role), path=name, **shard["file"]) for name, shard in shards.items()
-        ),
-        metadata=first["metadata"],
-        tensors={name: size for shard in shards.values() for name, size in shard["tensors"].items()},
-    )
+    files = tuple(WeightFile(role=roles.get(name, role), path=name, **shard["file"]) for name, shard in shards.items())
+    tensors = {name: size for shard in shards.values() for name, size in shard["tensors"].items()}
+    return Weights(files, first["metadata"], tensors)
 
 
 def model_name(path: str) -> str:
@@ -101,7 +97,9 @@ def _other_shards(path: str, metadata: dict[str, Scalar]) -> list[str]:
         raise BadInput(f"{path} is not the first shard of its model.", f"Name {first}.")
     if not name or (int(name[2]), int(name[3])) != (1, count):
         raise bad_model(
-            path, f"is the first of {count} shards, and its name does not say so", "End it in -00001-of-NNNNN.gguf."
+            path,
+            f"is the first of {count} shards, and its name does not say so",
+            "Rename it to end in -00001-of-NNNNN.gguf.",
         )
     return shard_names(path)[1:]
 
@@ -109,7 +107,7 @@ def _other_shards(path: str, metadata: dict[str, Scalar]) -> list[str]:
 def _shard(path: str, role: str, cache: Cache) -> dict[str, Any]:
     def read() -> dict[str, Any]:
         if not os.path.isfile(path):
-            raise BadInput(f"The {role} {path} is not a file.", "Name a .gguf file; of a split model, the first.")
+            raise BadInput(f"The {role} {path} is not a file.", "Name a .gguf file, or a split model's first shard.")
         with open(path, "rb") as file:
             header = read_header(file.fileno(), path)
             size = os.fstat(file.fileno()).st_size

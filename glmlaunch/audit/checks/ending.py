@@ -38,16 +38,13 @@ def end_bias(server: Endpoint) -> dict[int, float]:
 class IgnoreEos(Trial):
     label = "ignore_eos"
     serves = ("ignore_eos",)
+    work = Work(400, 250)
 
     def __init__(self, agenda: Agenda) -> None:
         super().__init__(agenda)
         self.ends_at: int | None = None
         self.runs: list[tuple[Request, Reply]] = []
         self.references: list[Reply] = []
-
-    @property
-    def work(self) -> Work:
-        return Work(400, 250)
 
     def speculative(self, server: Endpoint) -> None:
         if isinstance(server, OpenAI) and not server.takes_ignore_eos:
@@ -76,10 +73,9 @@ class IgnoreEos(Trial):
             fault = f"it gave {reply.count} tokens where ignore_eos asks for {request.tokens}"
             return Check("fail", fault, figures) if blamed else plain_does_too(fault, figures)
         if self.ends_at is None:
-            pushed = ", though it went on when the end token was pushed on it" if len(self.runs) > 1 else ""
+            pushed = ", though it rightly ignored a forced end token" if len(self.runs) > 1 else ""
             return Check("skipped", f"the model never tried to end{pushed}", figures, tried=True)
         if reply.drafted == 0:
             return no_draft(figures)
-        return Check(
-            "pass", f"exactly {request.tokens} tokens of an answer that would end after {self.ends_at}", figures
-        )
+        detail = f"it gave all {request.tokens} tokens, though the answer would end after {self.ends_at}"
+        return Check("pass", detail, figures)

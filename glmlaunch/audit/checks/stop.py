@@ -72,6 +72,7 @@ def trace(server: Endpoint, request: Request, *, to_the_end: bool = False) -> Tr
 class Stop(Trial):
     label = "stop"
     serves = ("stop",)
+    work = Work(3000, 300)
 
     def __init__(self, agenda: Agenda) -> None:
         super().__init__(agenda)
@@ -79,10 +80,6 @@ class Stop(Trial):
         self.traces: list[Trace] = []
         self.end_tokens: set[int] = set()
         self.ending: tuple[Case, Reply] | None = None
-
-    @property
-    def work(self) -> Work:
-        return Work(3000, 300)
 
     def speculative(self, server: Endpoint) -> None:
         for text in (self.agenda.texts[-1], self.agenda.texts[0]):
@@ -114,9 +111,8 @@ class Stop(Trial):
             overran = not self.end_tokens.isdisjoint(seen.tokens[:-1])
             # Newer builds stop keeping a draft at its end token, and don't count that one as kept.
             if overran or (count <= seen.reach and count < later.tokens):
-                self.cases.append(
-                    Case(END_TOKEN, later, seen.text, count, seen.text, True, OVERRUN if overran else EXACT)
-                )
+                outcome = OVERRUN if overran else EXACT
+                self.cases.append(Case(END_TOKEN, later, seen.text, count, seen.text, inside=True, outcome=outcome))
                 break
 
     def plain(self, server: Endpoint) -> None:
@@ -173,14 +169,15 @@ class Stop(Trial):
             fault = f"the text {verb} {_WORDS[case.kind]}" + "".join(f" ({stop[-40:]!r})" for stop in case.request.stop)
             return Check("fail", fault, figures) if blamed else plain_does_too(fault, figures)
         if exercised:
+            kinds = ", ".join(_WORDS[kind] for kind in exercised)
             missing = [_WORDS[kind] for kind in _WORDS if kind not in exercised]
-            rest = f"; no draft held {' or '.join(missing)}" if missing else ""
-            return Check("pass", f"inside a draft it ends at {', '.join(_WORDS[k] for k in exercised)}{rest}", figures)
+            rest = f"; no draft contained {' or '.join(missing)}" if missing else ""
+            return Check("pass", f"it stops correctly inside a draft at {kinds}{rest}", figures)
         if all(found.drafted == 0 for found in self.traces):
             return no_draft(figures)
         unknown = any(found.drafted is None for found in self.traces)
         why = "the server does not say which tokens were drafted" if unknown else "no end fell inside an accepted draft"
-        return Check("skipped", f"no overrun, but {why}", figures, tried=True)
+        return Check("skipped", f"no text ran past its end, but {why}", figures, tried=True)
 
 
 def _cuts(request: Request, found: Trace) -> Iterator[Case]:

@@ -31,8 +31,8 @@ def is_preset(text: str, context: Context) -> bool:
 
 
 def _spec(key: str, context: Context) -> FlagSpec | None:
-    by_variable = (spec for spec in (*(context.table or ()), *LLAMA_CPP.known_flags()) if spec.env == key)
-    return context.flag(f"--{key}") or context.flag(f"-{key}") or next(by_variable, None)
+    by_variable = (context.table.set_by(key) if context.table else None) or LLAMA_CPP.known_flags().set_by(key)
+    return context.flag(f"--{key}") or context.flag(f"-{key}") or by_variable
 
 
 def read_presets(text: str, file: str, context: Context) -> Iterator[Invocation]:
@@ -82,7 +82,7 @@ def _setting(key: str, value: str, place: Place, context: Context) -> Section:
     if re.fullmatch(r"""(["'])(-?[0-9.]+|.*\.gguf)\1""", value):
         raise BadInput(f"{place}: in a preset, quotes are part of the value of {key}.", "Remove them.")
     if key in _ROUTER_KEYS or (spec and spec.name in _SET_BY_THE_ROUTER):
-        context.leave_out(place, f"{key}, which is the router's business")
+        context.leave_out(place, f"{key}, which only the router uses")
         return {}
     if spec is None:
         return {key: (f"--{key}",) if value == "true" else () if value == "false" else (f"--{key}", value)}
