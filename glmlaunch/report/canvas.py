@@ -3,25 +3,30 @@
 import io
 import math
 import re
+import textwrap
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from html import escape
+from itertools import cycle
 from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FixedLocator, FuncFormatter, NullLocator
+
+from glmlaunch.launch.ladder import Row
+from glmlaunch.report.outline import label
 
 # Okabe and Ito's colours, which most colour-blind readers can tell apart. Red is kept for failures.
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#000000", "#8c6d31", "#777777")
 RED = "#b3261e"
-MARKERS = "osD^vP<>"
+_MARKERS = "osD^vP<>"
 LEGEND_ROW_INCHES = 0.19
 # Narrow, so that its text is still legible on a phone.
 _WIDTH_INCHES = 4.4
 _MOST_TICKS = 7
+_LABEL_WIDTH = 48
 
 
 @dataclass(frozen=True)
@@ -55,7 +60,7 @@ def drawn(title: str, caption: str, draw: Callable[[Axes], None], height: float 
     return Plot(title, caption, body.replace("<svg", f'<svg role="img" aria-label="{escape(title)}"', 1))
 
 
-def token_axis(axes: Axes, tokens: Iterable[int], label: str) -> None:
+def token_axis(axes: Axes, tokens: Iterable[int], name: str) -> None:
     """A log scale, ticked at the values themselves where they stand far enough apart."""
     values = sorted(set(tokens))
     room = math.log2(values[-1] / values[0]) / _MOST_TICKS
@@ -66,16 +71,35 @@ def token_axis(axes: Axes, tokens: Iterable[int], label: str) -> None:
     axes.set_xscale("log", base=2)
     margin = 2 ** max(room * 0.9, 0.2)
     axes.set_xlim(values[0] / margin, values[-1] * margin)
-    axes.xaxis.set_major_locator(FixedLocator(ticks))
-    axes.xaxis.set_minor_locator(NullLocator())
-    axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: short_count(round(value))))
-    axes.set_xlabel(label)
+    axes.set_xticks(ticks, [f"{tick:,}" if tick % 1024 else f"{tick // 1024}k" for tick in ticks])
+    axes.minorticks_off()
+    axes.set_xlabel(name)
     axes.grid(axis="y")
 
 
-def short_count(count: int) -> str:
-    return f"{count // 1024}k" if count % 1024 == 0 else f"{count:,}"
+def kv_markers(rows: Iterable[Row]) -> dict[str, str]:
+    """In every plot, the shape of a mark tells the KV type."""
+    return dict(zip(sorted({row.rung.kv for row in rows}), cycle(_MARKERS)))
 
 
-def legend_below(axes: Axes, columns: int) -> None:
+def folded_label(row: Row) -> str:
+    return textwrap.fill(label(row), _LABEL_WIDTH)
+
+
+def labels_inches(rows: Iterable[Row]) -> float:
+    """The height that their labels take, one below the other."""
+    return LEGEND_ROW_INCHES * sum(len(folded_label(row).splitlines()) for row in rows)
+
+
+def name_bars(axes: Axes, rows: Sequence[Row], notes: Iterable[str]) -> None:
+    """Above each bar, where a long label has the whole width."""
+    for at, (row, note) in enumerate(zip(rows, notes, strict=True)):
+        axes.text(0, at - 0.18, f"{folded_label(row)}\n{note}", va="bottom", size=8.5)
+    axes.set_ylim(len(rows) - 0.7, -0.8)
+    axes.set_xlim(left=0)
+    axes.yaxis.set_visible(False)
+    axes.spines["left"].set_visible(False)
+
+
+def legend_below(axes: Axes, columns: int = 1) -> None:
     axes.figure.legend(loc="outside lower center", ncols=columns)

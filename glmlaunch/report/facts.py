@@ -5,7 +5,6 @@ import os
 import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from datetime import UTC, datetime
 
 from glmlaunch.core.flags import Flag, FlagSpec, FlagTable, Role
 from glmlaunch.core.measurement import Measurement, Summary
@@ -18,14 +17,13 @@ from glmlaunch.engine.engines import engine_with_command
 from glmlaunch.errors import GlmlaunchError
 from glmlaunch.export.confidential import Redactor
 from glmlaunch.gate.differences import describe_gpu
-from glmlaunch.gate.speed import Contender, Goal, Scale, speedup
-from glmlaunch.launch.ladder import Row, ladder
+from glmlaunch.gate.speed import Contender, Goal, Scale, fastest, speedup
+from glmlaunch.launch.ladder import Row, ladder, selected_launch
 from glmlaunch.launch.launcher import Launcher
 from glmlaunch.launch.standing import assess_exactly
 
-_SYSTEM_FACTS = ("CPU", "RAM", "driver")
 _SHOWN_DIGITS = 16
-_LOG_TAIL_BYTES, _LOG_LINES, _LOG_WIDTH = 8192, 8, 240
+_LOG_TAIL_BYTES, _LOG_LINES = 8192, 8
 
 
 @dataclass(frozen=True)
@@ -38,6 +36,21 @@ class Gain:
     baseline: Contender
     ratio: Ratio
 
+    def describe(self) -> str:
+        scale = Scale.of([self.own, self.baseline], self.goal)
+        theirs = " ".join(scale.describe(self.baseline).split()[:2])
+        return f"{scale.describe(self.own)}, against {theirs} with {self.baseline.baseline_name}"
+
+
+@dataclass(frozen=True)
+class Pick:
+    """The launch that `use --fastest` chooses for `goal`."""
+
+    row: Row
+    goal: Goal
+    own: Contender
+    command: str
+
 
 @dataclass(frozen=True)
 class Facts:
@@ -49,11 +62,10 @@ class Facts:
 
     launcher: Launcher
     rows: list[Row]
+    pick: Pick | None
     gains: list[Gain]
     setups: list[dict[str, str]]
-    setup_of: dict[str, int]
-    record_count: int
-    written: datetime
+    setup_of: dict[tuple[str, str], int]
     redact: Redactor
 
     @property
@@ -70,13 +82,26 @@ class Facts:
 
     def setup_number(self, row: Row) -> int | None:
         record = row.record or row.audit
-        return self.setup_of[_key(record)] if record else None
+        return self.setup_of[record.rung, record.id] if record else None
 
     def whole(self, record: Summary) -> Measurement | None:
         """The record with its samples, unless it has gone since the ladder was read."""
         with contextlib.suppress(GlmlaunchError):
             return self.launcher.records.read(Rung.parse(record.rung), record.id)
         return None
+
+    def warnings(self, row: Row) -> Iterator[str]:
+        """Of its probe and its audit, each with its reason."""
+        if row.record and (probe := self.whole(row.record)):
+            yield from (f"Probe: {warning}" for warning in probe.warnings)
+        if row.audit and (whole := self.whole(row.audit)) and whole.audit:
+            checks = whole.audit.checks
+            # An audit in which nothing passed warns because of what it had to skip.
+            has_pass = any(check["status"] == "pass" for check in checks.values())
+            for name, check in checks.items():
+                if check["status"] in ("warn", "fail") or not has_pass:
+                    yield f"Audit, {name} ({check['status']}): {check['detail']}"
+            yield from (f"Audit: {warning}" for warning in whole.warnings)
 
     def log_tail(self, record: Summary) -> str:
         path = self.launcher.records.path(Rung.parse(record.rung), record.id, ".log")
@@ -86,20 +111,32 @@ class Facts:
             start = file.seek(max(path.stat().st_size - _LOG_TAIL_BYTES, 0))
             # A line that is cut could end a secret or a path that nothing would recognise.
             lines = self.redact(file.read().decode(errors="replace")).splitlines()[bool(start) :]
-        return "\n".join([line[:_LOG_WIDTH].rstrip() for line in lines if line.strip()][-_LOG_LINES:])
+        return "\n".join([line.rstrip() for line in lines if line.strip()][-_LOG_LINES:])
 
 
 def gather(launcher: Launcher) -> Facts:
     """Needs neither the build nor the model: the setups are those that the records carry."""
     rows = [_with_audit(launcher, row) for row in ladder(launcher)]
     setups, setup_of = _setups([record for row in rows if (record := row.record or row.audit)])
-    count = sum(len(launcher.records.history(rung).records) for rung in launcher.records.rungs())
-    redact = Redactor(launcher.home, launcher.profile)
-    gains = list(_gains(launcher, rows))
-    return Facts(launcher, rows, gains, setups, setup_of, count, datetime.now(UTC), redact)
+    pick, gains = _pick(launcher, rows), list(_gains(launcher, rows))
+    return Facts(launcher, rows, pick, gains, setups, setup_of, Redactor(launcher.home, launcher.profile))
 
 
-def _setups(records: Sequence[Summary]) -> tuple[list[dict[str, str]], dict[str, int]]:
+def _pick(launcher: Launcher, rows: Sequence[Row]) -> Pick | None:
+    """For the goal of the last tune, or else for chat."""
+    by_target = {row.target: row for row in rows if row.admitted}
+    standings = [assess_exactly(launcher, target) for target in by_target]
+    if not (contenders := [standing.contender for standing in standings if standing.may_be_picked]):
+        return None
+    goals = {record.id: record.tuning.goal for each in contenders for record in each.passes if record.tuning}
+    goal = Goal(goals[max(goals)]) if goals else Goal.CHAT
+    own = fastest(contenders, goal, selected_launch(launcher))
+    return Pick(
+        by_target[own.target], goal, own, shlex.join(["glmlaunch", "use", launcher.profile.name, own.target.typed])
+    )
+
+
+def _setups(records: Sequence[Summary]) -> tuple[list[dict[str, str]], dict[tuple[str, str], int]]:
     """A variant's settings stand beside its rung, so it shares a setup that differs in those alone."""
     setup_of = {}
     distinct: list[tuple[Setup, dict[str, str]]] = []
@@ -112,7 +149,7 @@ def _setups(records: Sequence[Summary]) -> tuple[list[dict[str, str]], dict[str,
         if own not in known:
             known.append(own)
             distinct.append((setup, own))
-        setup_of[_key(record)] = known.index(own) + 1
+        setup_of[record.rung, record.id] = known.index(own) + 1
     return [described for _, described in distinct], setup_of
 
 
@@ -135,17 +172,12 @@ def _gains(launcher: Launcher, rows: Sequence[Row]) -> Iterator[Gain]:
     """Only admitted rows have one: other figures may be of another build than the baseline's."""
     admitted = [row for row in rows if row.admitted]
     contenders = [assess_exactly(launcher, row.target).contender for row in admitted]
-    if not any(each.is_baseline for each in contenders):
-        return
+    baselines = [each for each in contenders if each.is_baseline]
     for row, own in zip(admitted, contenders, strict=True):
         for goal in Goal:
-            found = None if row.beaten_by else speedup(own, contenders, goal)
+            found = None if row.beaten_by else speedup(own, baselines, goal)
             if found and (goal is Goal.CHAT or Scale.of([own, found[0]], goal).by_steps):
                 yield Gain(row, goal, own, *found)
-
-
-def _key(record: Summary) -> str:
-    return f"{record.rung} {record.id}"
 
 
 def _described(setup: Setup, table: FlagTable) -> dict[str, str]:
@@ -159,7 +191,7 @@ def _described(setup: Setup, table: FlagTable) -> dict[str, str]:
         "architecture": setup.architecture,
         "weights": "\n".join(map(_weight_file, setup.weights)),
         "GPU": "\n".join(map(describe_gpu, setup.gpus)) or "none",
-        **{name: setup.system.get(name, "") for name in _SYSTEM_FACTS},
+        **{name: setup.system.get(name, "") for name in ("CPU", "RAM", "driver")},
         "flags": shlex.join(flags),
         "variables": "\n".join(variables),
         "wrapper": shlex.join(wrapper),

@@ -3,7 +3,7 @@
 import re
 
 from glmlaunch.report.facts import Facts
-from glmlaunch.report.outline import Log, Table, lead, sections
+from glmlaunch.report.outline import Block, Table, lead, sections
 
 # What no flavour of Markdown takes for markup, a link, a mention or an emoji.
 _INERT = re.compile(r"(?:[A-Za-z0-9 ,;%()/+=?'\u2265-]|\.(?![A-Za-z])|:(?= )|(?<=[A-Za-z0-9])_(?=[A-Za-z0-9]))*")
@@ -11,10 +11,10 @@ _INERT = re.compile(r"(?:[A-Za-z0-9 ,;%()/+=?'\u2265-]|\.(?![A-Za-z])|:(?= )|(?<
 
 def as_markdown(facts: Facts) -> str:
     blocks = [f"# Measured rungs of {_text(facts.profile)}", lead(facts)]
-    for section in sections(facts):
-        blocks.append(f"## {section.title}")
-        for part in section.parts:
-            blocks.append(_table(part) if isinstance(part, Table) else _log(part) if isinstance(part, Log) else part)
+    for title, parts in sections(facts).items():
+        blocks.append(f"## {title}")
+        for part in parts:
+            blocks.append(_table(part) if isinstance(part, Table) else _code(part) if isinstance(part, Block) else part)
     return "\n\n".join(blocks) + "\n"
 
 
@@ -41,6 +41,6 @@ def _table(table: Table) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
-def _log(log: Log) -> str:
-    fence = _ticks(log.text, 3)
-    return f"The end of the log of {_text(log.rung)}:\n\n{fence}text\n{log.text}\n{fence}"
+def _code(block: Block) -> str:
+    fence = _ticks(block.text, 3)
+    return f"{_text(block.caption)}:\n\n{fence}text\n{block.text}\n{fence}"

@@ -1,28 +1,21 @@
 """A report's sections as plain text and tables, which Markdown and HTML each dress in their own way."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import Any
 
-from glmlaunch.core.measurement import Fidelity, kld_text
-from glmlaunch.gate.speed import Goal, Scale
+from glmlaunch.core.measurement import kld_text
+from glmlaunch.gate.speed import Goal
 from glmlaunch.launch.ladder import Row
-from glmlaunch.report.facts import Facts, Gain, public_settings
+from glmlaunch.report.answer import questions
+from glmlaunch.report.facts import Facts, public_settings
 from glmlaunch.text import counted
 from glmlaunch.version import __version__
 
-LONGEST_LABEL = 34
 _MOST_LOGS = 5
-_FIGURES = (
-    "VRAM MiB",
-    "RAM MiB",
-    "decode tok/s",
-    "runs tok/s",
-    "prefill tok/s",
-    "drafts kept",
-    "deepest prompt",
-    "load s",
-)
+_FIGURES = re.compile(r"(?:[\d.,%+? \u2265]|to)*")
 
 
 @dataclass(frozen=True)
@@ -35,57 +28,46 @@ class Table:
 
 
 @dataclass(frozen=True)
-class Log:
-    rung: str
+class Block:
+    """Text that is shown as it is, such as a command or a log."""
+
+    caption: str
     text: str
 
 
-@dataclass(frozen=True)
-class Section:
-    """A `str` among the parts is a paragraph in glmlaunch's own words."""
-
-    title: str
-    parts: Sequence[str | Table | Log]
+# A `str` is a paragraph in glmlaunch's own words.
+Part = str | Table | Block
 
 
 def lead(facts: Facts) -> str:
     admitted = sum(row.admitted for row in facts.rows)
     return (
         f"{counted(len(facts.rows), 'rung')}, {admitted:,} admitted on this machine now, "
-        f"from {counted(facts.record_count, 'record')}. "
-        f"Written by glmlaunch {__version__} on {facts.written:%Y-%m-%d}."
+        f"from {counted(len(facts.launcher.records.summaries()), 'record')}. "
+        f"Written by glmlaunch {__version__} on {datetime.now(UTC):%Y-%m-%d}."
     )
 
 
-def sections(facts: Facts) -> list[Section]:
+def sections(facts: Facts) -> dict[str, list[Part]]:
+    """By title. One with nothing to say is left out."""
     found = {
+        "Which launch to run": _answer(facts),
+        "Warnings": _reasons(facts, ((row, why) for row in facts.standing_rows for why in facts.warnings(row))),
         "Ladder": _ladder(facts),
         "Speed-up over the baseline": _speedups(facts),
         "Fidelity": _fidelities(facts),
-        "Speed by depth": _depths(facts),
+        "Decode speed by depth": _depths(facts),
         "Not admitted": _refusals(facts),
         "Audits": _audits(facts),
         "Variants that lost": _beaten(facts),
         "Setup": _setups(facts),
         "Method": method(facts),
     }
-    return [Section(title, parts) for title, each in found.items() if (parts := list(each))]
+    return {title: parts for title, each in found.items() if (parts := list[Part](each))}
 
 
 def label(row: Row) -> str:
     return str(row.target) if row.target.needs_name else row.target.label
-
-
-def short_label(row: Row) -> str:
-    text = label(row)
-    return text if len(text) <= LONGEST_LABEL else text[: LONGEST_LABEL - 1] + "\u2026"
-
-
-def standing(row: Row) -> str:
-    record = row.record
-    if record and record.reported and row.status != "reported":
-        return f"{row.status} (reported)"
-    return f"{row.status} (quick)" if record and record.passed and record.quick else row.status
 
 
 def divergence(facts: Facts, row: Row) -> dict[str, Any]:
@@ -95,11 +77,12 @@ def divergence(facts: Facts, row: Row) -> dict[str, Any]:
     return check if check.get("positions") else {}
 
 
-def _table(facts: Facts, headers: Sequence[str], rows: Iterable[Sequence[str]], numeric: Sequence[str] = ()) -> Table:
-    """A column with nothing in it is left out."""
+def _table(facts: Facts, rows: Iterable[Mapping[str, str]]) -> Table:
+    """Each row has its cells by their header. A column with nothing in it is left out."""
     body = list(rows)
-    kept = [at for at in range(len(headers)) if any(row[at] for row in body)]
-    return Table([headers[at] for at in kept], [[facts.redact(row[at]) for at in kept] for row in body], numeric)
+    headers = [header for header in body[0] if any(row[header] for row in body)]
+    numeric = [header for header in headers if all(_FIGURES.fullmatch(row[header]) for row in body)]
+    return Table(headers, [[facts.redact(row[header]) for header in headers] for row in body], numeric)
 
 
 def _number(value: float | None, digits: int = 0) -> str:
@@ -110,105 +93,119 @@ def _speed(value: float | None) -> str:
     return _number(value, 2 if (value or 0) < 100 else 0)
 
 
-def _ladder(facts: Facts) -> Iterator[str | Table]:
+def _answer(facts: Facts) -> Iterator[Part]:
     if not facts.rows:
         yield "No rung is measured yet. Run glmlaunch probe, then write this report again."
-        return
-    yield _ladder_table(facts, facts.standing_rows)
-    yield (
-        "A rung is the context size, the layers whose experts stay on the CPU, the KV cache type, and the speculation."
-    )
-    if any(row.target.overlay for row in facts.standing_rows):
-        yield "A rung with a tag is a variant: its settings go over the flags and variables of the setup."
+    elif not facts.pick:
+        yield "No launch can be recommended on this machine now. Run glmlaunch tune, then write this report again."
+    else:
+        yield f"This is the fastest launch for {facts.pick.goal.work.name} that glmlaunch may choose on this machine."
+        yield _table(facts, ({"question": asked, "answer": answer} for asked, answer in questions(facts, facts.pick)))
+        yield Block("This command makes it the launch that serve starts", facts.redact(facts.pick.command))
+
+
+def _ladder(facts: Facts) -> Iterator[str | Table]:
+    if facts.rows:
+        yield (
+            "A rung is the context size, the layers whose experts stay on the CPU, the KV cache type, and the "
+            "speculation. One with a tag is a variant, whose settings go over those of the setup. "
+            "Depth is the number of tokens in the window."
+        )
+        yield from _ladder_tables(facts, facts.standing_rows)
 
 
 def _beaten(facts: Facts) -> Iterator[str | Table]:
     if rows := [row for row in facts.rows if row.beaten_by and not facts.is_baseline(row)]:
-        yield "tune tried these, and found a better launch with the same context and KV type."
-        yield _ladder_table(facts, rows)
+        yield "tune tried these, and chose another launch with the same context and KV type."
+        yield from _ladder_tables(facts, rows)
 
 
-def _ladder_table(facts: Facts, rows: Sequence[Row]) -> Table:
-    headers = ("rung", "name", "status", *_FIGURES, "audit", "setup", "settings")
-    return _table(facts, headers, _ladder_rows(facts, rows), _FIGURES)
+def _ladder_tables(facts: Facts, rows: Sequence[Row]) -> Iterator[Table]:
+    """Two, so that each fits on a page."""
+    yield _table(facts, (_main_cells(facts, row) for row in rows))
+    if details := [{"rung": label(row), **cells} for row in rows if any((cells := _detail_cells(row)).values())]:
+        yield _table(facts, details)
 
 
-def _ladder_rows(facts: Facts, rows: Sequence[Row]) -> Iterator[list[str]]:
-    for row in rows:
-        record, memory, speed = row.record, row.memory, row.speed
-        from_log = bool(memory and any(device.source == "log" for device in memory.devices))
-        vram = " + ".join(_number(device.vram_mib) or "?" for device in memory.devices) if memory else ""
-        yield [
-            row.target.label,
-            row.target.name or "",
-            standing(row) + (", selected" if row.selected else "") + (", baseline" if facts.is_baseline(row) else ""),
-            "" if vram == "?" else ("\u2265 " if from_log else "") + vram,
-            _number(memory.ram_mib if memory else None),
-            _speed(speed.decode_tps),
-            " to ".join(map(_speed, speed.decode_range or ())),
-            _speed(speed.prefill_tps),
-            "" if speed.acceptance is None else f"{speed.acceptance:.0%}",
-            _number(record.coverage.prompt_tokens or None) if record and memory else "",
-            _number(record.load_s, 1) if record and memory else "",
-            (row.audit and row.audit.verdict) or "",
-            _number(facts.setup_number(row)) if len(facts.setups) > 1 else "",
-            "\n".join(public_settings(row.target.overlay)),
-        ]
+def _main_cells(facts: Facts, row: Row) -> dict[str, str]:
+    memory, session, found = row.memory, row.session, row.conversation
+    from_log = bool(memory and any(device.source == "log" for device in memory.devices))
+    vram = " + ".join(_number(device.vram_mib) or "?" for device in memory.devices) if memory else ""
+    marks = {
+        " (reported)": row.record and row.record.reported and row.status != "reported",
+        " (quick)": memory and row.record and row.record.quick,
+        ", selected": row.selected,
+        ", baseline": facts.is_baseline(row),
+    }
+    return {
+        "rung": row.target.label,
+        "name": row.target.name or "",
+        "status": row.status + "".join(mark for mark, applies in marks.items() if applies),
+        "VRAM MiB": "" if vram == "?" else ("\u2265 " if from_log else "") + vram,
+        "RAM MiB": _number(memory.ram_mib if memory else None),
+        "session s": _number(session.total_s if session else None, 1),
+        "session depth": _number(session.depth if session else None),
+        "short prompt tok/s": _speed(row.speed.decode_tps),
+        "reuse": ("poor" if "reuse" in found.lacks else "ok") if found and found.reuse.next_turn is not None else "",
+        "tools": (found and found.tools) or "",
+        "audit": (row.audit and row.audit.verdict) or "",
+        "setup": _number(facts.setup_number(row)) if len(facts.setups) > 1 else "",
+    }
 
 
-def gains(facts: Facts) -> list[Gain]:
-    """Without the baselines' own."""
-    return [gain for gain in facts.gains if gain.own.target != gain.baseline.target]
+def _detail_cells(row: Row) -> dict[str, str]:
+    record, speed = row.record if row.memory else None, row.speed
+    return {
+        "short prompt runs tok/s": " to ".join(map(_speed, speed.decode_range or ())),
+        "prefill tok/s at depth 0": _speed(speed.prefill_tps),
+        "drafts kept": "" if speed.acceptance is None else f"{speed.acceptance:.0%}",
+        "deepest prompt": _number(record.coverage.prompt_tokens or None) if record else "",
+        "load s": _number(record.load_s, 1) if record else "",
+        "settings": "\n".join(public_settings(row.target.overlay)),
+    }
+
+
+def _reasons(facts: Facts, found: Iterable[tuple[Row, str]]) -> Iterator[Table]:
+    """Each reason once, with the rungs that it is about."""
+    about: dict[tuple[str, str], list[str]] = {}
+    for row, why in found:
+        about.setdefault((row.status, why), []).append(label(row))
+    if rows := [{"rung": "\n".join(rungs), "status": status, "why": why} for (status, why), rungs in about.items()]:
+        yield _table(facts, rows)
 
 
 def _speedups(facts: Facts) -> Iterator[str | Table]:
-    if not facts.gains:
-        return
-    if rows := [_speedup_cells(gain) for gain in gains(facts)]:
-        headers = ("rung", "measure", "this rung", "baseline", "speed-up", "95% interval", "baseline rung")
-        yield _table(facts, headers, rows, headers[2:6])
-    else:
-        yield "No launch that tune tried is clearly faster than the baseline."
-    names = " or ".join(dict.fromkeys(gain.baseline.baseline_name for gain in facts.gains))
-    yield f"The baseline is {names}, at the same context and KV type."
-    for goal in Goal:
-        if any(gain.goal is goal and gain.own.steps(goal) for gain in gains(facts)):
-            yield goal.work.describe()
-
-
-def _speedup_cells(gain: Gain) -> list[str]:
-    pair, ratio = (gain.own, gain.baseline), gain.ratio
-    scale = Scale.of(pair, gain.goal)
-    where = f"at depth {scale.depth:,}" if scale.depth else "on short prompts"
-    if scale.by_steps:
-        measure, figures = f"{gain.goal.work.name} {where}, s", [_number(1 / scale.score(each), 1) for each in pair]
-    else:
-        measure, figures = f"decode {where}, tok/s", [_speed(scale.score(each)) for each in pair]
-    interval = "" if ratio.low is None else f"{ratio.low:.2f} to {ratio.high:.2f}"
-    return [label(gain.row), measure, *figures, f"{ratio.value:.2f}", interval, gain.baseline.target.label]
-
-
-def compared(facts: Facts) -> list[tuple[Row, Fidelity]]:
-    """The rows whose predictions were set against another launch's."""
-    return [(row, row.fidelity) for row in facts.standing_rows if row.fidelity and row.fidelity.against]
+    rows = [
+        {
+            "rung": label(gain.row),
+            "speed-up": f"{gain.ratio.value:.2f}",
+            "95% interval": f"{gain.ratio.low:.2f} to {gain.ratio.high:.2f}",
+            "measured": gain.describe(),
+            "baseline rung": gain.baseline.target.label,
+        }
+        for gain in facts.gains
+        if gain.own.target != gain.baseline.target
+    ]
+    if facts.gains:
+        yield _table(facts, rows) if rows else "No launch that tune tried is clearly faster than the baseline."
 
 
 def _fidelities(facts: Facts) -> Iterator[str | Table]:
     rows = [
-        [
-            label(row),
-            "" if found.kld_mean is None else kld_text(found.kld_mean),
-            "" if found.kld_p99 is None else kld_text(found.kld_p99),
-            "" if found.top1_agreement is None else f"{found.top1_agreement:.1%}",
-            _number(found.positions),
-            _number(found.depth),
-            found.against or "",
-        ]
-        for row, found in compared(facts)
+        {
+            "rung": label(row),
+            "mean KL": "" if found.kld_mean is None else kld_text(found.kld_mean),
+            "p99 KL": "" if found.kld_p99 is None else kld_text(found.kld_p99),
+            "same top token": "" if found.top1_agreement is None else f"{found.top1_agreement:.1%}",
+            "positions": _number(found.positions),
+            "depth": _number(found.depth),
+            "against": found.against,
+        }
+        for row in facts.standing_rows
+        if (found := row.fidelity) and found.against
     ]
     if rows:
-        headers = ("rung", "mean KL", "p99 KL", "same top token", "positions", "depth", "against")
-        yield _table(facts, headers, rows, headers[1:6])
+        yield _table(facts, rows)
         yield (
             "KL is the divergence of a rung's predictions from another launch's on the same text, in nats: 0 is none. "
             "It is taken over the likeliest tokens, so it is a lower bound. An audit takes it deeper than a probe."
@@ -217,64 +214,51 @@ def _fidelities(facts: Facts) -> Iterator[str | Table]:
 
 def _depths(facts: Facts) -> Iterator[Table]:
     rows = [
-        (label(row), _number(depth), _speed(speed))
+        {"rung": label(row), "depth": _number(depth), "decode tok/s on prose": _speed(speed)}
         for row in facts.standing_rows
         for depth, speed in row.speed.depth_medians.items()
     ]
     if rows:
-        headers = ("rung", "tokens in the window", "decode tok/s")
-        yield _table(facts, headers, rows, headers[1:])
+        yield _table(facts, rows)
 
 
-def _refusals(facts: Facts) -> Iterator[Table | Log]:
-    by_reason: dict[tuple[str, str], list[str]] = {}
-    for row in facts.rows:
-        if row.reason and row.status != "unmeasured":
-            by_reason.setdefault((row.status, row.reason), []).append(label(row))
-    if by_reason:
-        rows = [("\n".join(rungs), status, reason) for (status, reason), rungs in by_reason.items()]
-        yield _table(facts, ("rung", "status", "why"), rows)
+def _refusals(facts: Facts) -> Iterator[Table | Block]:
+    yield from _reasons(facts, ((row, row.reason) for row in facts.rows if row.reason and row.status != "unmeasured"))
     failed = [(row, row.record) for row in facts.rows if row.record and row.record.failure]
     for row, record in failed[:_MOST_LOGS]:
         if tail := facts.log_tail(record):
-            yield Log(label(row), tail)
+            yield Block(f"The end of the log of {label(row)}", tail)
 
 
 def _audits(facts: Facts) -> Iterator[str | Table]:
-    rows = []
-    for row in facts.rows:
-        if row.audit:
-            found = divergence(facts, row)
-            rate = f"{found['rate']:.2%}" if found.get("rate") is not None else ""
-            counts = [_number(found.get(key)) for key in ("positions", "diverged")]
-            gaps = [_number(found.get(key), 3) for key in ("mean_gap", "worst_gap")]
-            in_copy = _number(found.get("copy", {}).get("diverged"))
-            rows.append([label(row), row.audit.verdict or "", *counts, rate, *gaps, in_copy])
-    if rows:
-        headers = (
-            "rung",
-            "verdict",
-            "tokens compared",
-            "diverged",
-            "rate",
-            "mean gap",
-            "worst gap",
-            "diverged in a copy",
-        )
-        yield _table(facts, headers, rows, headers[2:])
+    if rows := [_audit_cells(row, row.audit.verdict or "", divergence(facts, row)) for row in facts.rows if row.audit]:
+        yield _table(facts, rows)
         yield (
             "A token diverges where plain decode, given the same text, prefers another. "
             "The gap is by how much, in nats of log-probability: rounding gives small ones."
         )
 
 
+def _audit_cells(row: Row, verdict: str, found: Mapping[str, Any]) -> dict[str, str]:
+    return {
+        "rung": label(row),
+        "verdict": verdict,
+        "tokens compared": _number(found.get("positions")),
+        "diverged": _number(found.get("diverged")),
+        "rate": "" if found.get("rate") is None else f"{found['rate']:.2%}",
+        "mean gap": _number(found.get("mean_gap"), 3),
+        "worst gap": _number(found.get("worst_gap"), 3),
+        "diverged in a copy": _number(found.get("copy", {}).get("diverged")),
+    }
+
+
 def _setups(facts: Facts) -> Iterator[str | Table]:
     for number, setup in enumerate(facts.setups, 1):
         first = facts.setups[0]
-        changed = [(name, setup.get(name, "none")) for name in first | setup if first.get(name) != setup.get(name)]
+        shown = [name for name in first | setup if number == 1 or first.get(name) != setup.get(name)]
         if len(facts.setups) > 1:
             yield "Setup 1:" if number == 1 else f"Setup {number}, where it differs from setup 1:"
-        yield _table(facts, ("part", "as recorded"), changed if number > 1 else setup.items())
+        yield _table(facts, ({"part": name, "as recorded": setup.get(name, "none")} for name in shown))
 
 
 def method(facts: Facts) -> Iterator[str]:
@@ -288,10 +272,22 @@ def method(facts: Facts) -> Iterator[str]:
             "that decides the rung, or for a stale one its nearest pass."
         )
         yield (
-            "Decode is the median of greedy runs on a code, a prose and a copying prompt, after a warm-up, by the "
-            "server's own clock and without the first token; runs gives the slowest and the fastest. Prefill is one "
-            "full batch with no cache. Drafts kept is the share of drafted tokens that the model accepted. "
+            "The speed on a short prompt is the median decode speed of runs on a code, a prose and a copying prompt, "
+            "after a warm-up, by the server's own clock and without the first token. The runs are greedy, unless the "
+            "launch has an expert cache. Prefill reads at least one batch into an empty window, or as much as fits. "
+            "Drafts kept is the share of drafted tokens that the model accepted in those runs. "
             "RAM is the server's peak, mapped weights included."
+        )
+    if any(record.speed.steps for record in measured):
+        yield (
+            f"{Goal.AGENT.work.describe()} {Goal.CHAT.work.describe()} Neither is run whole. The probe times appends "
+            "of several sizes and answers of new and of copied text at the depth that is named, and the time is "
+            "worked out from those, even where the window could not hold it all. It is the mean of up to three loads."
+        )
+    if any(row.conversation for row in facts.rows):
+        yield (
+            "Reuse and tools come from a conversation that the probe holds, as a client would. Reuse is poor if the "
+            "server reads over half of the prompt again in the next turn, or after a side request."
         )
     if "nvml" in sources:
         yield "VRAM is the server's peak on each card, as NVML attributes it, sampled from its start to its end."
@@ -302,10 +298,10 @@ def method(facts: Facts) -> Iterator[str]:
     if "log" in sources:
         yield "VRAM marked \u2265 is the sum of the buffers in the server's log, since NVML could not attribute memory."
     if any(record.passed and not record.quick for record in measured):
-        yield "A full probe fills at least 90% of the window, and times decode at each depth on the way."
+        yield "A full probe fills at least 90% of the window, and times decode on prose at each depth on the way."
     if any(record.passed and record.quick for record in measured):
-        yield "A quick probe runs each prompt once and does not fill the window, so its peak can be too low."
+        yield "A quick probe runs each prompt once and need not fill the window, so its peak can be too low."
     if len(measured) < len(records):
-        yield "Reported figures are someone's own, without samples or a log. glmlaunch did not measure them."
+        yield "Reported figures are someone's own, with no samples, log or depth. glmlaunch did not measure them."
     if any(row.status == "stale" for row in facts.rows):
         yield "A stale rung passed with a build, model, GPU or flags that this machine does not have now."

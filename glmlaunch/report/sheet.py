@@ -19,6 +19,8 @@ COLUMNS = (
     "decode_max_tps", "prefill_tps", "acceptance", "deepest_timed", "decode_deepest_tps", "load_s", "audit", "failure",
     "reason", "method", "prompt_tokens", "slots", "measurement", *_SETUP_COLUMNS, "target", "args",
     "beaten_by", "baseline", "speedup", "agent_speedup", "kld_mean", "kld_p99", "top1_agreement", "fidelity_against",
+    "recommended", "use_command", "session_s", "session_depth", "session_decode_tps", "baseline_session_s", "tools",
+    "reuse_next_turn", "reuse_after_side_request", "reuse_after_restart", "warnings",
 )  # fmt: skip
 # A spreadsheet runs a cell that starts with one of these, and in many locales a ; starts a cell too.
 _BEFORE_A_FORMULA = re.compile(r'(?:^|(?<=;))(?=[\s"]*[-=+@\uff1d\uff0b\uff0d\uff20])')
@@ -48,6 +50,7 @@ def _values(facts: Facts, row: Row) -> dict[str, object]:
     record, memory, speed, rung = row.record, row.memory, row.speed, row.rung
     slowest, fastest = speed.decode_range or (None, None)
     deepest, speed_there = max(speed.depth_medians.items(), default=(None, None))
+    pick = facts.pick if facts.pick and facts.pick.row is row else None
     shared = {column: value for column, value in row.to_json().items() if column in COLUMNS}
     values: dict[str, object] = shared | {
         "profile": facts.profile,
@@ -63,10 +66,16 @@ def _values(facts: Facts, row: Row) -> dict[str, object]:
         "deepest_timed": deepest,
         "decode_deepest_tps": speed_there,
         "failure": record.failure.cause if record and record.failure else None,
+        "recommended": bool(pick),
+        "use_command": pick and pick.command,
+        "warnings": "\n".join(facts.warnings(row)),
     }
+    if row.conversation:
+        values |= {f"reuse_{situation}": share for situation, share in row.conversation.reuse}
     for gain in facts.gains:
         if gain.row is row:
             values["baseline"] = gain.baseline.target.typed
+            values["baseline_session_s"] = (times := gain.baseline.times(Goal.AGENT)) and times.total_s
             values["speedup" if gain.goal is Goal.CHAT else "agent_speedup"] = gain.ratio.value
     if row.fidelity:
         values |= row.fidelity.model_dump(include={"kld_mean", "kld_p99", "top1_agreement"})

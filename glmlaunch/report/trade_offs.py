@@ -1,58 +1,48 @@
-"""The plots that set a rung against another launch: its speed-up, and its fidelity for the memory that it takes."""
+"""The plots that set launches against each other: the time of a session, and fidelity for the memory it takes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from typing import NamedTuple
+from itertools import cycle
 
 from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, MaxNLocator, StrMethodFormatter
 
-from glmlaunch.core.measurement import Fidelity
-from glmlaunch.gate.speed import Goal
+from glmlaunch.core.work import Times
 from glmlaunch.launch.ladder import Row
-from glmlaunch.report.canvas import COLOURS, LEGEND_ROW_INCHES, MARKERS, Plot, drawn, legend_below, short_count
-from glmlaunch.report.facts import Facts, Gain
-from glmlaunch.report.outline import gains, short_label
+from glmlaunch.report import canvas
+from glmlaunch.report.canvas import COLOURS, Plot, drawn, folded_label, labels_inches, legend_below
+from glmlaunch.report.facts import Facts
 
+# A launch with its memory in MiB and its mean divergence.
+_Point = tuple[Row, int, float]
 _MOST_BARS = 20
-_MOST_LABELS = 16
-_TITLES = {Goal.CHAT: "Decode speed over the baseline's", Goal.AGENT: "Speed of an agent turn over the baseline's"}
-# The axis is linear below this, so that the reference has its place at 0.
-_SMALLEST_KLD = 1e-5
+_PARTS = {"first prompt": "#9ecae1", "appends": "#4292c6", "answers": "#08306b"}
+# The last digit that the table shows. The axis is linear below it, so that the reference has its place at 0.
+_SMALLEST_KLD = 1e-4
 
 
-def speedup_plots(facts: Facts) -> Iterator[Plot]:
-    for goal, title in _TITLES.items():
-        found = sorted((gain for gain in gains(facts) if gain.goal is goal), key=lambda gain: -gain.ratio.value)
-        if shown := found[:_MOST_BARS]:
-            caption = "The dashed line is the baseline."
-            if any(gain.ratio.low for gain in shown):
-                caption += " A whisker spans the 95% interval."
-            if len(shown) < len(found):
-                caption += f" The best {len(shown)} of {len(found):,} are drawn; the table has all."
-            yield drawn(title, caption, partial(_draw_speedups, shown), 0.9 + 0.3 * len(shown))
+def session_plots(facts: Facts) -> Iterator[Plot]:
+    """Only admitted launches are drawn: the figures of others may be of another build."""
+    timed = [(row, row.session) for row in facts.rows if row.session and row.admitted]
+    kept = sorted(timed, key=lambda pair: bool(pair[0].beaten_by) and not facts.is_baseline(pair[0]))[:_MOST_BARS]
+    if shown := sorted(kept, key=lambda pair: pair[1].total_s):
+        caption = "Shorter is faster. A session takes longer at a greater depth, so compare bars of one depth."
+        caption += f" {len(shown)} of {len(timed):,} are drawn; the tables have all." if len(shown) < len(timed) else ""
+        height = 1 + 3.2 * labels_inches(row for row, _ in shown)
+        yield drawn("Where a session's time goes", caption, partial(_draw_sessions, facts, shown), height)
 
 
-def _draw_speedups(shown: Sequence[Gain], axes: Axes) -> None:
-    ends = [gain.ratio.high or gain.ratio.value for gain in shown]
-    for at, (gain, end) in enumerate(zip(shown, ends, strict=True)):
-        axes.barh(at, gain.ratio.value, 0.66, color=COLOURS[4])
-        axes.hlines(at, gain.ratio.low or end, end, color="black", linewidth=1)
-        # Beyond the dashed line, which would strike it through.
-        axes.annotate(f"{gain.ratio.value:.2f}", (max(end, 1), at), (5, -0.5), textcoords="offset points", va="center")
-    axes.axvline(1, color="black", linestyle="--", linewidth=1)
-    axes.set_yticks(range(len(shown)), [short_label(gain.row) for gain in shown])
-    axes.set_ylim(len(shown) - 0.4, -0.6)
-    axes.set_xlim(0, max(1, *ends) * 1.25)
-    axes.tick_params(axis="y", length=0)
-    axes.xaxis.set_major_locator(MaxNLocator(4))
-    axes.set_xlabel("times as fast")
-
-
-class _Point(NamedTuple):
-    row: Row
-    fidelity: Fidelity
-    mib: int
+def _draw_sessions(facts: Facts, shown: Sequence[tuple[Row, Times]], axes: Axes) -> None:
+    notes = []
+    for at, (row, times) in enumerate(shown):
+        parts = (times.first_prompt_s, times.appends_s, times.answers_s)
+        starts, names = (0, parts[0], parts[0] + parts[1]), None if at else list(_PARTS)
+        axes.barh(at, parts, 0.3, left=starts, color=list(_PARTS.values()), label=names)
+        role = ", recommended" if facts.pick and facts.pick.row is row else ", baseline" * facts.is_baseline(row)
+        notes.append(f"{times.total_s:,.1f} s at depth {times.depth:,}{role}")
+    canvas.name_bars(axes, [row for row, _ in shown], notes)
+    axes.set_xlabel("seconds")
+    legend_below(axes, len(_PARTS))
 
 
 def fidelity_plots(facts: Facts) -> Iterator[Plot]:
@@ -63,35 +53,29 @@ def fidelity_plots(facts: Facts) -> Iterator[Plot]:
         if row.fidelity and row.memory and (row.fidelity.kld_mean is not None or not row.fidelity.against)
     ]
     on_gpu = any(memory.vram_mib for _, _, memory in known)
-    sizes = [memory.vram_mib if on_gpu else memory.ram_mib for _, _, memory in known]
-    points = [_Point(row, found, mib) for (row, found, _), mib in zip(known, sizes, strict=True) if mib]
-    if not any(point.fidelity.against for point in points):
-        return
-    caption = "Lower is closer to the reference, and further left takes less memory."
-    if len(points) <= _MOST_LABELS:
-        caption += " Labels give the context."
-    if not all(point.fidelity.against for point in points):
-        caption += " A hollow mark was the reference when it was measured."
-    if len({point.fidelity.depth for point in points if point.fidelity.against}) > 1:
-        caption += " Depths differ, and divergence grows with depth: see the table."
-    draw = partial(_draw_fidelity, points, "VRAM" if on_gpu else "RAM")
-    yield drawn("Fidelity against memory", caption, draw, 3 + LEGEND_ROW_INCHES)
+    points = [
+        (row, mib, found.kld_mean or 0)
+        for row, found, memory in known
+        if (mib := memory.vram_mib if on_gpu else memory.ram_mib)
+    ]
+    depths = ", ".join(f"{depth:,}" for depth in sorted({found.depth for _, found, _ in known if found.against}))
+    if points and depths:
+        caption = f"At depth {depths}. Lower is closer to the reference, at 0, and further left takes less memory."
+        draw = partial(_draw_fidelity, points, canvas.kv_markers(facts.rows), "VRAM" if on_gpu else "RAM")
+        yield drawn(
+            "Fidelity against memory", caption, draw, 3 + labels_inches(row for row, _, _ in points[: len(COLOURS)])
+        )
 
 
-def _draw_fidelity(points: Sequence[_Point], memory: str, axes: Axes) -> None:
-    by_kv: dict[str, list[_Point]] = {}
-    for point in sorted(points, key=lambda point: -point.row.rung.kv_bits):
-        by_kv.setdefault(point.row.rung.kv, []).append(point)
-    for at, (kv, group) in enumerate(by_kv.items()):
-        colour, marker = COLOURS[at % len(COLOURS)], MARKERS[at % len(MARKERS)]
-        fill = [colour if point.fidelity.against else "white" for point in group]
-        sizes, divergences = [point.mib for point in group], [point.fidelity.kld_mean or 0 for point in group]
-        axes.scatter(sizes, divergences, 36, marker=marker, facecolors=fill, edgecolors=colour, label=kv, zorder=3)
-    if len(points) <= _MOST_LABELS:
-        for point in {(point.row.rung.ctx, point.row.rung.kv): point for point in points}.values():
-            place = point.mib, point.fidelity.kld_mean or 0
-            axes.annotate(short_count(point.row.rung.ctx), place, (0, 6), textcoords="offset points", ha="center")
-    highest = max(_SMALLEST_KLD, *(point.fidelity.kld_mean or 0 for point in points))
+def _draw_fidelity(points: Sequence[_Point], markers: Mapping[str, str], memory: str, axes: Axes) -> None:
+    """The legend names each launch while there are colours enough, and else each KV type."""
+    groups: dict[tuple[str, str], list[tuple[int, float]]] = {}
+    for row, mib, divergence in points:
+        name = folded_label(row) if len(points) <= len(COLOURS) else row.rung.kv
+        groups.setdefault((name, markers[row.rung.kv]), []).append((mib, divergence))
+    for ((name, marker), places), colour in zip(groups.items(), cycle(COLOURS)):
+        axes.scatter(*zip(*places, strict=True), color=colour, marker=marker, label=name, zorder=3)
+    highest = max(_SMALLEST_KLD, *(divergence for _, _, divergence in points))
     axes.set_yscale("symlog", linthresh=_SMALLEST_KLD)
     axes.set_ylim(-_SMALLEST_KLD / 4, highest * 3)
     axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:.5f}".rstrip("0").rstrip(".")))
@@ -101,4 +85,4 @@ def _draw_fidelity(points: Sequence[_Point], memory: str, axes: Axes) -> None:
     axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
     axes.set_xlabel(f"peak {memory}, MiB")
     axes.grid(axis="y")
-    legend_below(axes, 4)
+    legend_below(axes)

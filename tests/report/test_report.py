@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 
-from glmlaunch.core.measurement import Failure, Measurement, Tuning, kld_text
+from glmlaunch.core.measurement import Audit, Failure, Measurement, Tuning, kld_text
 from glmlaunch.core.overlay import Overlay
 from glmlaunch.core.setup import Gpu
 from glmlaunch.export.confidential import Redactor
@@ -70,21 +70,35 @@ def test_full_probe_and_audit_fill_every_plot(box, new_server, tiny_glm):
     (row,) = box.run("probe", "1024/0/f16+mtp", "--tokens", "8", "--json").json
     audit = box.run("audit", "1024/0/f16+mtp", "--only", "divergence", "--json").json["checks"]["divergence"]
     page = Page(box.run("report", "--format", "html").out)
-    assert page.tags.count("svg") == 4
+    assert page.tags.count("svg") == 5
+    assert f"{row['session_s']:,.1f} s at depth {row['session_depth']:,}, recommended" in page.texts
+    assert f"{row['session_s']:,.1f}" in page.texts
     assert {"over 2.0", "Audit of 1024/0/f16+mtp", f"{audit['positions']:,}", *row["depths"]} <= set(page.texts)
     (line,) = sheet(box.run("report", "--format", "csv").out)
     assert float(line["decode_tps"]) == pytest.approx(row["decode_tps"], abs=1e-4)
-    assert (line["method"], line["audit"]) == ("full probe", "pass")
+    assert float(line["session_s"]) == pytest.approx(row["session_s"], abs=1e-4)
+    assert float(line["reuse_next_turn"]) == pytest.approx(row["reuse"]["next_turn"], abs=1e-4)
+    assert (line["method"], line["audit"], line["tools"]) == ("full probe", "pass", "unsupported")
+    assert "Probe: The chat template drops tools" in line["warnings"]
 
 
+@pytest.mark.slow
 def test_an_audit_shows_even_where_the_rung_was_never_probed(box, old_server, tiny_qwen):
     box.profile(old_server, tiny_qwen)
     box.run("audit", "512/0/f16+mtp", "--only", "divergence")
     page = Page(box.run("report", "--format", "html").out)
     assert "Audit of 512/0/f16+mtp" in page.texts
     assert "build files" in page.texts
+    assert any(text.startswith("No launch can be recommended") for text in page.texts)
+    (path,) = box.records()
+    checks = {"stop": {"status": "warn", "detail": "it ran on"}, "copy": {"status": "pass", "detail": "it copied"}}
+    changes = {"audit": Audit(verdict="warn", checks=checks), "warnings": ("The window is short.",)}
+    box.launcher().records.add(Measurement.from_toml(path.read_bytes(), path).model_copy(update=changes), "")
+    (line,) = sheet(box.run("report", "--format", "csv").out)
+    assert line["warnings"] == "Audit, stop (warn): it ran on | Audit: The window is short."
 
 
+@pytest.mark.slow
 def test_fidelity_is_set_against_memory(box, old_server, tiny_qwen):
     box.profile(old_server, tiny_qwen)
     _, coarse = box.probe("512/0/f16+none", "512/0/q4_0+none")
@@ -115,7 +129,12 @@ def test_a_tuned_variant_shows_its_speed_up_and_shares_the_setup(box, old_server
     assert [lines[labels[times]]["speedup"] for times in (1, 2, 0.5)] == ["1", "2.0", ""]
     assert lines[labels[2]]["args"] == "'--threads 2"
     texts = Page(box.run("report", "--format", "html").out).texts
-    assert texts.count("2.00") == 2, "in the table and on its bar"
+    assert "2.00" in texts
+    assert any("with the untuned launch: 2.00 times as fast" in text for text in texts)
+    assert f"glmlaunch use p {labels[2]}" in texts
+    assert [target for target, line in lines.items() if line["recommended"] == "true"] == [labels[2]]
+    box.run("use", "--fastest")
+    assert [row["target"] for row in box.run("rungs", "--json").json if row["selected"]] == [labels[2]]
     assert texts.index(labels[2]) < texts.index("Variants that lost") < texts.index(labels[0.5])
     assert texts.count("as recorded") == 1
 
