@@ -78,7 +78,9 @@ def _root(
 ) -> None:
     """Launch llama-server only in configurations that were measured on this machine.
 
-    A rung is CTX/NCMOE/KV+SPEC, such as 131072/93/q5_1+mtp. PROFILE can be left out when the home has only one.
+    One configuration is called a rung, and is written like 131072/93/q5_1+mtp: the context size, the number of
+    layers whose experts stay on the CPU, the KV cache type, and the speculation. A profile names a model and a build.
+    The home is the folder of all profiles. PROFILE can be left out when there is only one.
     """
 
 

@@ -52,8 +52,7 @@ def server_flags(context: typer.Context) -> list[Flag]:
 
 
 def _rung_words(home: Home, name: str) -> list[str]:
-    records = home.records(name)
-    measured = [record.label for rung in records.rungs() for record in records.history(rung).records]
+    measured = [record.label for record in home.records(name).summaries()]
     return [*home.profile(name).rungs, *dict.fromkeys(measured)]
 
 
@@ -109,7 +108,7 @@ GoalOption = Annotated[
         "--for",
         metavar="chat|agent",
         case_sensitive=False,
-        help="chat ranks by decode; agent by a turn of 12,000 tokens in and 500 out.",
+        help="What to be fastest at: a chat, which is mostly decode, or a coding agent's whole session.",
     ),
 ]
 ModelOption = Annotated[

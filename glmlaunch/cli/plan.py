@@ -56,11 +56,8 @@ def items(text: str | None) -> list[str]:
 
 def numbers(text: str | None, option: str) -> list[int]:
     # 32,100 is how glmlaunch itself prints one figure.
-    typed = (
-        [str(text).replace(",", "")]
-        if re.fullmatch(r"\d{1,2},\d{3}", text or "") and option == "--vram"
-        else items(text)
-    )
+    is_one_figure = option == "--vram" and re.fullmatch(r"\d{1,2},\d{3}", text or "")
+    typed = [str(text).replace(",", "")] if is_one_figure else items(text)
     if not all(re.fullmatch(r"[1-9][0-9]{0,8}", item) for item in typed):
         raise BadInput(f"{option} {text} is not a list of whole numbers above 0.", "Write it as in 1024,2048.")
     return [int(item) for item in typed]
@@ -85,13 +82,13 @@ def plan(
 ) -> None:
     """Predict the memory of rungs, without reading weights.
 
-    Without a rung it shows the frontier: for each context and KV type, the smallest --n-cpu-moe that fits.
-    CTX/auto/KV asks for that of one. A prediction never admits a launch; only a probe does.
+    Without a rung it shows, for each context and KV type, the smallest --n-cpu-moe that fits. To get that for one
+    context and KV type, type CTX/auto/KV. A launch that is predicted to fit still needs a probe before it can start.
     """
     place = Home(home)
     name, typed = profile_and_rungs(place, [profile, *(rungs or [])])
     if typed and (contexts or kv_types):
-        raise BadInput("--ctx and --kv shape the frontier, and rungs were named.", "Give one or the other.")
+        raise BadInput("--ctx and --kv apply only when no rung is named.", "Leave out the options or the rungs.")
     launcher = Launcher(place, name, flags=server_flags(context))
     with showing_progress() as progress:
         planner = Planner(launcher, headroom_mib=headroom, vram_mib=numbers(vram, "--vram"), progress=progress)
@@ -189,7 +186,7 @@ def _show(launcher: Launcher, forecasts: Sequence[Prediction], beside: Sequence[
         sizes = zip(forecast.room.devices, forecast.device_mib, strict=True)
         output.say(f"{forecast.rung}: {', '.join(f'{mib(size)} on {name}' for name, size in sizes)}")
     if not all(forecast.calibrated for forecast in forecasts):
-        output.say("? a cautious guess, until a similar rung is probed here")
+        output.say("A figure with ? is a cautious guess, until a similar rung is probed here.")
     for line in warning_lines(forecasts):
         output.warn(line)
 
@@ -201,8 +198,7 @@ def _figure(size: int, forecast: Prediction) -> str:
 def _measured(row: Row, forecast: Prediction) -> str:
     memory = row.memory and (row.memory.vram_mib if row.memory.devices else row.memory.ram_mib)
     which = "" if row.rung == forecast.rung else f"{row.rung.n_cpu_moe}+{row.rung.spec}: "
-    figures = [mib(memory) if memory else "", "" if row.status == "ok" else row.status]
-    speed = (
-        [f"{render.speed(row.speed.decode_tps)} tok/s"] if row.speed.decode_tps and row.rung != forecast.rung else []
+    speed = f"{render.speed(row.speed.decode_tps)} tok/s" if row.speed.decode_tps and which else ""
+    return which + ", ".join(
+        filter(None, [mib(memory) if memory else "", speed, "" if row.status == "ok" else row.status])
     )
-    return which + ", ".join(filter(None, [*figures[:1], *speed, *figures[1:]]))

@@ -35,9 +35,10 @@ def report(
     home: HomeOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Write the ladder with its setup and method, without secrets or home paths.
+    """Write a report of which launch to run, and of all that was measured.
 
-    Markdown is for a bug report, CSV for a spreadsheet, and HTML is one page with plots.
+    Markdown is for a bug report, CSV for a spreadsheet, and HTML is one page with plots. Secrets and the paths
+    of home folders are left out.
     """
     from glmlaunch.report import as_csv, as_html, as_markdown, gather
 

@@ -138,9 +138,8 @@ class Command:
     def window(self) -> int:
         """The tokens that one slot can hold."""
         ctx = self.number(Setting.CONTEXT, 0)
-        if limit := self.number(Setting.WINDOW_LIMIT, 0):
-            return min(limit, ctx if self.unified else ctx // self.slots)
-        return ctx if self.unified else ctx // self.slots
+        share = ctx if self.unified else ctx // self.slots
+        return min(self.number(Setting.WINDOW_LIMIT, 0) or share, share)
 
     @property
     def sure_window(self) -> int:

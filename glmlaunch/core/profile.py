@@ -95,7 +95,7 @@ class Profile:
 
     @classmethod
     def from_toml(cls, raw: bytes, path: Path, home: Path, environ: Mapping[str, str], table: FlagTable) -> "Profile":
-        hint = 'Mend that line. Text needs straight quotes, as in: model = "/srv/m.gguf"'
+        hint = 'Correct that line. Text needs straight quotes, as in: model = "/srv/m.gguf"'
         data = parse_toml(raw, path, hint, PROFILE_FORMAT)
         try:
             return _Reader(home, environ, table).profile(data, path)
@@ -197,7 +197,7 @@ class _Reader:
         rungs = {name: self.named_rung(name, table) for name, table in file.rungs.items()}
         wrapper, private_words = self.wrapper(file.wrapper)
         if file.env_prefix and not re.fullmatch(_VARIABLE_NAME, file.env_prefix):
-            raise BadInput("env_prefix can't start a variable's name.", "Use letters, digits and _, as in GLM47.")
+            raise BadInput("env_prefix is not valid in a variable's name.", "Use letters, digits and _, as in GLM47.")
         return Profile(
             name=path.stem,
             path=path,
@@ -356,7 +356,7 @@ def _validated(data: dict[str, Any]) -> _ProfileFile:
         return _ProfileFile.model_validate(data)
     except ValidationError as error:
         raise BadInput(
-            f"{first_problem(error)}.", "Mend that key. A profile from `glmlaunch init` has an example of each."
+            f"{first_problem(error)}.", "Correct that key. A profile from `glmlaunch init` has an example of each."
         ) from None
 
 
@@ -378,7 +378,7 @@ def _not_a_flag(name: str) -> BadInput:
     if word.lower() in _ProfileFile.model_fields:
         return BadInput(f"{word} stands below [args], so it is read as a flag.", "Move it above the first [table].")
     example = word if word.startswith("-") else f"--{word}"
-    return BadInput(f"'{word}' is not a flag as args needs it.", f"Did you mean {example} = VALUE?")
+    return BadInput(f"'{word}' is not a flag: each key under [args] is one flag.", f"Did you mean {example} = VALUE?")
 
 
 def _checked_rung(typed: str, key: str, rungs: dict[str, NamedRung]) -> str | None:

@@ -59,11 +59,7 @@ class Build:
     @cached_property
     def loader(self) -> str | None:
         if not os.path.exists(self.executable):
-            raise NotNow(
-                f"The binary {self.binary} is absent.",
-                self.if_absent,
-                kind=ErrorKind.ABSENT,
-            )
+            raise NotNow(f"The binary {self.binary} is absent.", self.if_absent, kind=ErrorKind.ABSENT)
         try:
             loader = elf.interpreter(self.executable)
         except OSError as error:
@@ -90,14 +86,11 @@ class Build:
             return {}
         traced = elf.libraries(self.loader, self.executable, self.env, WORKING_FOLDER)
         hint = "If the library lies elsewhere, set LD_LIBRARY_PATH in the profile's [env]."
-        if traced.missing and not any(map(is_own_library, traced.missing)):
-            raise NotNow(
-                f"{self.binary} needs {', '.join(traced.missing)}, which is absent.", hint, kind=ErrorKind.ABSENT
-            )
+        needs = f"{self.binary} needs {', '.join(traced.missing)}"
+        if any(map(is_own_library, traced.missing)):
+            raise BadInput(f"{needs}: not found.", hint, kind=ErrorKind.BROKEN_BUILD)
         if traced.missing:
-            raise BadInput(
-                f"{self.binary} needs {', '.join(traced.missing)}: not found.", hint, kind=ErrorKind.BROKEN_BUILD
-            )
+            raise NotNow(f"{needs}, which is absent.", hint, kind=ErrorKind.ABSENT)
         if traced.complaint:
             raise self._broken(traced.complaint)
         return traced.found

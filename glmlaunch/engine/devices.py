@@ -18,6 +18,7 @@ from glmlaunch.host.gpu import Card, Reading
 _MAKERS_NAMES = {"AMD": re.compile("AMD|Radeon"), "Intel": re.compile("Intel")}
 # How far a back end's total can be from the driver's.
 _TOTAL_SLACK = 0.05
+_PICK_DEVICES = ("CUDA_", "GGML_", "HIP_", "ROCR_", "HSA_", "VK_", "ONEAPI_", "LD_", "MESA_")
 
 
 def list_devices(build: Build, env: Mapping[str, str], *, fresh: bool = False) -> list[Listed]:
@@ -28,11 +29,7 @@ def list_devices(build: Build, env: Mapping[str, str], *, fresh: bool = False) -
 
 
 def _depends_on(env: Mapping[str, str]) -> list[Any]:
-    return [machine.gpu_nodes(), {name: value for name, value in env.items() if _picks_devices(name)}]
-
-
-def _picks_devices(name: str) -> bool:
-    return name.startswith(("CUDA_", "GGML_", "HIP_", "ROCR_", "HSA_", "VK_", "ONEAPI_", "LD_", "MESA_"))
+    return [machine.gpu_nodes(), {name: value for name, value in env.items() if name.startswith(_PICK_DEVICES)}]
 
 
 def local_gpus(build: Build, *, fresh: bool = False) -> tuple[Gpu, ...]:

@@ -116,7 +116,16 @@ def decide(
     history: History, setup: Setup, table: FlagTable, *, trust_reported: bool = False, overlay: Overlay | None = None
 ) -> Decision:
     """`overlay` is the one that the launch was asked for under. It only picks the pass that a refusal names."""
-    near, differing = history.near(setup, table, overlay or Overlay()), _Differences(setup, table)
+    known: dict[int, list[Difference]] = {}
+
+    def differing(record: Summary) -> list[Difference]:
+        """Records of one setup share one object, so they cost one comparison."""
+        if id(record.setup) not in known:
+            found = known[id(record.setup)] = differences(record.setup, setup, table, reported=record.reported)
+            logging.getLogger(__name__).debug("%s has %d differences from this setup", record.id, len(found))
+        return known[id(record.setup)]
+
+    near = history.near(setup, table, overlay or Overlay())
     passes = near.passes(trust_reported)
     refuted = [record for record in passes if _differs_only_in_whole_hashes(differing(record))]
     matching = [record for record in near.records if record.outcome != "interrupted" and not differing(record)]
@@ -128,21 +137,6 @@ def decide(
         return decision
     nearest = min(reversed(compared), key=lambda record: _distance(differing(record)))
     return Decision(audit=decision.audit, nearest=nearest, differences=tuple(differing(nearest)))
-
-
-class _Differences:
-    """How records differ from one setup. Records of one setup share one object, so they cost one comparison."""
-
-    def __init__(self, setup: Setup, table: FlagTable) -> None:
-        self.setup, self.table = setup, table
-        self._known: dict[int, list[Difference]] = {}
-
-    def __call__(self, record: Summary) -> list[Difference]:
-        if id(record.setup) not in self._known:
-            found = differences(record.setup, self.setup, self.table, reported=record.reported)
-            logging.getLogger(__name__).debug("%s has %d differences from this setup", record.id, len(found))
-            self._known[id(record.setup)] = found
-        return self._known[id(record.setup)]
 
 
 def _among(matching: Sequence[Summary], setup: Setup, usable: set[str], trust_reported: bool) -> Decision:

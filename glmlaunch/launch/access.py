@@ -153,7 +153,7 @@ def _read_keys(file: str) -> list[str] | None:
 def _as_variable(file: str, keys: list[str]) -> list[str]:
     if any(set(key) & set(',"') for key in keys):
         raise _refusal(
-            f"The key file {file} has more than its keys, and a key with a comma or a quote.",
+            f"The key file {file} has a key with a comma or a quote, which works only in a file of nothing but keys.",
             "Save it as plain UTF-8 with one key on each line and nothing else.",
         )
     return keys

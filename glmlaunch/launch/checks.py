@@ -82,7 +82,9 @@ def _system(standing: Standing) -> Result:
     if record is None or record.reported:
         return "skipped", "no measured record to compare with"
     if found := system_differences(record.setup, standing.prepared.setup):
-        return "warn", "The system changed, so the figures may have: " + "; ".join(map(str, found[:5])) + "."
+        return "warn", "The system changed since the probe, so its speed and memory may differ: " + "; ".join(
+            map(str, found[:5])
+        ) + "."
     return "pass", "driver, system libraries, CPU and RAM are as measured"
 
 
@@ -99,9 +101,8 @@ def _api_key(standing: Standing) -> Result:
         raise Passing(access.lacking)
     if access.has_key:
         return "pass", "set"
-    return "pass", "none, and only this machine can connect" if is_local(
-        profile.host
-    ) else "none: open_to_network is set"
+    why = ", and only this machine can connect" if is_local(profile.host) else ": open_to_network is set"
+    return "pass", f"none{why}"
 
 
 def _answers(standing: Standing) -> Result:

@@ -108,7 +108,8 @@ def _with_values(text: str, path: Path, values: Mapping[str, str]) -> str:
         pattern = rf"""(?mi)^[ \t]*(["']?){key}\1[ \t]*=[ \t]*("(?:[^"\\\n]|\\.)+"|'[^'\n]+')"""
         if not (found := re.search(pattern, text)):
             raise BadInput(
-                f"{path} has no line that sets {key} to one quoted text.", "Copy it as it is, and edit that."
+                f'{path} has no line of the form {key} = "..." to change.',
+                "Copy it without that option, then edit the copy.",
             )
         text = text[: found.start()] + tomli_w.dumps({key: value}).rstrip("\n") + text[found.end() :]
     return text

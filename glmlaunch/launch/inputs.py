@@ -95,7 +95,9 @@ def _require_grammar(build: Build, flag: Flag, grammar: str) -> None:
 
     if grammar and (problem := build.remember(f"grammar {flag.values[0]}", parse, given=grammar)):
         raise BadInput(
-            f"The grammar of {flag.name} would fail every request: {problem}", "Mend it.", kind=ErrorKind.BAD_FLAG
+            f"The grammar of {flag.name} would fail every request: {problem}",
+            "Correct the grammar.",
+            kind=ErrorKind.BAD_FLAG,
         )
 
 

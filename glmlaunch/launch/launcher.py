@@ -9,6 +9,7 @@ from pathlib import Path
 from glmlaunch.core import secrets, variables
 from glmlaunch.core.command import Command
 from glmlaunch.core.flags import Flag, Role, Setting
+from glmlaunch.core.measurement import Summary
 from glmlaunch.core.overlay import Overlay
 from glmlaunch.core.profile import Profile, parse_host, parse_port
 from glmlaunch.core.rung import PLAIN, Rung
@@ -166,6 +167,10 @@ class Launcher:
         """With the records of every variant of its rung, any of which can be the same launch."""
         return self.records.history(target.rung)
 
+    def passes(self, target: Target) -> list[Summary]:
+        """The records that could admit its rung in this profile, under some setup."""
+        return self.history(target).passes(self.profile.trust_reported)
+
     def prepare(self, target: Target) -> Prepared:
         """Build the command and the setup of a rung, without judging them."""
         if target not in self._prepared:
@@ -232,7 +237,7 @@ class Launcher:
             why = "NVML does not answer" if is_listed else f"the build now finds {seen}"
             raise NotNow(
                 f"{target.rung} was measured on {', '.join(map(describe_gpu, then))}, and {why}.",
-                "Check the driver. If the card is gone for good, name what is left with --device in [args], and probe.",
+                "Check the driver. If the card is gone for good, name the others with --device in [args], and probe.",
                 kind=ErrorKind.ABSENT,
             )
 
@@ -251,7 +256,7 @@ class Launcher:
         dropped = sorted(name for name in self.home.environ if variables.is_influential(name) and name not in known)
         if not dropped:
             return None
-        return f"Not passed to the server: {', '.join(dropped)}. If it is needed, set it in the profile's [env]."
+        return f"Not passed to the server: {', '.join(dropped)}. To use one of these, set it in the profile's [env]."
 
     def command_line(self, command: str, target: Target, *options: str) -> str:
         """The glmlaunch command that does `command` for this very launch."""

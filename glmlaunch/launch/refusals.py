@@ -71,7 +71,7 @@ def vetoed(launcher: Launcher, target: Target, audit: Summary) -> Refused:
     if not target.rung.speculation.types or (audit.fidelity and audit.fidelity.failed):
         return Refused(describe_failure(audit), again, kind=ErrorKind.AUDIT_FAILED)
     plain = targets_for(launcher.profile, target.rung.with_spec(PLAIN))[0]
-    measured = launcher.history(plain).passes(launcher.profile.trust_reported)
+    measured = launcher.passes(plain)
     offer = f"{'Serve' if measured else 'Measure'} the plain rung: "
     offer += launcher.command_line("serve" if measured else "probe", plain)
     return Refused(describe_failure(audit), f"{offer}\n{again}", kind=ErrorKind.AUDIT_FAILED)
@@ -140,7 +140,7 @@ def _in_brief(found: Sequence[Difference]) -> list[str]:
 
 def as_change(launcher: Launcher, target: Target, error: GlmlaunchError) -> GlmlaunchError:
     """A build or model that once passed and now can't even be read has changed."""
-    passes = launcher.history(target).passes(launcher.profile.trust_reported)
+    passes = launcher.passes(target)
     if not passes or error.kind not in (ErrorKind.BROKEN_BUILD, ErrorKind.BAD_MODEL):
         return error
     if error.kind == ErrorKind.BAD_MODEL:
@@ -210,7 +210,7 @@ def _with_available(launcher: Launcher, lines: Sequence[str], neighbours: Sequen
 
 def _admitting(launcher: Launcher, rung: Rung, newest: Summary) -> Summary | None:
     """The pass that counts in today's setup, of the rung or a variant. Where today's is unknown, the newest."""
-    passes = launcher.records.history(rung).passes(launcher.profile.trust_reported)
+    passes = launcher.passes(Target(rung))
     overlays = dict.fromkeys(record.variant for record in reversed(passes))
     with contextlib.suppress(GlmlaunchError):
         targets = (one.with_overlay(overlay) for overlay in overlays for one in targets_for(launcher.profile, rung))

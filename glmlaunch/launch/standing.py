@@ -127,7 +127,7 @@ def assess_exactly(launcher: Launcher, target: Target) -> Standing:
 
 
 def _assessed(launcher: Launcher, target: Target) -> Standing:
-    if not launcher.history(target).passes(launcher.profile.trust_reported):
+    if not launcher.passes(target):
         return Standing(launcher, target, State.NO_PASS)
     try:
         launcher.loadable(target)

@@ -61,16 +61,15 @@ def selected_target(launcher: Launcher, *, overridden: bool = True) -> Target | 
     if base:
         values = {"CTX": str(base.rung.ctx), "NCMOE": str(base.rung.n_cpu_moe), "KV": base.rung.kv} | values
     elif len(values) < len(AXES):
-        raise BadInput(f"{why} changes a rung, and there is none to change.", "Set `default`, or all three variables.")
+        hint = f"Set `default` in the profile, or set all of {profile.env_prefix}_CTX, _NCMOE and _KV."
+        raise BadInput(f"{why} changes one part of the selected rung, and no rung is selected.", hint)
     try:
         rung = Rung(parse_ctx(values["CTX"]), parse_n_cpu_moe(values["NCMOE"]), *parse_kv(values["KV"]))
     except BadInput as error:
         raise BadInput(f"{why}: {error.message}", error.hint) from None
-    return (
-        replace(base, why=why)
-        if base and (base.needs_name or base.overlay) and base.rung.triple == rung
-        else Target(rung, why=why)
-    )
+    if base and (base.needs_name or base.overlay) and base.rung.triple == rung:
+        return replace(base, why=why)
+    return Target(rung, why=why)
 
 
 def _only_measured(launcher: Launcher) -> Target:

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 
-from glmlaunch.core.measurement import Summary
 from glmlaunch.core.rung import MTP, Rung
 from glmlaunch.core.target import Target
 from glmlaunch.errors import GlmlaunchError, Mismatch
@@ -58,14 +57,10 @@ def _decision(standing: Standing) -> Decision:
     return standing.launcher.decide(standing.target)
 
 
-def _passes(standing: Standing) -> list[Summary]:
-    return standing.launcher.history(standing.target).passes(standing.launcher.profile.trust_reported)
-
-
 def _rung(standing: Standing) -> Result:
-    if not _passes(standing):
+    if not (passes := standing.launcher.passes(standing.target)):
         raise refusals.unmeasured(standing.launcher, standing.target)
-    how = "has reported figures" if all(record.reported for record in _passes(standing)) else "has passed a probe"
+    how = "has reported figures" if all(record.reported for record in passes) else "has passed a probe"
     return "pass", f"{standing.target} {how}" + (f"; {standing.target.why}" if standing.target.why else "")
 
 
@@ -143,7 +138,7 @@ def _unchanged(standing: Standing, *parts: Part) -> Result:
 def _stored_secrets(standing: Standing) -> Result:
     launcher = standing.launcher
     if not (paths := launcher.records.with_clear_secrets()):
-        return "pass", "no record holds one"
+        return "pass", "no record holds a secret"
     mask = launcher.home.command_line("profile", "mask", launcher.profile.name)
     return "warn", "\n".join(["These records hold values that may be secret:", *map(str, paths), f"Mask them: {mask}"])
 
@@ -164,7 +159,7 @@ def _deep(standing: Standing) -> Result:
     current = standing.prepared.setup.weights
     cache = Cache(standing.launcher.home.cache.folder, distrusts=True)
     samples = [(file.role, file.sample_sha256) for file in current]
-    for record in reversed(_passes(standing)):
+    for record in reversed(standing.launcher.passes(standing.target)):
         files = record.setup.weights
         if [(file.role, file.sample_sha256) for file in files] == samples and all(file.sha256 for file in files):
             for old, new in zip(files, current, strict=True):

@@ -34,8 +34,7 @@ def worker_gpus(build: Build, workers: Sequence[Worker], records: Records) -> tu
 
 def _as_measured(worker: Worker, workers: Sequence[Worker], records: Records) -> Worker:
     """By its address, or else by its place in the list."""
-    every = (record for rung in records.rungs() for record in records.history(rung).records)
-    for record in sorted(every, key=lambda record: record.id, reverse=True):
+    for record in sorted(records.summaries(), key=lambda record: record.id, reverse=True):
         then = rpc.addresses(record.setup.gpus)
         if worker.address in then or len(then) == len(workers):
             address = worker.address if worker.address in then else then[workers.index(worker)]

@@ -93,7 +93,8 @@ class Planner:
         gpus = prepared.setup.gpus
         names = [gpu.device for gpu in gpus] or [f"GPU{index}" for index in range(len(self.budget))]
         if self.budget and len(self.budget) not in (1, len(names)):
-            raise BadInput(f"--vram has {len(self.budget)} figures for {', '.join(names)}.", "Give one, or one each.")
+            hint = "Give one figure for all of them, or one for each GPU."
+            raise BadInput(f"--vram has {len(self.budget)} figures for {', '.join(names)}.", hint)
         sizes = self.budget * (len(names) // len(self.budget)) if self.budget else self._available(gpus)
         in_ram = {gpu.device: set_aside_mib(gpu) for gpu in gpus if gpu.integrated}
         uses_huge_pages = prepared.command.value(Setting.HUGE_PAGES) is not None
@@ -200,16 +201,15 @@ class Planner:
     def _lessons(self, prepared: Prepared) -> list[Lesson]:
         """This model's probes on these GPUs; those of this very build, once there is one."""
         table, by_build = self.launcher.build.table, dict[bool, list[Lesson]]()
-        for rung in self.launcher.records.rungs():
-            for record in self.launcher.records.history(rung).records:
-                if record.kind != "probe" or record.memory.ram_projected_mib is None:
-                    continue
-                differing = differences(record.setup, prepared.setup, table)
-                if any(d.part == "gpu" or (d.part == "model" and not d.subject.startswith("draft")) for d in differing):
-                    continue
-                ran = Command((), "", tuple(record.setup.passed_flags), record.setup.env, table)
-                lesson = Lesson(record, rung.speculation.has_draft, ran.ubatch)
-                by_build.setdefault(all(d.part != "build" for d in differing), []).append(lesson)
+        for record in self.launcher.records.summaries():
+            if record.kind != "probe" or record.memory.ram_projected_mib is None:
+                continue
+            differing = differences(record.setup, prepared.setup, table)
+            if any(d.part == "gpu" or (d.part == "model" and not d.subject.startswith("draft")) for d in differing):
+                continue
+            ran = Command((), "", tuple(record.setup.passed_flags), record.setup.env, table)
+            lesson = Lesson(record, Rung.parse(record.rung).speculation.has_draft, ran.ubatch)
+            by_build.setdefault(all(d.part != "build" for d in differing), []).append(lesson)
         current = by_build.get(True, [])
         return current if any(lesson.record.passed for lesson in current) else [*by_build.get(False, []), *current]
 
@@ -232,7 +232,7 @@ class Planner:
             )
             found.append(f"The context exceeds the model's {trained:,} tokens: {outcome}.")
         if _lacks_fast_kernel(rung, forecast.projection):
-            found.append(f"This build has no fast attention kernel for {rung.kv}: it runs, slowly.")
+            found.append(f"This build has no fast attention kernel for {rung.kv}, so it will be slow. Try q8_0 or f16.")
         if forecast.projection.derived:
             found.append(
                 "The GPU figures are estimates, worked out from a projection on the CPU with every layer offloaded."
@@ -242,10 +242,9 @@ class Planner:
 
 def is_capped(prepared: Prepared) -> bool:
     """Whether the server will cut the window to the model's context, since no flag stretches that."""
-    stretched = any(
-        prepared.command.value(name) is not None for name in prepared.command.table.with_role(Role.STRETCHES)
-    )
-    return 0 < prepared.weights[0].training_ctx < prepared.command.window and not stretched
+    command = prepared.command
+    stretched = any(command.value(name) is not None for name in command.table.with_role(Role.STRETCHES))
+    return 0 < prepared.weights[0].training_ctx < command.window and not stretched
 
 
 def _lacks_fast_kernel(rung: Rung, projection: Projection) -> bool:

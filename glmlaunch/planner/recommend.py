@@ -10,6 +10,7 @@ from glmlaunch.planner.arithmetic import Prediction
 from glmlaunch.planner.frontier import Frontier, Kv
 from glmlaunch.planner.placer import Placer
 from glmlaunch.planner.predict import Planner
+from glmlaunch.text import mib
 
 USUAL_CTX = 32768
 _AUTO = re.compile(r"(?<=/)\s*auto\s*(?=/)", re.IGNORECASE)
@@ -31,13 +32,17 @@ def auto_placed(planner: Planner, typed: str) -> list[Prediction]:
 
 
 def require_one_fitting(planner: Planner, typed: str, forecasts: Sequence[Prediction]) -> None:
-    if not any(forecast.fits for forecast in forecasts):
-        plan = planner.launcher.home.command_line("plan", planner.launcher.profile.name)
-        raise Refused(
-            f"{typed} does not fit, even with every expert on the CPU.",
-            f"See what should fit: {plan}",
-            kind=ErrorKind.TOO_LARGE,
-        )
+    if any(forecast.fits for forecast in forecasts):
+        return
+    least, launcher = min(forecasts, key=lambda forecast: forecast.vram_mib), planner.launcher
+    hint = f"See what should fit: {launcher.home.command_line('plan', launcher.profile.name)}"
+    if all(spare >= 0 for spare in least.spare_mib):
+        why = f"does not fit in this machine's {mib(least.room.ram_mib)} of RAM"
+    else:
+        why = "does not fit in VRAM, even with every expert on the CPU"
+    if least.fits_mapped:
+        hint = f"To page the experts in from disk, {launcher.build.engine.paging_advice}.\n{hint}"
+    raise Refused(f"{typed} {why}, with {mib(least.room.headroom_mib)} kept free.", hint, kind=ErrorKind.TOO_LARGE)
 
 
 def by_precision(frontier: Frontier) -> list[Kv]:

@@ -9,8 +9,10 @@ from glmlaunch.core.measurement import DeviceMemory, Failure, Memory, Summary
 from glmlaunch.core.rung import Rung
 from glmlaunch.core.setup import Setup
 from glmlaunch.core.target import Target
+from glmlaunch.engine.engines import LLAMA_CPP
 from glmlaunch.engine.llamacpp.projection import parse_projection
 from glmlaunch.engine.projection import Parts, Projection
+from glmlaunch.errors import Refused
 from glmlaunch.planner.arithmetic import (
     Lesson,
     Overhead,
@@ -20,6 +22,8 @@ from glmlaunch.planner.arithmetic import (
     onto_devices,
     with_missing_draft,
 )
+from glmlaunch.planner.predict import Planner
+from glmlaunch.planner.recommend import require_one_fitting
 from tests.support.recorded import RECORDED
 
 CALIBRATING = [run for run in RECORDED["runs"] if run["calibrating"]]
@@ -137,3 +141,18 @@ def test_unified_memory_is_one_budget(in_ram, fits):
     halves = Projection((Parts(weights=15_500),), Parts(weights=15_500))
     room = Room({"Vulkan0": 24_000}, 24_000, 1024, in_ram)
     assert Prediction(Target(Rung.parse("4k/9/f16+none")), halves, Overhead((0,), 0, True), room).fits == fits
+
+
+@pytest.mark.parametrize(
+    ("vram_mib", "ram_mib", "cause"),
+    [(50, 900, "not fit in VRAM"), (900, 50, "not fit in this machine's 50 MiB of RAM")],
+)
+def test_a_refusal_names_the_memory_that_is_short(box, vram_mib, ram_mib, cause):
+    box.profile("/absent/llama-server", "/absent/m.gguf")
+    launcher = box.launcher()
+    launcher.build = SimpleNamespace(engine=LLAMA_CPP)
+    needs, room = Projection((Parts(kv=100),), Parts(weights=100)), Room({"CUDA0": vram_mib}, ram_mib, 10)
+    forecast = Prediction(Target(Rung.parse("1k/all/f16+none")), needs, Overhead((0,), 0, True), room, is_locked=True)
+    with pytest.raises(Refused, match=cause) as refusal:
+        require_one_fitting(Planner(launcher), "1k/auto/f16", [forecast])
+    assert ("page the experts in from disk" in refusal.value.hint) == ("of RAM" in cause)

@@ -37,7 +37,7 @@ _LEFT_OUT = (
 
 def projection_log(command: Command, timeout_s: float) -> str:
     if not command.table.get("--dry-run"):
-        raise RunFailed("this build has no --dry-run.", "Update ik_llama.cpp, or just probe.")
+        raise RunFailed("this build has no --dry-run.", "Update ik_llama.cpp, or probe the rung without a plan.")
     # Which block the build takes for --n-cpu-moe 1 tells its order, which its help has wrong.
     dry = command.without(_LEFT_OUT).with_values({"--n-cpu-moe": "1", Setting.GPU_LAYERS: "0"})
     dry = replace(dry, env=dry.env | {NO_PINNING: "1"}).with_flags(map(Flag, ("--dry-run", "--no-mmap", "--no-warmup")))
@@ -91,7 +91,7 @@ def _dry_run(command: Command, timeout_s: float) -> str:
     if bad_argument := server_log.bad_argument(log):
         raise server_log.rejected(bad_argument)
     why = server_log.explain_exit(log, status, loaded=False).message
-    raise RunFailed(f"{why.rstrip('.')}.", "Check the rung and the profile's flags, or just probe.")
+    raise RunFailed(f"{why.rstrip('.')}.", "Check the rung and the profile's flags, or probe it without a plan.")
 
 
 def parse_buffers(log: str) -> Parts:

@@ -60,7 +60,6 @@ class LlamaCpp:
         return RungFlags.read(values)
 
     def list_devices(self, build: Binary, env: Mapping[str, str]) -> list[Listed]:
-
         return parse_devices(build.ask("--list-devices", env=env).stdout)
 
     def fitted_flags(

@@ -27,7 +27,7 @@ _DEFAULT_FAST_KV = ("f16-f16", "bf16-bf16", "q8_0-q8_0", "q4_0-q4_0")
 def projection_log(command: Command, timeout_s: float = TIMEOUT_S) -> str:
     """The lines that matter, from a server that is stopped as soon as it has written them."""
     if not command.table.get(Setting.FIT):
-        raise RunFailed("this build has no --fit.", "Update llama.cpp, or just probe.")
+        raise RunFailed("this build has no --fit.", "Update llama.cpp, or probe the rung without a plan.")
     for _ in range(_MOST_TRIES):
         log, status = log_until(private(command).with_values({Setting.FIT: "on"}), _is_projected, timeout_s)
         if status != -signal.SIGSEGV or _DONE.search(log) or server_log.error_line(log):
@@ -62,7 +62,9 @@ def parse_projection(log: str, devices: Sequence[str], *, shares_model: bool) ->
     """The first table is the model's. A second is the draft's, which repeats the weights when it `shares_model`."""
     tables = [_places(text, devices) for text in log.split(_TABLE)[1:3]]
     if not tables:
-        raise RunFailed("The build's projection has no memory breakdown.", "Update glmlaunch, or just probe.")
+        raise RunFailed(
+            "The build's log does not say how much memory it needs.", "Update glmlaunch, or probe the rung."
+        )
     places = tables[0]
     if len(tables) > 1:
         extras = (extra.total - (extra.weights if shares_model else 0) for extra in tables[1])
@@ -74,8 +76,7 @@ def parse_projection(log: str, devices: Sequence[str], *, shares_model: bool) ->
 def _places(table: str, devices: Sequence[str]) -> list[Parts]:
     """Each device's row, then all the others together: Host, and buffer types such as CPU_REPACK."""
     places = [Parts()] * (len(devices) + 1)
-    rows = _ROW.findall(table)
-    for name, *sizes in rows:
+    for name, *sizes in _ROW.findall(table):
         places[devices.index(name) if name in devices else -1] += Parts(*map(float, sizes))
     return places
 
