@@ -52,6 +52,7 @@ def test_symlinks_are_followed(measured, new_server, old_server, tiny_glm):
     measured.run("serve", RUNG, code=3)
 
 
+@pytest.mark.slow
 def test_stale_measures_the_selected_rung_first(measured, build_copy, tiny_glm):
     measured.profile(build_copy, tiny_glm, top=f'default = "{RUNG}"')
     with build_copy.open("ab") as file:

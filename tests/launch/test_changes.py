@@ -54,6 +54,7 @@ def test_a_refusal_for_long_failures_fits_in_ten_lines(measured, rung):
     assert terminal_lines(refusal) <= 10
 
 
+@pytest.mark.slow
 def test_the_nearest_rungs_have_the_figures_of_todays_build(measured, old_server):
     ours = measured.run("show", PLAIN, "--json").json["decode_tps"]
     measured.probe(PLAIN, "256/2/q8_0+none", "--binary", old_server)

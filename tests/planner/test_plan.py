@@ -24,6 +24,7 @@ def test_a_prediction_is_cautious_until_a_probe_calibrates_it(box, any_server, t
     assert plain["measured"][0]["measurement"] == row["measurement"] and not box.servers()
 
 
+@pytest.mark.slow
 def test_planning_the_twin_for_a_card_that_is_not_here(box, new_server, twin):
     box.profile(new_server, twin, args="-ngl = 99")
     large, long = box.run("plan", TWIN_RUNG, "131072/93/q5_1+mtp", "--vram", "32,100", "--json").json
@@ -74,6 +75,7 @@ def test_probe_declines_what_clearly_cannot_fit(box, new_server, twin):
     assert error["kind"] == "too-large" and "--anyway" in error["hint"] and not box.records()
 
 
+@pytest.mark.slow
 def test_the_frontier_counts_the_args_of_a_named_rung(box, new_server, twin):
     box.profile(new_server, twin, args="-ngl = 99")
     words = ("plan", "--ctx", "32k", "--kv", "q8_0", "--vram", "32100", "--json")
