@@ -108,11 +108,11 @@ class Keeper:
         """A far shorter prompt is taken for a side request. One of some length wins at the second stop in a row."""
         if new.tokens <= FEW_TOKENS:
             return old
-        if old is None or self._obstacle(old) or 2 * new.tokens >= old.tokens:
+        if old is None or 2 * new.tokens >= old.tokens:
             return new
         if new.tokens < _SIDE_REQUEST_TOKENS:
             return old
-        return new if old.was_spared else old.model_copy(update={"was_spared": True})
+        return new if old.was_spared or self._obstacle(old) else old.model_copy(update={"was_spared": True})
 
     def begin_check(self) -> None:
         """Read the files while the model loads."""

@@ -32,7 +32,7 @@ class Run:
     `target`, `name`, `overlay` and `record` say what it is, and which measurement admitted it. A fallback has the
     launch that it runs `instead_of`, and `why`. `ended`, `cause` and `message` say how it ended, if that is known.
 
-    Its prompt cache surely holds a conversation of `cache_tokens`. It has a `cache_identity` if it keeps its
+    Its prompt cache holds a conversation of `cache_tokens`. It has a `cache_identity` if it keeps its
     conversations, and then `restored` and `saved` say what became of them.
     """
 

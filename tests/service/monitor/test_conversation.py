@@ -67,11 +67,13 @@ def test_neither_bad_requests_nor_wait_cost_the_server_or_its_cache(box, any_ser
         assert_left_alone(server, watcher)
 
 
-def test_wait_fails_a_server_that_has_come_to_write_one_token(box, old_server, tiny_glm):
-    measure(box, old_server, tiny_glm)
+def test_wait_fails_a_server_that_has_come_to_write_one_token(box, any_server, tiny_glm):
+    # As with a large model, this cache holds the window and is far smaller than the server.
+    measure(box, any_server, tiny_glm, "--cache-ram = 4")
     with box.serving() as (_, client):
         read(client)
         box.run("wait")
+        assert read(client) < 5
         shim.switch(box, "one-token")
         assert "one token, over and over" in box.run("wait", code=4).err
 

@@ -9,8 +9,11 @@ import time
 
 import pytest
 
+from glmlaunch.core.conversation import Reuse
 from glmlaunch.engine.process import Server
+from glmlaunch.launch.admission import Launch
 from glmlaunch.launch.targets import resolve
+from glmlaunch.service.runs import serving
 from glmlaunch.service.runs.conversations import cache_identity
 from glmlaunch.service.runs.keeping import Keeper
 from glmlaunch.service.runs.ledger import Ledger
@@ -113,8 +116,27 @@ def test_a_side_request_does_not_replace_it_and_a_new_conversation_does(keeping)
 @pytest.mark.slow
 def test_a_launch_that_cannot_read_it_starts_cold_and_leaves_it(keeping, rung, reason):
     session(keeping, CONVERSATION)
-    assert reason in session(keeping, rung=rung)[1]
+    assert reason in session(keeping, SIDE_REQUEST, rung=rung)[1]
     assert session(keeping, CONVERSATION)[0][0] < 5
+
+
+@pytest.mark.slow
+def test_it_outlives_a_pin_a_probe_and_the_end_of_the_pin(keeping):
+    session(keeping, CONVERSATION)
+    for command in (["pin"], ["probe", NARROW, "--stop-unit"], ["pin", "--off"]):
+        keeping.run(*command)
+        assert session(keeping, CONVERSATION)[0][0] < 5, command
+
+
+def test_a_start_that_cannot_keep_conversations_leaves_the_saved_one(keeping, monkeypatch):
+    session(keeping, CONVERSATION)
+    before, launcher = files(keeping), keeping.launcher()
+    monkeypatch.setattr(Reuse, "poor", ["after_restart"])
+    monkeypatch.setattr(Launch, "exec", lambda _: None)
+    start = serving.await_launch(lambda: (launcher, None))
+    serving.become(launcher.home, start)
+    assert "Conversations are not kept" in start.warnings[-1]
+    assert files(keeping) == before
 
 
 def test_the_identity_follows_what_decides_a_caches_meaning(box, old_server, new_server, tiny_glm, tiny_qwen):
