@@ -25,12 +25,11 @@ def pick(profile: str, rows: Sequence[Row]) -> Target:
         questionary.Choice(line, row) if row.admitted else questionary.Separator(line)
         for line, row in zip(body, rows, strict=True)
     ]
+    selected = (choice for choice, row in zip(choices, rows, strict=True) if row.selected and row.admitted)
     question = questionary.select(
         f"Rung for {profile}",
         [*map(questionary.Separator, header), *choices],
-        default=next(
-            (choice for choice, row in zip(choices, rows, strict=True) if row.selected and row.admitted), None
-        ),
+        default=next(selected, None),
         instruction="arrows move, Enter chooses, q leaves",
         erase_when_done=True,
     )

@@ -43,12 +43,12 @@ def pin(
 
     if update and off:
         raise BadInput("--update moves the pin, and --off ends it.", "Give one of them.", kind=ErrorKind.USAGE)
-    if stop_unit and not update:
+    if (stop_unit or accept_slower) and not update:
         raise BadInput(
-            "--stop-unit is for the probe of --update.", "Use --restart to run the copy now.", kind=ErrorKind.USAGE
+            "--stop-unit and --accept-slower apply only when --update tests a new build.",
+            "Add --update, or leave them out. To switch the running server to the pinned copy, use --restart.",
+            kind=ErrorKind.USAGE,
         )
-    if accept_slower and not update:
-        raise BadInput("--accept-slower goes with --update.", "Add that, or leave it out.", kind=ErrorKind.USAGE)
     place = operator.as_owner(Home(home))
     name = place.profile_name(profile)
     launch = refusal = None

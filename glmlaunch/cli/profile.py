@@ -109,7 +109,7 @@ def copy(
             written = copy_profile(place, name, new, path, progress)
     notes = [f"It has the port and the alias of {name}: change them there to run both at once."]
     if service := Service.find(place, name):
-        notes.append(f"{service.unit} goes on serving {name}. For the copy: {_install_line(service, new)}")
+        notes.append(f"{service.unit} goes on serving {name}. For the copy: {service.install_line(new)}")
     if model:
         notes.append(f"Measure it on this model: {place.command_line('probe', new, '--stale')}")
     _done(f"Wrote {written}", notes, {"profile": new, "path": str(written)}, as_json)
@@ -126,7 +126,7 @@ def rename(name: NameArgument, new: NewArgument, home: HomeOption = None, as_jso
     running = _goes_on_running(place, name, service)
     with showing_progress() as progress:
         path = housekeeping.rename_profile(place, name, new, progress)
-    notes = [_unit_stays(service), f"Install one for the new name: {_install_line(service, new)}"] if service else []
+    notes = [_unit_stays(service), f"Install one for the new name: {service.install_line(new)}"] if service else []
     _done(f"Renamed {name} to {new}.", notes + running, {"profile": new, "path": str(path)}, as_json)
 
 
@@ -205,11 +205,8 @@ def mask(name: AnyProfileArgument = None, home: HomeOption = None, as_json: Json
 def _listed(home: Home, going: housekeeping.Belongings) -> Iterator[str]:
     for path in going.paths:
         count = f" ({counted(len(own_files.records_in(path)), 'record')})" if path == going.records else ""
-        yield (
-            f"the saved conversations in {path}"
-            if path in going.conversations
-            else f"{path.relative_to(home.path)}{count}"
-        )
+        name = f"the saved conversations in {path}" if path in going.conversations else path.relative_to(home.path)
+        yield f"{name}{count}"
 
 
 def _confirm(going: Iterable[str], notes: Iterable[str], yes: bool) -> None:
@@ -228,10 +225,6 @@ def _confirm(going: Iterable[str], notes: Iterable[str], yes: bool) -> None:
 def _unit_stays(service: Service) -> str:
     listing = service.manager.command_line("cat", service.unit)
     return f"{service.unit} stays installed, with its settings, and can't start any more. To find its files: {listing}"
-
-
-def _install_line(service: Service, name: str) -> str:
-    return service.home.command_line("unit", name, *(["--user"] if service.manager.user else []), "--install")
 
 
 def _done(text: str, notes: list[str], result: dict[str, Any], as_json: bool) -> None:

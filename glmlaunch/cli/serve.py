@@ -116,22 +116,11 @@ def verify(
     result = verification.verify(Launcher(place, name, flags=server_flags(context)), typed, deep=deep)
     if as_json:
         checks = {
-            check.name: {
-                "status": check.status,
-                "detail": check.detail,
-                "hint": check.error.hint if check.error else None,
-            }
+            check.name: {"status": check.status, "detail": check.detail, "hint": check.error and check.error.hint}
             for check in result.checks
         }
-        output.document(
-            {
-                "verdict": result.verdict,
-                "checks": checks,
-                "profile": name,
-                "rung": str(result.target.rung),
-                "target": result.target.typed,
-            }
-        )
+        target = {"rung": str(result.target.rung), "target": result.target.typed}
+        output.document({"verdict": result.verdict, "checks": checks, "profile": name, **target})
     else:
         from glmlaunch.cli import render
 

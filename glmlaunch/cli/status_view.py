@@ -32,14 +32,11 @@ def screen(home: Home, found: Status) -> str:
 
 def _rows(home: Home, found: Status) -> Iterator[Row]:
     service, running = found.service, found.running
-    install = home.command_line("unit", found.profile, "--install")
+    install, logs = home.command_line("unit", found.profile, "--install"), home.command_line("logs", found.profile)
     yield "profile", found.profile
     yield "unit", _unit(service, found.restarts) if service else f"none. Install one: {install}"
     if found.is_watched is False:
-        yield (
-            "watch",
-            f"no watcher runs, so a hang would go unnoticed. See why: {home.command_line('logs', found.profile)}",
-        )
+        yield "watch", f"no watcher runs, so a hang would go unnoticed. See why: {logs}"
     if running:
         yield from _running_rows(home, found.profile, running, in_unit=bool(service and service.state.pid))
     elif service and service.state.pid:
@@ -91,10 +88,8 @@ def _running_rows(home: Home, profile: str, running: Running, *, in_unit: bool) 
     if running.vram_mib or running.peak_vram_mib:
         excess = (running.vram_mib or 0) - (running.peak_vram_mib or 0)
         yield "VRAM", _against_peak(running.vram_mib, running.peak_vram_mib, excess)
-    yield (
-        "RAM",
-        _against_peak(running.ram_mib, running.peak_ram_mib, running.ram_excess_mib, " without the prompt cache"),
-    )
+    note = " without the prompt cache"
+    yield "RAM", _against_peak(running.ram_mib, running.peak_ram_mib, running.ram_excess_mib, note)
     lines = [f"{change.how}: {change.path}" for change in running.changes[:_MOST_CHANGES]]
     if more := len(running.changes[_MOST_CHANGES:]):
         lines.append(f"and {more} more")

@@ -10,18 +10,12 @@ from glmlaunch.core.measurement import Task
 from glmlaunch.home import Home
 from glmlaunch.text import duration
 
+PID_HELP = "The server's process ID. Default: the unit's server, or the one that runs."
+
 
 def wait(
     profile: ProfileArgument = None,
-    pid: Annotated[
-        int | None,
-        typer.Option(
-            metavar="N",
-            min=1,
-            envvar="MAINPID",
-            help="The server's process. Default: the unit's, or the one that runs.",
-        ),
-    ] = None,
+    pid: Annotated[int | None, typer.Option(metavar="N", min=1, envvar="MAINPID", help=PID_HELP)] = None,
     timeout: Annotated[
         float | None,
         typer.Option(metavar="S", min=0.001, callback=bounded, help="Default: from the measured load time."),

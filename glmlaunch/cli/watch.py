@@ -8,15 +8,13 @@ import typer
 from glmlaunch.cli import output
 from glmlaunch.cli.options import HomeOption, JsonOption, ProfileArgument, bounded
 from glmlaunch.cli.serve import Notes
+from glmlaunch.cli.wait import PID_HELP
 from glmlaunch.home import Home
 
 
 def watch(
     profile: ProfileArgument = None,
-    pid: Annotated[
-        int | None,
-        typer.Option(metavar="N", min=1, help="The server's process. Default: the unit's, or the one that runs."),
-    ] = None,
+    pid: Annotated[int | None, typer.Option(metavar="N", min=1, help=PID_HELP)] = None,
     stall: Annotated[
         float | None,
         typer.Option(

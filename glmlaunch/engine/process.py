@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -59,8 +59,7 @@ class Server:
     @classmethod
     def under(cls, pid: int) -> "Server | None":
         """The process itself, or the child that a wrapper has forked."""
-        servers = {each: server for each in family(pid) if (server := cls.at(each))}
-        return _innermost(list(servers.values()))
+        return _innermost(filter(None, map(cls.at, family(pid))))
 
     @classmethod
     def of(cls, profile: Profile) -> "Server | None":
@@ -200,6 +199,6 @@ class Server:
         return inside if not os.path.exists(path) and os.path.exists(inside) else path
 
 
-def _innermost(servers: list[Server]) -> Server | None:
+def _innermost(servers: Iterable[Server]) -> Server | None:
     """A wrapper's command line is the server's with more words in front."""
     return min(servers, key=lambda server: len(server.argv), default=None)

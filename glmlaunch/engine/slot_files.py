@@ -1,4 +1,4 @@
-"""Have a server write a slot to files, or read it back."""
+"""Have a server write a slot to files."""
 
 from pathlib import Path
 
@@ -29,8 +29,3 @@ def save(client: Client, slot: int, path: Path) -> int:
             if not size:
                 file.unlink()
         return int(answer["n_saved"])
-
-
-def restore(client: Client, slot: int, name: str) -> None:
-    """It replaces whatever the slot holds."""
-    client.slot_action(slot, "restore", name)

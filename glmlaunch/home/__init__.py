@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import shlex
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from glmlaunch.errors import BadInput, ErrorKind, did_you_mean
 from glmlaunch.home import upgrade
 from glmlaunch.home.records import Records
 from glmlaunch.host.cache import Cache, cache_folder, xdg_folder
-from glmlaunch.host.files import create_file, file_error, replace_file
+from glmlaunch.host.files import create_file, file_error, file_errors, listing, replace_file
 
 _LARGEST_PROFILE_BYTES = 2**20
 
@@ -44,8 +45,6 @@ class Home:
 
     def command_line(self, *words: object) -> str:
         """A glmlaunch command for this home, ready to paste."""
-        import shlex
-
         typed = [str(word) for word in words]
         if self.path != Path(os.path.abspath(self.default_path)):
             at = typed.index("--") if "--" in typed else len(typed)
@@ -53,13 +52,7 @@ class Home:
         return shlex.join(["glmlaunch", *typed])
 
     def profile_names(self) -> list[str]:
-        folder = self.path / "profiles"
-        try:
-            names = os.listdir(folder)
-        except (FileNotFoundError, NotADirectoryError):
-            return []
-        except OSError as error:
-            raise file_error("read", folder, error) from None
+        names = listing(self.path / "profiles")
         return sorted(name[:-5] for name in names if name.endswith(".toml") and NAME.fullmatch(name[:-5]))
 
     def profile_name(self, typed: str | None = None) -> str:
@@ -92,12 +85,10 @@ class Home:
 
     def profile(self, name: str | None = None) -> Profile:
         path = self.profile_path(self.profile_name(name))
-        try:
+        with file_errors("read", path):
             if path.stat().st_size > _LARGEST_PROFILE_BYTES or not path.is_file():
                 raise BadInput(f"{path} is not a profile: it is no text file of at most 1 MiB.", "Move it away.")
             return Profile.from_toml(path.read_bytes(), path, self.path, self.environ, BY_NAME)
-        except OSError as error:
-            raise file_error("read", path, error) from None
 
     def require_no_profile(self, name: str) -> Path:
         """The path of a profile that is yet to be written."""
@@ -133,10 +124,8 @@ class Home:
 
     def save_selection(self, profile: str, selection: Selection) -> None:
         path = self.selection_path(profile)
-        try:
+        with file_errors("write", path):
             replace_file(path, selection.to_toml().encode())
-        except OSError as error:
-            raise file_error("write", path, error) from None
 
     def pinned_binary(self, build: str) -> Path:
         return self.path / "builds" / build / "bin" / "llama-server"

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import shlex
 from datetime import UTC, datetime, timedelta
 from functools import cache, cached_property
 from pathlib import Path
@@ -17,7 +18,7 @@ from glmlaunch.errors import BadInput, GlmlaunchError
 from glmlaunch.gate.decision import History
 from glmlaunch.home import upgrade
 from glmlaunch.host.cache import Cache, is_settled
-from glmlaunch.host.files import create_file, file_error, replace_file, signature
+from glmlaunch.host.files import create_file, file_error, file_errors, listing, replace_file, signature
 
 RECORD_ID = re.compile(r"\d{8}T\d{6}\d*Z-[a-z]+-\w+")
 _STAMP = "%Y%m%dT%H%M%S"
@@ -54,7 +55,7 @@ class Records:
     def _folders(self) -> dict[str, list[str]]:
         """The folders of each rung and its variants, by the rung's own."""
         folders: dict[str, list[str]] = {}
-        for name in _listing(self.folder):
+        for name in listing(self.folder):
             folders.setdefault(name.partition("@")[0], []).append(name)
         return folders
 
@@ -64,19 +65,17 @@ class Records:
             self._known_places[rung] = {
                 name.removesuffix(".toml"): folder
                 for folder in self._folders.get(rung.folder, ())
-                for name in _listing(self.folder / folder)
+                for name in listing(self.folder / folder)
                 if name.endswith(".toml") and RECORD_ID.fullmatch(name.removesuffix(".toml"))
             }
         return self._known_places[rung]
 
     def read(self, rung: Rung, record_id: str) -> Measurement:
         path = self.path(rung, record_id)
-        try:
+        with file_errors("read", path):
             if not path.is_file() or path.stat().st_size > _LARGEST_RECORD_BYTES:
                 raise BadInput(f"{path} is damaged: it is not a text file of a record's size.", "Remove it.")
             measurement = read_measurement(path, self.salt)
-        except OSError as error:
-            raise file_error("read", path, error) from None
         if measurement.rung != str(rung) or path.parent.name != rung.folder + measurement.variant.suffix:
             raise BadInput(f"{path} is misplaced: it measured {measurement.label}.", "Move it back.")
         return measurement
@@ -107,11 +106,9 @@ class Records:
     def mask_secrets(self) -> list[Path]:
         """Write the records that hold secrets again without them. Each admits what it did before."""
         for path in (paths := self.with_clear_secrets()):
-            try:
+            with file_errors("write", path):
                 for file, content in self.masked_files(path).items():
                     replace_file(file, content)
-            except OSError as error:
-                raise file_error("write", path, error) from None
         self.forget()
         return paths
 
@@ -124,11 +121,9 @@ class Records:
     def require_writable(self) -> None:
         """Find out before a long load that its result could not be stored."""
         trial = self.folder / f".trial-{os.getpid()}.tmp"
-        try:
+        with file_errors("write to", self.folder):
             create_file(trial, bytes(256 * 1024))
             trial.unlink()
-        except OSError as error:
-            raise file_error("write to", self.folder, error) from None
 
     def add(self, measurement: Measurement, log: str) -> Summary:
         rung = Rung.parse(measurement.rung)
@@ -216,18 +211,8 @@ def _row(summary: Summary, file: list[int], setups: _Setups) -> dict[str, Any]:
     return {"file": file, "setup": setups.place(summary.setup), "summary": fields}
 
 
-def _listing(folder: Path) -> list[str]:
-    try:
-        return sorted(os.listdir(folder))
-    except (FileNotFoundError, NotADirectoryError):
-        return []
-    except OSError as error:
-        raise file_error("read", folder, error) from None
-
-
 def _rescue(error: GlmlaunchError, path: Path, text: bytes) -> GlmlaunchError:
     """A measurement can have taken an hour, so one that can't be stored goes to another disk, or into the message."""
-    import shlex
     import tempfile
 
     with contextlib.suppress(OSError):

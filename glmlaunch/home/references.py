@@ -17,7 +17,7 @@ from glmlaunch.core.setup import Setup
 from glmlaunch.errors import BadInput, ErrorKind
 from glmlaunch.gate.differences import is_rewritten
 from glmlaunch.home import Home, upgrade
-from glmlaunch.host.files import file_error, replace_file
+from glmlaunch.host.files import file_error, file_errors, replace_file
 
 SHORT = "short"
 _KV_TYPE = "|".join(KV_TYPES)
@@ -92,13 +92,11 @@ class References:
             return
         path = self._own_folder / f"{Rung.parse(reference.rung).kv.replace(':', '.')}-{kind}.json"
         stored = reference.model_copy(update={"taken": datetime.now(UTC).replace(microsecond=0)})
-        try:
+        with file_errors("write", path):
             replace_file(path, stored.model_dump_json().encode())
             for other in set(path.parent.iterdir()) - {path} if alone else ():
                 if _FILE.fullmatch(other.name):
                     other.unlink()
-        except OSError as error:
-            raise file_error("write", path, error) from None
 
 
 def _has_reference(folder: Path) -> bool:

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
 from glmlaunch.errors import BadInput, ErrorKind, GlmlaunchError, NotNow
@@ -15,6 +16,21 @@ def signature(path: str | Path) -> Signature:
     """Changes whenever the content can have; ctime is the part that nobody can set back."""
     stat = os.stat(path)
     return [stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
+
+
+def text_or_empty(path: str | Path) -> str:
+    """For the kernel's files, any of which can be absent or hidden from this user."""
+    try:
+        return Path(path).read_text(errors="replace")
+    except OSError:
+        return ""
+
+
+def listing(folder: Path) -> list[str]:
+    """The sorted names in a folder, which need not exist."""
+    with file_errors("read", folder), contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        return sorted(os.listdir(folder))
+    return []
 
 
 def replace_file(path: Path, data: bytes, *, durable: bool = True, like: Path | None = None) -> None:
@@ -74,3 +90,12 @@ def file_error(action: str, path: object, error: OSError) -> GlmlaunchError:
     if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return NotNow(message, "Free some space, then try again.", kind=ErrorKind.DISK_FULL)
     return BadInput(message, "Check the path, and that this user has access to it.", kind=ErrorKind.FILE)
+
+
+@contextlib.contextmanager
+def file_errors(action: str, path: object = None) -> Iterator[None]:
+    """Raises `file_error` for an OSError in its block. Without `path`, it names the file that the error names."""
+    try:
+        yield
+    except OSError as error:
+        raise file_error(action, path or error.filename, error) from None

@@ -5,13 +5,12 @@ import os
 import re
 from pathlib import Path
 
+from glmlaunch.host.files import text_or_empty
+
 
 def proc_mib(path: str, key: str) -> int | None:
     """A `KEY: N kB` line of a /proc file."""
-    try:
-        found = re.search(rf"^{key}:\s+(\d+) kB", Path(path).read_text(errors="replace"), re.MULTILINE)
-    except OSError:
-        return None
+    found = re.search(rf"^{key}:\s+(\d+) kB", text_or_empty(path), re.MULTILINE)
     return int(found[1]) // 1024 if found else None
 
 
@@ -30,15 +29,12 @@ def cpu_name() -> str:
 
 def identity() -> str | None:
     """A digest of the machine's ID, which is itself meant to stay private. A container often has none."""
-    try:
-        machine_id = Path("/etc/machine-id").read_bytes().strip()
-    except OSError:
-        return None
-    return hashlib.sha256(b"glmlaunch " + machine_id).hexdigest()[:16] if machine_id else None
+    machine_id = text_or_empty("/etc/machine-id").strip()
+    return hashlib.sha256(f"glmlaunch {machine_id}".encode()).hexdigest()[:16] if machine_id else None
 
 
 def gpu_nodes() -> list[str]:
     """This boot, and the GPU device files that this user can open: what a device list depends on."""
     nodes = [*Path("/dev").glob("nvidia*"), *Path("/dev/dri").glob("render*"), Path("/dev/kfd"), Path("/dev/dxg")]
-    boot = Path("/proc/sys/kernel/random/boot_id")
-    return [boot.read_text() if boot.exists() else "", *sorted(str(n) for n in nodes if os.access(n, os.R_OK))]
+    boot = text_or_empty("/proc/sys/kernel/random/boot_id")
+    return [boot, *sorted(str(n) for n in nodes if os.access(n, os.R_OK))]

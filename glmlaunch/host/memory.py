@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from glmlaunch.host.files import text_or_empty
 from glmlaunch.host.numa import bound_nodes, node_list
 
 PROC, CGROUPS, NODES = Path("/proc"), Path("/sys/fs/cgroup"), Path("/sys/devices/system/node")
@@ -127,15 +128,16 @@ def _zfs_mib() -> int:
 
 def _zram_mib() -> tuple[int, int]:
     """The size and the used part of swap that is itself kept in RAM. Weights barely compress, so it adds no room."""
-    rows = re.findall(r"^\S*/zram\d+\s+partition\s+(\d+)\s+(\d+)", _text(PROC / "swaps"), re.MULTILINE)
+    rows = re.findall(r"^\S*/zram\d+\s+partition\s+(\d+)\s+(\d+)", text_or_empty(PROC / "swaps"), re.MULTILINE)
     return sum(int(size) for size, _ in rows) // 1024, sum(int(used) for _, used in rows) // 1024
 
 
 def _nodes(wrapper: Sequence[str], freed_mib: int) -> Iterator[_Limit]:
-    if len(present := node_list(_text(NODES / "has_memory"))) < 2:
+    with_memory = text_or_empty(NODES / "has_memory")
+    if len(present := node_list(with_memory)) < 2:
         return
-    cpuset = "".join(re.findall(r"Mems_allowed_list:(.*)", _text(PROC / "self/status"))) or _text(NODES / "has_memory")
-    if (nodes := bound_nodes(cpuset, _text(PROC / "self/numa_maps"), wrapper) & present) != present:
+    cpuset = "".join(re.findall(r"Mems_allowed_list:(.*)", text_or_empty(PROC / "self/status"))) or with_memory
+    if (nodes := bound_nodes(cpuset, text_or_empty(PROC / "self/numa_maps"), wrapper) & present) != present:
         infos = [_table(NODES / f"node{node}/meminfo") for node in nodes]
         # A node has no MemAvailable.
         free = sum(info.get(key, 0) for info in infos for key in _FREE_ON_A_NODE) // 1024
@@ -156,7 +158,7 @@ def _ulimits() -> Iterator[_Limit]:
 
 def _cgroups(freed_mib: int) -> Iterator[_Limit]:
     """A limit holds for every group below it. In a container the root of the tree is the container's own group."""
-    for controllers, own in re.findall(r"^\d+:([^:]*):/(.*)$", _text(PROC / "self/cgroup"), re.MULTILINE):
+    for controllers, own in re.findall(r"^\d+:([^:]*):/(.*)$", text_or_empty(PROC / "self/cgroup"), re.MULTILINE):
         if controllers and "memory" not in controllers.split(","):
             continue
         read = _v1_limit if controllers else _v2_limit
@@ -187,18 +189,11 @@ def _cache_mib(folder: Path, *keys: str) -> int:
 
 def _size(path: Path, default: int = _NO_LIMIT_MIB) -> int:
     """MiB from a file of bytes. `default` stands for `max`, and for an absent file."""
-    text = _text(path).strip()
+    text = text_or_empty(path).strip()
     return min(int(text) // _MIB, _NO_LIMIT_MIB) if text.isdecimal() else default
 
 
 def _table(path: Path) -> dict[str, int]:
     """Lines of a name and a number, in the file's own unit. ZFS puts a type between the two."""
-    rows = re.findall(r"^(?:Node \d+ )?([\w()]+):?[ \t]+(?:\d[ \t]+)?(\d+)(?: kB)?$", _text(path), re.MULTILINE)
+    rows = re.findall(r"^(?:Node \d+ )?([\w()]+):?[ \t]+(?:\d[ \t]+)?(\d+)(?: kB)?$", text_or_empty(path), re.MULTILINE)
     return {name: int(number) for name, number in rows}
-
-
-def _text(path: Path) -> str:
-    try:
-        return path.read_text(errors="replace")
-    except OSError:
-        return ""

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from glmlaunch.errors import BadInput, ErrorKind
+from glmlaunch.host.files import text_or_empty
 
 # From linux/pidfd.h: the request, its bit for the exit status, and the struct, of which we need the ends.
 _PIDFD_GET_INFO, _PIDFD_INFO_EXIT, _PIDFD_INFO = 0xC040FF0B, 1 << 3, struct.Struct("Q52xi")
@@ -22,10 +23,8 @@ def describe(pid: int | None) -> str:
     """A process by PID and name. Never by its command line, which can hold a key."""
     if not pid:
         return "a process that this user can't see"
-    try:
-        return f"PID {pid} ({Path(f'/proc/{pid}/comm').read_text(errors='replace').strip()})"
-    except OSError:
-        return f"PID {pid}"
+    name = _read(pid, "comm").strip()
+    return f"PID {pid} ({name})" if name else f"PID {pid}"
 
 
 def family(pid: int) -> set[int]:
@@ -127,10 +126,7 @@ def _stat(pid: int, name: str = "stat") -> dict[int, str]:
 
 
 def _read(pid: int, name: str) -> str:
-    try:
-        return Path(f"/proc/{pid}/{name}").read_text(errors="replace")
-    except OSError:
-        return ""
+    return text_or_empty(f"/proc/{pid}/{name}")
 
 
 class Handle:

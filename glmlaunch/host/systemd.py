@@ -58,7 +58,10 @@ class UnitState:
 
     @property
     def environment(self) -> dict[str, str]:
-        return _assignments(self["Environment"])
+        """systemctl puts a word with special characters in double quotes."""
+        words = re.findall(r'"((?:[^"\\]|\\.)*)"|(\S+)', self["Environment"])
+        pairs = ((_unescaped(quoted) if quoted else bare).partition("=") for quoted, bare in words)
+        return {name: value for name, _, value in pairs}
 
     @property
     def environment_files(self) -> list[str]:
@@ -173,15 +176,7 @@ def _notify(environ: Mapping[str, str], text: str) -> None:
     if address := environ.get("NOTIFY_SOCKET"):
         with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as channel:
             channel.settimeout(1)
-            message = text.encode(errors="replace")
-            channel.sendto(message, "\0" + address[1:] if address.startswith("@") else address)
-
-
-def _assignments(line: str) -> dict[str, str]:
-    """systemctl puts a word with special characters in double quotes."""
-    words = re.findall(r'"((?:[^"\\]|\\.)*)"|(\S+)', line)
-    pairs = ((_unescaped(quoted) if quoted else bare).partition("=") for quoted, bare in words)
-    return {name: value for name, _, value in pairs}
+            channel.sendto(text.encode(errors="replace"), re.sub("^@", "\0", address))
 
 
 def _unquoted(value: str) -> str:

@@ -26,7 +26,7 @@ class RecordedNvml:
             "nvmlDeviceGetHandleByUUID": lambda uuid: [self.card["uuid"]].index(uuid),
             "nvmlDeviceGetName": lambda _: self.card["name"],
             "nvmlDeviceGetUUID": lambda _: self.card["uuid"],
-            "nvmlDeviceGetPciInfo": lambda _: SimpleNamespace(busId=self.card["pci"].encode()),
+            "nvmlDeviceGetPciInfo": lambda _: SimpleNamespace(busId=self.card["pci"]),
             "nvmlDeviceGetMemoryInfo": lambda _: SimpleNamespace(
                 total=self.card["total_mib"] * MIB, free=self.reading["free_mib"] * MIB
             ),

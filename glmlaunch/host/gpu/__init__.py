@@ -4,33 +4,15 @@ from collections.abc import Collection, Sequence
 
 from glmlaunch.core.setup import Gpu
 from glmlaunch.host.gpu import drm, nvml
-from glmlaunch.host.gpu.reading import Card, Reading
-
-__all__ = [
-    "Card",
-    "Reading",
-    "cards",
-    "computing_pids",
-    "driver_version",
-    "held_mib",
-    "other_cards",
-    "read",
-    "set_aside_mib",
-    "throttling",
-]
+from glmlaunch.host.gpu.reading import Card as Card
+from glmlaunch.host.gpu.reading import Reading as Reading
 
 # A desktop keeps a card about this busy.
 _IDLE_PERCENT = 10
 
 
-def cards() -> list[Card]:
-    """NVIDIA's."""
-    return nvml.cards()
-
-
-def other_cards() -> list[Card]:
-    """AMD's and Intel's."""
-    return drm.cards()
+# NVIDIA's cards, and AMD's and Intel's.
+cards, other_cards = nvml.cards, drm.cards
 
 
 def read(gpu: Gpu, pids: Collection[int] | None = None) -> Reading | None:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from glmlaunch.host import memory
+from glmlaunch.host.files import text_or_empty
 from glmlaunch.host.gpu.reading import Card, Reading
 
 SYS, PROC = Path("/sys"), Path("/proc")
@@ -37,7 +38,9 @@ def read(pci: str, total_mib: int, *, integrated: bool, pids: Collection[int] | 
     """Of `pids`, or of every process that this user can look into. `total_mib` is for drivers that tell none."""
     if (folder := _folders().get(pci)) is None:
         return None
-    held = {pid: found for pid in (_pids() if pids is None else pids) if (found := _held(pid, pci, integrated))}
+    if pids is None:
+        pids = [int(name) for name in os.listdir(PROC) if name.isdecimal()]
+    held = {pid: found for pid in pids if (found := _held(pid, pci, integrated))}
     used = {pid: _mib(own.on_device + own.in_ram if integrated else own.on_device) for pid, own in held.items()}
     on_card, mappable = _free_mib(folder, "vram"), _free_mib(folder, "gtt")
     if integrated:
@@ -75,10 +78,6 @@ def _free_mib(folder: Path, region: str) -> int | None:
     return None if total is None or used is None else max(total - used, 0) // _MIB
 
 
-def _pids() -> list[int]:
-    return [int(name) for name in os.listdir(PROC) if name.isdecimal()]
-
-
 def _held(pid: int, pci: str, integrated: bool) -> _Held | None:
     # Descriptors that were duplicated or inherited show one client again.
     clients = {info.get("drm-client-id"): info for info in _fdinfos(pid) if info.get("drm-pdev") == pci}.values()
@@ -114,9 +113,8 @@ def _rocm_bytes(pid: int, pci: str) -> int:
     domain, bus, slot, function = (int(part, 16) for part in re.split(r"[:.]", pci))
     place = {f"domain {domain}", f"location_id {bus << 8 | slot << 3 | function}"}
     for node in SYS.glob("class/kfd/kfd/topology/nodes/*"):
-        with contextlib.suppress(OSError):
-            if place <= set((node / "properties").read_text().splitlines()):
-                return _number(SYS / f"class/kfd/kfd/proc/{pid}/vram_{_number(node / 'gpu_id')}") or 0
+        if place <= set(text_or_empty(node / "properties").splitlines()):
+            return _number(SYS / f"class/kfd/kfd/proc/{pid}/vram_{_number(node / 'gpu_id')}") or 0
     return 0
 
 
@@ -130,7 +128,5 @@ def _mib(size: int) -> int:
 
 
 def _number(path: Path) -> int | None:
-    try:
-        return int(path.read_text())
-    except (OSError, ValueError):
-        return None
+    text = text_or_empty(path).strip()
+    return int(text) if text.isdecimal() else None

@@ -37,8 +37,8 @@ def cards() -> list[Card]:
 def _card(nvml: Any, handle: Any) -> Card:
     pci = ""
     with contextlib.suppress(nvml.NVMLError):
-        pci = _text(nvml.nvmlDeviceGetPciInfo(handle).busId)
-    name, uuid = _text(nvml.nvmlDeviceGetName(handle)), _text(nvml.nvmlDeviceGetUUID(handle))
+        pci = nvml.nvmlDeviceGetPciInfo(handle).busId
+    name, uuid = nvml.nvmlDeviceGetName(handle), nvml.nvmlDeviceGetUUID(handle)
     own = _own_memory(nvml, handle)
     return Card(name, uuid, pci, own and own.total // MIB, integrated=own is None)
 
@@ -56,7 +56,7 @@ def _own_memory(nvml: Any, handle: Any) -> Any:
 def driver_version() -> str | None:
     if nvml := _library():
         with contextlib.suppress(nvml.NVMLError):
-            return _text(nvml.nvmlSystemGetDriverVersion())
+            return str(nvml.nvmlSystemGetDriverVersion())
     return None
 
 
@@ -103,7 +103,3 @@ def throttling(uuid: str) -> list[str]:
                 found = getattr(nvml, function)(nvml.nvmlDeviceGetHandleByUUID(uuid))
                 return [reason for reason, bits in reasons.items() if found & bits]
     return []
-
-
-def _text(value: str | bytes) -> str:
-    return value.decode() if isinstance(value, bytes) else value

@@ -19,7 +19,7 @@ from glmlaunch.engine.strings import search
 from glmlaunch.errors import BadInput, ErrorKind, GlmlaunchError, NotNow
 from glmlaunch.home import Home, own_files
 from glmlaunch.host import ports
-from glmlaunch.host.files import file_error, replace_file
+from glmlaunch.host.files import file_errors, replace_file
 from glmlaunch.host.processes import mapped_files
 from glmlaunch.launch.launcher import Launcher
 from glmlaunch.progress import SILENT, Progress
@@ -41,12 +41,10 @@ def make_copy(source: Launcher, progress: Progress = SILENT) -> str:
     if is_sound(Launcher(source.home, source.profile, selection=Selection(build=name))):
         _verify(source, name, progress)
         return name
-    try:
+    with file_errors("copy the build to", folder):
         if not (ignore := folder.parent / ".gitignore").exists():
             replace_file(ignore, b"*\n")
         _write(_contents(source.build), folder, progress)
-    except OSError as error:
-        raise file_error("copy the build to", folder, error) from None
     try:
         _verify(source, name, progress)
     except GlmlaunchError:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from glmlaunch.errors import ErrorKind, NotNow
 from glmlaunch.home import Home
-from glmlaunch.host.files import file_error
+from glmlaunch.host.files import file_errors
 from glmlaunch.progress import SILENT, Progress
 
 _PATIENCE_S = 30
@@ -18,10 +18,8 @@ _POLL_S = 0.05
 @contextlib.contextmanager
 def changing(home: Home, progress: Progress = SILENT) -> Iterator[None]:
     """Locks the home's folder: that leaves no file for git, and the kernel frees it however its holder ends."""
-    try:
+    with file_errors("read", home.path):
         folder = os.open(home.path, os.O_RDONLY | os.O_DIRECTORY)
-    except OSError as error:
-        raise file_error("read", home.path, error) from None
     try:
         _acquire(folder, progress)
         os.set_inheritable(folder, True)

@@ -120,13 +120,8 @@ def unpin(switch: Switch) -> GlmlaunchError | None:
 
 def _source(switch: Switch) -> Launcher:
     """The profile on its own binary."""
-    saved = switch.home.selection(switch.profile)
-    return Launcher(
-        switch.seen_home,
-        switch.profile,
-        binary=switch.launcher().profile.binary,
-        selection=Selection(**saved.with_build(None).model_dump()),
-    )
+    unpinned = Selection(**switch.home.selection(switch.profile).with_build(None).model_dump())
+    return Launcher(switch.seen_home, switch.profile, binary=switch.launcher().profile.binary, selection=unpinned)
 
 
 def _selected(launcher: Launcher) -> Target:

@@ -1,7 +1,7 @@
 """Save a choice, and restart on it in a way that can't leave the operator without a server."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import cached_property
 
@@ -15,7 +15,6 @@ from glmlaunch.launch.admission import Launch, admit
 from glmlaunch.launch.launcher import Launcher
 from glmlaunch.launch.standing import assess
 from glmlaunch.launch.targets import axis_overrides, resolve
-from glmlaunch.launch.timing import Timing
 from glmlaunch.progress import SILENT, Progress
 from glmlaunch.service.choice import home_lock
 from glmlaunch.service.runs.running import run_of, running_target
@@ -46,7 +45,7 @@ class Switch:
     restart: bool = False
     replaced: str | None = None
     timeout_s: float | None = None
-    progress: Progress = field(default=SILENT)
+    progress: Progress = SILENT
 
     @cached_property
     def service(self) -> Service | None:
@@ -156,7 +155,8 @@ class Switch:
             try:
                 for each in units:
                     control.stop(each, self.progress)
-                problem = self._start(service, launch.measurement.load_s) or self._wrong_rung(service, launch)
+                problem = control.start(service, self.progress, self.timeout_s, launch.measurement.load_s)
+                problem = problem or self._wrong_rung(service, launch)
             except GlmlaunchError as error:
                 if error.kind == ErrorKind.DENIED:
                     guardian.dismiss()
@@ -168,10 +168,8 @@ class Switch:
                 raise
             failure = None
             if problem:
-                self.progress.warn(f"{launch.target.label} did not come up: {problem}")
-                failure = self._roll_back(
-                    service, way_back, f"{self.profile} {launch.target.label} did not come up: {problem}"
-                )
+                self.progress.warn(problem := f"{launch.target.label} did not come up: {problem}")
+                failure = self._roll_back(service, way_back, f"{self.profile} {problem}")
             guardian.dismiss()
         if failure:
             raise failure
@@ -199,10 +197,6 @@ class Switch:
         is_saved = (saved.rung, saved.tag, saved.build) == (running.rung, running.tag, build) and not target.needs_name
         return saved if is_saved else saved.then(running)
 
-    def _start(self, service: Service, load_s: float | None = None) -> str | None:
-        timeout_s = self.timeout_s or Timing.of(Launcher(service.seen_home, service.profile)).ready_s
-        return control.start(service, timeout_s, self.progress, load_s)
-
     def _wrong_rung(self, service: Service, launch: Launch) -> str | None:
         server = service.now().server
         if server is None:
@@ -218,9 +212,7 @@ class Switch:
 
     def _before(self, service: Service) -> list[Service]:
         """The units to start in a rollback."""
-        if self.other:
-            return [each for each in (self.other, service) if each.state.is_wanted]
-        return [service]
+        return [each for each in (self.other, service) if each.state.is_wanted] if self.other else [service]
 
     def _guardian(self, service: Service, way_back: Selection) -> Guardian:
         """The rollback for when we are interrupted or killed."""
@@ -236,8 +228,7 @@ class Switch:
             control.stop(service, self.progress)
             for each in self._before(service):
                 # The operator's --timeout was meant for the new rung.
-                timeout_s = Timing.of(Launcher(each.seen_home, each.profile)).ready_s
-                if problem := control.start(each, timeout_s, self.progress):
+                if problem := control.start(each, self.progress):
                     raise GlmlaunchError(problem, each.log_hint)
                 server = each.now().server
                 back.append(f"{each.profile} {server.rung if server else ''}".strip())

@@ -89,8 +89,7 @@ class Observer:
     def look(self, timeout_s: float, *, with_totals: bool = False) -> Look:
         """/metrics is asked only `with_totals` or for lack of /slots, since each scrape resets its speed gauges."""
         began, before, deadline = self.clock(), self._usage, time.monotonic() + timeout_s
-        look = Look(began, self._usage, self._is_computing(), self._health(timeout_s))
-        look = replace(look, alive_by=self._alive_by)
+        look = Look(began, self._usage, self._is_computing(), self._health(timeout_s), alive_by=self._alive_by)
         if look.is_up:
             look = self._with_work(look, deadline, with_totals)
         computing, now = self._is_computing() or look.computing, self.clock()

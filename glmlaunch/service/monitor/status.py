@@ -67,10 +67,6 @@ class Running:
         return self.run if self.run and self.run.instead_of else None
 
     @property
-    def wrong_window(self) -> str | None:
-        return wrong_window(self.run, self.live.window)
-
-    @property
     def peak_vram_mib(self) -> int | None:
         return self.record.local_vram_mib if self.record else None
 
@@ -113,20 +109,18 @@ class Status:
         return None if self.is_unsure else isinstance(self.restart, Launch)
 
     def to_json(self) -> dict[str, Any]:
-        running, state = self.running, self.service.state if self.service else None
+        running = self.running
         target, fallback = (running.target, running.fallback) if running else (None, None)
-        unit = None
-        if self.service and state:
-            unit = {
-                "name": self.service.unit,
-                "scope": self.service.manager.scope,
-                "state": state["ActiveState"],
-                "substate": state["SubState"],
-                "result": state["Result"],
-                "enabled": state.is_enabled,
-                "restarts": self.restarts,
-                "watched": self.is_watched,
-            }
+        unit = self.service and {
+            "name": self.service.unit,
+            "scope": self.service.manager.scope,
+            "state": self.service.state["ActiveState"],
+            "substate": self.service.state["SubState"],
+            "result": self.service.state["Result"],
+            "enabled": self.service.state.is_enabled,
+            "restarts": self.restarts,
+            "watched": self.is_watched,
+        }
         return {
             "profile": self.profile,
             "unit": unit,
@@ -158,25 +152,17 @@ class Status:
         }
 
     def _restart_json(self) -> dict[str, Any]:
-        verdict = self.restart
-        if isinstance(verdict, Launch):
-            found = {
-                "rung": str(verdict.rung),
-                "target": verdict.target.typed,
-                "exit": 0,
-                "reason": None,
-                "hint": None,
-                "warnings": verdict.warnings,
-            }
-        else:
-            found = {
-                "rung": None,
-                "target": None,
-                "exit": None if self.is_unsure else verdict.exit_code,
-                "reason": verdict.message,
-                "hint": verdict.hint,
-            }
-        return {"admitted": self.is_admitted, "build": self.pinned, "warnings": [], **found}
+        launch, error = (self.restart, None) if isinstance(self.restart, Launch) else (None, self.restart)
+        return {
+            "admitted": self.is_admitted,
+            "build": self.pinned,
+            "warnings": launch.warnings if launch else [],
+            "rung": launch and str(launch.rung),
+            "target": launch and launch.target.typed,
+            "exit": None if self.is_unsure else error.exit_code if error else 0,
+            "reason": error and error.message,
+            "hint": error and error.hint,
+        }
 
 
 def status_of(home: Home, profile: str, meters: dict[Server, Meter] | None = None) -> Status:
@@ -198,7 +184,7 @@ def status_of(home: Home, profile: str, meters: dict[Server, Meter] | None = Non
     if server:
         run = run_of(ledger_of(home, profile, service, server.pid), server)
         running = _running(home, launcher, server, run, {} if meters is None else meters)
-        warnings += filter(None, [running.wrong_window])
+        warnings += filter(None, [wrong_window(run, running.live.window)])
     ledger, is_watched = ledger_of(home, profile, service), None
     if service and service.state["ActiveState"] == "active":
         is_watched = service.manager.show(service.units[1]).pid is not None
@@ -209,7 +195,7 @@ def status_of(home: Home, profile: str, meters: dict[Server, Meter] | None = Non
     if launcher and launcher.profile.keep_conversations:
         conversations += _conversations(ledger_of(home, profile, service, server.pid if server else None), running)
         if service and not service.state["ExecStop"]:
-            install = home.command_line("unit", profile, *(["--user"] if service.manager.user else []), "--install")
+            install = service.install_line(profile)
             warnings.append(f"{service.unit} is too old to save conversations. Install it again: {install}")
     facts = (restart, is_unsure, pinned, stop, ledger, is_watched, tuple(workers), tuple(warnings))
     return Status(profile, service, running, *facts, _measuring(home), tuple(conversations))

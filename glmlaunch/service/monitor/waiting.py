@@ -56,7 +56,11 @@ def wait_for(
         began = time.monotonic()
         pid = await_process(launcher, service, timeout_s, progress)
         timeout_s = max(timeout_s - (time.monotonic() - began), 1)
-    name, allowed_s, check_output = _terms(home, profile)
+    name, allowed_s, check_output = "", Timing().ready_s, True
+    with contextlib.suppress(GlmlaunchError):
+        name = home.profile_name(profile)
+        launcher = Launcher(home, name)
+        allowed_s, check_output = Timing.of(launcher).ready_s, launcher.profile.check_output
     try:
         waiter = Waiter(pid, timeout_s or allowed_s, in_unit=in_unit, progress=_ToSystemd(progress, home))
         ready = _await_ready(waiter, home, name, service, check_output)
@@ -68,16 +72,6 @@ def wait_for(
         raise
     notify_status(home.environ, f"{ready.server.rung} made its first token on {ready.server.address}")
     return ready
-
-
-def _terms(home: Home, profile: str | None) -> tuple[str, float, bool]:
-    """The profile's name, the time that a start may take, and whether its logits are looked at."""
-    name = ""
-    with contextlib.suppress(GlmlaunchError):
-        name = home.profile_name(profile)
-        launcher = Launcher(home, name)
-        return name, Timing.of(launcher).ready_s, launcher.profile.check_output
-    return name, Timing().ready_s, True
 
 
 def _await_ready(waiter: Waiter, home: Home, name: str, service: Service | None, check_output: bool) -> Ready:

@@ -170,7 +170,7 @@ class Keeper:
             return "this launch has fewer slots"
         if slots[number].served_a_client:
             return "a client had already taken its slot"
-        slot_files.restore(client, number, saved.name)
+        client.slot_action(number, "restore", saved.name)
         self.ledger.update(self.run, has_restored=True)
         return None
 

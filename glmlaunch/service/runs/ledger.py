@@ -84,9 +84,8 @@ class Ledger:
     @classmethod
     def all_of(cls, home: Home, profile: str) -> list["Ledger"]:
         """That one, and the system unit's."""
-        return list(
-            {one.path: one for one in (cls.of(home, profile), cls.read(_SYSTEM_CACHE / profile, home))}.values()
-        )
+        own, systems = cls.of(home, profile), cls.read(_SYSTEM_CACHE / profile, home)
+        return [own] if own.path == systems.path else [own, systems]
 
     @classmethod
     def everyones(cls, home: Home) -> list["Ledger"]:

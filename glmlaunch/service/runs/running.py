@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -36,19 +37,13 @@ def running_target(launcher: Launcher, server: Server, run: Run | None) -> Targe
         name, rung = launcher.profile.rung_name(run.name or ""), Rung.parse(run.target.partition("@")[0])
         named = target_for(launcher.profile, rung, name) if name else Target(rung)
         return named.with_overlay(Overlay.from_stored(run.overlay))
-    return _guessed_target(launcher, server)
+    return _guessed_target(launcher, server, server.rung) if server.rung else None
 
 
-def _guessed_target(launcher: Launcher, server: Server) -> Target | None:
-    rung = server.rung
-    if rung is None:
-        return None
+def _guessed_target(launcher: Launcher, server: Server, rung: Rung) -> Target:
     named = targets_for(launcher.profile, rung)
-    overlays = [
-        Overlay(),
-        *launcher.records.history(rung).overlays,
-        Overlay.from_stored(launcher.selection.overlay or ()),
-    ]
+    selected = Overlay.from_stored(launcher.selection.overlay or ())
+    overlays = [Overlay(), *launcher.records.history(rung).overlays, selected]
     targets = [target.with_overlay(overlay) for overlay in dict.fromkeys(overlays) for target in named]
     if len(targets) == 1:
         return targets[0]
@@ -60,16 +55,16 @@ def _guessed_target(launcher: Launcher, server: Server) -> Target | None:
 
 def run_of(ledger: Ledger, server: Server) -> Run | None:
     """What `serve` noted as it became this server, or its wrapper."""
-    for run in reversed(ledger.runs):
-        if run.cause is None and began_before(run.pid, run.started) and server.pid in family(run.pid):
-            return run
-    return None
+    return next((run for run in _running(ledger) if server.pid in family(run.pid)), None)
 
 
 def noted_server(ledger: Ledger) -> Server | None:
     """The newest that `serve` became and that still runs, on whatever address it was given."""
-    running = (run for run in reversed(ledger.runs) if run.cause is None and began_before(run.pid, run.started))
-    return next(filter(None, (Server.under(run.pid) for run in running)), None)
+    return next(filter(None, (Server.under(run.pid) for run in _running(ledger))), None)
+
+
+def _running(ledger: Ledger) -> Iterator[Run]:
+    return (run for run in reversed(ledger.runs) if run.cause is None and began_before(run.pid, run.started))
 
 
 def wrong_window(run: Run | None, window: int | None) -> str | None:

@@ -41,8 +41,11 @@ def stop(service: Service, progress: Progress = SILENT) -> None:
         progress.note(service.ledger.runs[-1].saved or "The unit saved no conversation.")
 
 
-def start(service: Service, timeout_s: float, progress: Progress = SILENT, load_s: float | None = None) -> str | None:
+def start(
+    service: Service, progress: Progress, timeout_s: float | None = None, load_s: float | None = None
+) -> str | None:
     """Returns why it did not come up, or None once it is active. `load_s` is the time to expect."""
+    timeout_s = timeout_s or Timing.of(Launcher(service.seen_home, service.profile)).ready_s
     clear_start_limit(service)
     began = time.monotonic()
     with service.manager.begin("start", service.unit) as job:
@@ -71,11 +74,9 @@ def start(service: Service, timeout_s: float, progress: Progress = SILENT, load_
 
 
 def _has_ended(job: subprocess.Popen[str], within_s: float) -> bool:
-    try:
+    with contextlib.suppress(subprocess.TimeoutExpired):
         job.wait(within_s)
-    except subprocess.TimeoutExpired:
-        return False
-    return True
+    return job.returncode is not None
 
 
 def _denied(service: Service, verb: str) -> GlmlaunchError:
@@ -104,7 +105,7 @@ def stopped(service: Service | None, progress: Progress = SILENT, timeout_s: flo
             progress.warn(f"{service.unit} is down. Start it: {service.manager.command_line('start', service.unit)}")
         else:
             progress.note(f"Starting {service.unit} again.")
-    if timeout_s and (problem := start(service, timeout_s, progress)):
+    if timeout_s and (problem := start(service, progress, timeout_s)):
         progress.warn(f"{service.unit} did not come back: {problem}\n{service.log_hint}")
 
 

@@ -60,7 +60,5 @@ def stopping(service: Service) -> str:
 
 def starting(service: Service) -> str:
     """It does not wait for the load. Starts by hand count towards the start limit, so that is cleared first."""
-    clear, start = (
-        shlex.join(service.manager.argv(*verb, service.unit)) for verb in (["reset-failed"], ["start", "--no-block"])
-    )
-    return f"{clear}; {start}"
+    steps = (service.manager.argv(*verb, service.unit) for verb in (["reset-failed"], ["start", "--no-block"]))
+    return "; ".join(map(shlex.join, steps))

@@ -20,7 +20,7 @@ from glmlaunch.errors import BadInput, ErrorKind, GlmlaunchError
 from glmlaunch.home import Home, operator
 from glmlaunch.home.unit_settings import KEY, VARIABLES, config_folder, may_exist, settings_file
 from glmlaunch.host import ports, unitsyntax
-from glmlaunch.host.files import file_error, replace_file
+from glmlaunch.host.files import file_errors, replace_file, text_or_empty
 from glmlaunch.host.systemd import Manager
 from glmlaunch.launch.access import require_startable
 from glmlaunch.launch.admission import admit
@@ -60,15 +60,14 @@ class Unit:
             raise BadInput(f"Only root can write {self.folder / self.name}.", "Use sudo.", kind=ErrorKind.DENIED)
         self.manager.argv()
         files = {self.folder / name: text for name, text in self.texts.items()}
-        try:
-            for path in files:
+        for path in files:
+            with file_errors("write", path):
                 if path.exists() and ORIGIN not in path.read_text(errors="replace"):
                     raise BadInput(f"{path} exists, and glmlaunch did not write it.", "Move it away first.")
-            for path, text in files.items():
+        for path, text in files.items():
+            with file_errors("write", path):
                 replace_file(path, text.encode())
                 path.chmod(0o644)
-        except OSError as error:
-            raise file_error("write", path, error) from None
         try:
             self.manager.run("daemon-reload")
         except GlmlaunchError as error:
@@ -261,8 +260,7 @@ def _warnings(launcher: Launcher, manager: Manager, variables: dict[str, str]) -
     home, profile = launcher.home, launcher.profile
     env_file, key_file = (settings_file(home.environ, profile.name, end, user=manager.user) for end in (VARIABLES, KEY))
     secrets = profile.private_variables | ({API_KEY, API_KEY_FILE} & set(home.environ))
-    with contextlib.suppress(OSError):
-        variables = variables | unitsyntax.parse_environment_file(env_file.read_text(errors="replace"))
+    variables = variables | unitsyntax.parse_environment_file(text_or_empty(env_file))
     if lacking := secrets - variables.keys() - ({API_KEY} if os.path.exists(key_file) else set()):
         yield (
             f"The unit holds only what is known to be a setting, so it lacks {', '.join(sorted(lacking))}. "

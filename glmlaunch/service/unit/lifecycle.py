@@ -54,7 +54,7 @@ def start(home: Home, profile: str, progress: Progress = SILENT, *, restart: boo
     with Guardian([starting(service)] if restart else [], service.manager.environ) as guardian:
         if restart:
             stop(home, profile, progress)
-        problem = control.start(service, Timing.of(launcher).ready_s, progress, load_s)
+        problem = control.start(service, progress, Timing.of(launcher).ready_s, load_s)
         guardian.dismiss()
     if problem or (server := service.now().server) is None:
         raise RunFailed(f"{service.unit} did not come up: {problem or 'its server has ended'}", service.log_hint)

@@ -90,6 +90,10 @@ class Service:
     def log_hint(self) -> str:
         return f"Its log: {self.manager.command_line('-e', '-u', self.unit, program='journalctl')}"
 
+    def install_line(self, profile: str) -> str:
+        """The command that installs a unit of this scope."""
+        return self.home.command_line("unit", profile, *(["--user"] if self.manager.user else []), "--install")
+
     def now(self) -> "Service":
         return Service(self.home, self.profile, self.manager, self.manager.show(self.unit))
 
@@ -104,7 +108,8 @@ class Service:
     @property
     def fixed_rung(self) -> str | None:
         """A rung on the unit's command line, which wins over the saved choice."""
-        found = re.search(rf" serve {re.escape(self.profile)} (?:--\w+ \S+ )*([^-\s]\S*)", self._without_home)
+        without_home = self.state.command.partition(" --home ")[0]
+        found = re.search(rf" serve {re.escape(self.profile)} (?:--\w+ \S+ )*([^-\s]\S*)", without_home)
         return found[1] if found else None
 
     @cached_property
@@ -143,10 +148,6 @@ class Service:
     @property
     def ledger(self) -> Ledger:
         return Ledger.of(self.home.with_environment(self.home.environ | self.state.environment), self.profile)
-
-    @property
-    def _without_home(self) -> str:
-        return self.state.command.partition(" --home ")[0]
 
     def _serves_this_home(self) -> bool:
         named = self.state.command.partition(" --home ")[2] or self.state.environment.get("GLMLAUNCH_HOME")

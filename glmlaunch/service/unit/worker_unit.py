@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv4Network
 
@@ -93,7 +93,11 @@ def plan_worker(wish: WorkerWish, environ: Mapping[str, str]) -> tuple[Unit, str
         "WantedBy=multi-user.target",
     ]
     texts = {f"glmlaunch-worker@{port}.service": "\n".join(lines) + "\n"}
-    return Unit(Manager(False, environ), texts, run_as, tuple(_warnings(allowed))), f"{host}:{port}"
+    warnings = tuple(
+        f"{network} is a public address, and a worker's traffic is not encrypted. Prefer a VPN such as WireGuard."
+        for network in _public(allowed)
+    )
+    return Unit(Manager(False, environ), texts, run_as, warnings), f"{host}:{port}"
 
 
 def _listening(typed: str) -> tuple[IPv4Address, int]:
@@ -126,11 +130,6 @@ def _allowed(typed: Sequence[str]) -> list[IPv4Network]:
 
 def _public(networks: Sequence[IPv4Network]) -> list[IPv4Network]:
     return [network for network in networks if not any(network.subnet_of(local) for local in _LOCAL)]
-
-
-def _warnings(allowed: Sequence[IPv4Network]) -> Iterator[str]:
-    for network in _public(allowed):
-        yield f"{network} is a public address, and a worker's traffic is not encrypted. Prefer a VPN such as WireGuard."
 
 
 def _binary(typed: str | None, environ: Mapping[str, str]) -> str:

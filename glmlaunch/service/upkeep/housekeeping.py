@@ -11,7 +11,7 @@ from glmlaunch.engine.process import Server
 from glmlaunch.errors import BadInput, ErrorKind, GlmlaunchError
 from glmlaunch.home import Home, own_files
 from glmlaunch.home.unit_settings import copy_settings
-from glmlaunch.host.files import file_error
+from glmlaunch.host.files import file_errors
 from glmlaunch.host.lock import measuring_lock
 from glmlaunch.launch.copies import carry_over
 from glmlaunch.progress import SILENT, Progress
@@ -87,10 +87,8 @@ def rename_profile(home: Home, name: str, new: str, progress: Progress = SILENT)
         path = home.require_no_profile(new)
         copy_settings(home.environ, name, new, progress)
         carry_over(home, name, home, new)
-        try:
+        with file_errors("rename", home.profile_path(name)):
             home.profile_path(name).rename(path)
-        except OSError as error:
-            raise file_error("rename", home.profile_path(name), error) from None
         # Only this user's can follow: systemd makes the folder of a system unit.
         with contextlib.suppress(OSError):
             os.renames(Ledger.of(home, name).conversations, Ledger.of(home, new).conversations)
@@ -102,26 +100,22 @@ def remove_profile(home: Home, name: str, progress: Progress = SILENT) -> None:
     with measuring_lock(home.environ), changing(home, progress):
         builds = belongings(home, name).builds
         discard(home, name, progress)
-        try:
+        with file_errors("remove"):
             home.profile_path(name).unlink()
             for copy in builds:
                 remove_copy(copy)
-        except OSError as error:
-            raise file_error("remove", error.filename or home.profile_path(name), error) from None
 
 
 def discard(home: Home, name: str, progress: Progress = SILENT) -> None:
     """All that is stored under a name. The records go in one step: a pass must not outlive its failure."""
     folder = home.records(name).folder
-    try:
+    with file_errors("remove"):
         if folder.is_dir() and not folder.is_symlink():
             clear_records(hidden := folder.rename(own_files.half_removed_name(folder)))
             if hidden.exists():
                 hidden.rename(folder)
         if own_files.is_choice(home.selection_path(name)):
             home.selection_path(name).unlink()
-    except OSError as error:
-        raise file_error("remove", error.filename or folder, error) from None
     for store in Store.all_of(home, name):
         try:
             store.discard()

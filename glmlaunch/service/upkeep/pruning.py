@@ -15,7 +15,7 @@ from glmlaunch.core.target import targets_for
 from glmlaunch.errors import GlmlaunchError
 from glmlaunch.gate.differences import Part, differences, is_rewritten, is_same_machine
 from glmlaunch.home import Home, own_files
-from glmlaunch.host.files import file_error
+from glmlaunch.host.files import file_errors
 from glmlaunch.launch.launcher import Launcher
 from glmlaunch.progress import SILENT, Progress
 from glmlaunch.service.choice.home_lock import changing
@@ -73,7 +73,7 @@ def prune(home: Home, agreed: Pruning, name: str | None = None, progress: Progre
     """The home may have changed while the operator read the list, so only what is still needless goes."""
     with changing(home, progress):
         now = plan(home, name)
-        try:
+        with file_errors("remove"):
             # Passes first, in case this is killed.
             for each in sorted(set(now.records) & set(agreed.records), key=lambda each: not each.record.passed):
                 housekeeping.remove_record(each.path)
@@ -83,8 +83,6 @@ def prune(home: Home, agreed: Pruning, name: str | None = None, progress: Progre
                 housekeeping.remove_copy(copy)
             for path in set(now.leftovers) & set(agreed.leftovers):
                 _remove_leftover(path)
-        except OSError as error:
-            raise file_error("remove", error.filename, error) from None
 
 
 def _remove_leftover(path: Path) -> None:
