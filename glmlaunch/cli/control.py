@@ -13,14 +13,14 @@ from glmlaunch.service.unit import lifecycle
 
 
 def start(profile: ProfileArgument = None, home: HomeOption = None, as_json: JsonOption = False) -> None:
-    """Start the profile's unit, and wait for its first token."""
+    """Start the profile's systemd unit, and wait until the server has generated a token."""
     _start(Home(home), profile, as_json, restart=False)
 
 
 def restart(profile: ProfileArgument = None, home: HomeOption = None, as_json: JsonOption = False) -> None:
-    """Stop the profile's server, start its unit, and wait for its first token.
+    """Stop the profile's server, start its systemd unit, and wait until it has generated a token.
 
-    If the gate would refuse the start, the running server is left alone.
+    If the new start would be refused, as after a rebuild, the running server is left alone.
     """
     _start(Home(home), profile, as_json, restart=True)
 
@@ -45,7 +45,7 @@ def stop(
             min=0.001,
             envvar="GLMLAUNCH_SAVE_TIMEOUT",
             callback=bounded,
-            help="Seconds for saving the conversation. A unit reads GLMLAUNCH_SAVE_TIMEOUT instead.",
+            help="Seconds allowed for saving the conversation. For a unit, set GLMLAUNCH_SAVE_TIMEOUT in it instead.",
         ),
     ] = SAVE_S,
     save_only: Annotated[

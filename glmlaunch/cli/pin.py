@@ -18,12 +18,12 @@ from glmlaunch.probe.session import DEFAULT_TIMEOUT_S
 def pin(
     profile: ProfileArgument = None,
     update: Annotated[
-        bool, typer.Option("--update", help="Try the profile's binary; move if it answers alike and is as fast.")
+        bool, typer.Option("--update", help="Test the rebuilt binary, and pin it if it is as correct and as fast.")
     ] = False,
     accept_slower: Annotated[
-        bool, typer.Option("--accept-slower", help="With --update, move to a build that is over 15% slower too.")
+        bool, typer.Option("--accept-slower", help="With --update, accept a build even if it is over 15% slower.")
     ] = False,
-    off: Annotated[bool, typer.Option("--off", help="Run the profile's binary again.")] = False,
+    off: Annotated[bool, typer.Option("--off", help="Stop using the copy, and run the profile's own binary.")] = False,
     restart: RestartOption = False,
     stop_unit: StopUnitOption = False,
     quick: QuickOption = False,
@@ -32,7 +32,7 @@ def pin(
     home: HomeOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Copy the measured build into the home and run that copy, whatever happens to the build tree.
+    """Copy the measured llama.cpp build into the home and run that copy, so that a rebuild can't break it.
 
     --stop-unit, --quick, --tokens and --timeout are for the probe of --update.
     """
@@ -42,7 +42,7 @@ def pin(
     from glmlaunch.service.choice.switch import Switch
 
     if update and off:
-        raise BadInput("--update moves the pin, and --off ends it.", "Give one of them.", kind=ErrorKind.USAGE)
+        raise BadInput("--update and --off can't be combined.", "Give one of them.", kind=ErrorKind.USAGE)
     if (stop_unit or accept_slower) and not update:
         raise BadInput(
             "--stop-unit and --accept-slower apply only when --update tests a new build.",
@@ -69,7 +69,7 @@ def pin(
     launcher = switch.launcher()
     build, line = launcher.pinned, place.command_line
     if refusal:
-        back = f"The copy is kept, to go back to: {line('use', name, '--previous')}"
+        back = f"The pinned copy is kept. To go back to it: {line('use', name, '--previous')}"
         output.warn(f"The next start will be refused. {refusal.message}\n{refusal.hint}\n{back}")
     if as_json:
         output.document({**choice_json(switch, launch), "binary": launcher.binary, "changed": build != before})
@@ -79,7 +79,7 @@ def pin(
     elif build == before:
         output.say(f"{name} stays pinned to {build}.")
         if not update:
-            output.say(f"After a rebuild, move it: {line('pin', name, '--update')}")
+            output.say(f"After a rebuild, test and pin the new build with: {line('pin', name, '--update')}")
     else:
         size = builds.copy_size(place, build) / 1e6
         output.say(f"{name} is pinned to {build} ({size:,.0f} MB): it runs {launcher.binary}.")

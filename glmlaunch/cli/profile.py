@@ -111,7 +111,7 @@ def copy(
     if service := Service.find(place, name):
         notes.append(f"{service.unit} goes on serving {name}. For the copy: {service.install_line(new)}")
     if model:
-        notes.append(f"Measure it on this model: {place.command_line('probe', new, '--stale')}")
+        notes.append(f"Probe its rungs with the new model: {place.command_line('probe', new, '--stale')}")
     _done(f"Wrote {written}", notes, {"profile": new, "path": str(written)}, as_json)
 
 
@@ -160,9 +160,9 @@ def prune(
 ) -> None:
     """Delete the records and pinned builds that nothing uses any more.
 
-    Those are the records of an earlier build, model or flags where the rung has been probed again since, and runs
-    whose server was stopped from outside. Without PROFILE, also what a deleted profile left. It shows them, and asks.
-    What `serve` admits and refuses stays the same, and so does every file that glmlaunch did not write.
+    It deletes the records of an earlier build, model or flags if the rung has been probed again since, and those of
+    interrupted runs. Without PROFILE, it also deletes what removed profiles left. It lists them and asks first.
+    This never changes what `serve` will start, and never touches a file that glmlaunch did not write.
     """
     place = operator.as_owner(Home(home))
     name = name and place.profile_name(name)

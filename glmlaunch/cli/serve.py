@@ -42,7 +42,8 @@ def serve(
     host: Annotated[str | None, typer.Option(metavar="H", help="Listen here instead of the profile's host.")] = None,
     port: Annotated[int | None, typer.Option(metavar="P", help="Listen here instead of the profile's port.")] = None,
     wait: Annotated[
-        float, typer.Option(metavar="S", min=0, callback=bounded, help="Retry for S seconds what would exit 75.")
+        float,
+        typer.Option(metavar="S", min=0, callback=bounded, help="Wait up to S seconds for a busy port, GPU or disk."),
     ] = 0,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the command instead of starting it.")] = False,
     needs_key: Annotated[
@@ -51,10 +52,10 @@ def serve(
     home: HomeOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Gate a rung, then become llama-server.
+    """Check that a rung has passed a probe with today's setup, then run llama-server.
 
-    Flags after `--` go to the server, and must have been measured like any other.
-    Without RUNG, the profile's `fallback` stands in when memory is taken or the rung keeps crashing.
+    Flags after `--` go to the server. The rung must have been probed with them.
+    Without RUNG, it starts the profile's `fallback` if memory is taken or the selected rung keeps crashing.
     """
 
     def look() -> tuple[Launcher, str | None]:
@@ -103,9 +104,10 @@ def verify(
     home: HomeOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """List every check of `serve`, and exit as it would.
+    """Run the checks of `serve` and list their results, without starting a server.
 
-    A taken port or VRAM is only a warning, so this works beside the running server.
+    It exits as `serve` would, except that a taken port or memory, and a missing secret, tool or worker, are only
+    warnings. So it works beside the running server.
     """
     from glmlaunch.launch import verification
 

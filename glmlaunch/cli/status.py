@@ -28,7 +28,7 @@ def status(
     home: HomeOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Show what really runs, how fast, and whether a restart would be admitted.
+    """Show what is running, how fast it is, and whether a restart would be allowed.
 
     Without PROFILE, it shows every profile of the home.
     """
@@ -37,7 +37,9 @@ def status(
 
     if sum((watch, prometheus, as_json)) > 1:
         raise BadInput(
-            "These are several ways to show it.", "Give one of --watch, --prometheus and --json.", kind=ErrorKind.USAGE
+            "Only one output format can be used at a time.",
+            "Give one of --watch, --prometheus and --json.",
+            kind=ErrorKind.USAGE,
         )
     place = Home(home)
     is_overview = profile is None and len(place.profile_names()) > 1

@@ -79,7 +79,7 @@ def _running_rows(home: Home, profile: str, running: Running, *, in_unit: bool) 
     health = "asleep" if running.live.asleep else "busy" if running.live.blocked else _HEALTH[running.health]
     how = f"PID {running.pid}, up {duration(running.uptime_s)}, {health} on {running.address}"
     yield "server", how + ("" if in_unit else ", outside systemd")
-    yield "rung", f"{running.target or 'none that its command line tells'}{_on(running.build)}"
+    yield "rung", f"{running.target or 'unknown, since its command line sets no context'}{_on(running.build)}"
     if running.fallback:
         yield "fallback", fallback.explanation(home, profile, running.fallback, in_unit=in_unit)
     yield from _live_rows(running.live)
@@ -118,9 +118,9 @@ def _live_rows(live: Live) -> Iterator[Row]:
     if live.acceptance is not None:
         yield "drafts", f"{live.acceptance:.0%} kept since it started{measured}"
     elif measured:
-        yield "drafts", f"no count from the server's /metrics{measured} kept"
+        yield "drafts", f"the server's /metrics does not count them{measured} kept"
     if live.slower:
-        head = "it does no work" if live.stopped else "it is clearly slower than measured"
+        head = "it is doing no work" if live.stopped else "it is clearly slower than measured"
         yield "slow", "\n".join([f"{head}:" if live.causes else f"{head}. The cause is unknown.", *live.causes])
 
 

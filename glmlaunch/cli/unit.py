@@ -16,16 +16,16 @@ _of_worker = partial(typer.Option, rich_help_panel="A worker")
 
 def unit(
     profile: ProfileArgument = None,
-    user: Annotated[
-        bool, typer.Option("--user", help="A unit for your own service manager; it needs no root.")
-    ] = False,
+    user: Annotated[bool, typer.Option("--user", help="Make a user unit, which needs no root.")] = False,
     install: Annotated[bool, typer.Option("--install", help="Write the unit and reload systemd.")] = False,
-    watcher: Annotated[bool, typer.Option("--watcher", help="Print the watcher's unit instead.")] = False,
+    watcher: Annotated[bool, typer.Option("--watcher", help="Print the unit of the hang watcher instead.")] = False,
     run_as: Annotated[
         str | None, typer.Option(metavar="USER", help="The system unit's user. Default: the home's owner.")
     ] = None,
     worker: Annotated[bool, _of_worker("--worker", help="The unit of an RPC worker. It needs no profile.")] = False,
-    listen: Annotated[str | None, _of_worker(metavar="IP[:PORT]", help="This machine's address.")] = None,
+    listen: Annotated[
+        str | None, _of_worker(metavar="IP[:PORT]", help="The address of this machine to listen on.")
+    ] = None,
     allow: Annotated[
         list[str] | None, _of_worker(metavar="LIST", help="The addresses or networks that may connect.")
     ] = None,
@@ -47,7 +47,11 @@ def unit(
             kind=ErrorKind.USAGE,
         )
     if not worker and (listen or allow or binary or device or threads):
-        raise BadInput("Those options describe a worker.", "Add --worker, or leave them out.", kind=ErrorKind.USAGE)
+        raise BadInput(
+            "--listen, --allow, --binary, --device and --threads apply only to a worker's unit.",
+            "Add --worker, or leave them out.",
+            kind=ErrorKind.USAGE,
+        )
     place = Home(home)
     name, address = None if worker else place.profile_name(profile), None
     with operating(place, name, sys.argv[1:]):

@@ -36,10 +36,12 @@ def use(
         str | None,
         typer.Argument(metavar="[RUNG]", help="A rung or its name. Default: pick one.", autocompletion=complete_rung),
     ] = None,
-    fastest: Annotated[bool, typer.Option("--fastest", help="The admitted rung that decodes fastest.")] = False,
-    longest: Annotated[bool, typer.Option("--longest", help="The admitted rung with the most context.")] = False,
+    fastest: Annotated[
+        bool, typer.Option("--fastest", help="Choose the measured rung that generates fastest.")
+    ] = False,
+    longest: Annotated[bool, typer.Option("--longest", help="Choose the measured rung with the most context.")] = False,
     goal: GoalOption = None,
-    min_ctx: Annotated[str | None, typer.Option(metavar="N", help="Only rungs with this context, as in 64k.")] = None,
+    min_ctx: Annotated[str | None, typer.Option(metavar="N", help="Require at least this context, as in 64k.")] = None,
     headroom: Annotated[
         int | None, typer.Option(metavar="MIB", min=0, help="Only rungs that leave this much free on each GPU.")
     ] = None,
@@ -48,7 +50,7 @@ def use(
     replace: Annotated[
         str | None,
         typer.Option(
-            metavar="OTHER", help="Like --restart, in place of that profile's unit.", autocompletion=complete_profile
+            metavar="OTHER", help="Like --restart, but stop that profile's unit first.", autocompletion=complete_profile
         ),
     ] = None,
     timeout: Annotated[
@@ -58,10 +60,10 @@ def use(
     home: HomeOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Choose the rung that `serve` and the unit start, if the gate admits it.
+    """Choose the rung that `serve` and the unit start. It must have passed a probe.
 
-    RUNG@TAG, or RUNG with flags after `--`, is a variant. --min-ctx and --headroom narrow the choice,
-    and alone take the fastest that is left.
+    To choose a variant that was probed with extra flags, give RUNG@TAG, or RUNG and those flags after `--`.
+    --min-ctx and --headroom narrow the choice. Given alone, they choose the fastest rung that meets them.
     """
     from glmlaunch.cli.progress import showing_progress
     from glmlaunch.home import operator
@@ -75,13 +77,13 @@ def use(
     has_wish = fastest or goal is not None or wish != Wish()
     if (fastest and longest) or sum(map(bool, (typed, has_wish, previous))) > 1:
         raise BadInput(
-            "These are several ways to choose a rung.",
+            "The rung was chosen in more than one way.",
             "Give one of RUNG, --previous, --fastest and --longest. The last two take --min-ctx and --headroom.",
             kind=ErrorKind.USAGE,
         )
     flags = server_flags(context)
     if flags and not typed:
-        raise BadInput("Flags after -- make a variant of a rung, and none was named.", "Name it.", kind=ErrorKind.USAGE)
+        raise BadInput("Flags after -- need a rung to apply to.", "Name the rung before the --.", kind=ErrorKind.USAGE)
     other = place.profile_name(replace) if replace is not None else None
     restart = restart or other is not None
     target: str | Target | None = typed

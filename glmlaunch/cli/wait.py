@@ -18,17 +18,16 @@ def wait(
     pid: Annotated[int | None, typer.Option(metavar="N", min=1, envvar="MAINPID", help=PID_HELP)] = None,
     timeout: Annotated[
         float | None,
-        typer.Option(metavar="S", min=0.001, callback=bounded, help="Default: from the measured load time."),
+        typer.Option(metavar="S", min=0.001, callback=bounded, help="Seconds to wait. Default: from the load time."),
     ] = None,
-    host: Annotated[str | None, typer.Option(metavar="H", help="As given to `serve`.")] = None,
-    port: Annotated[int | None, typer.Option(metavar="P", help="As given to `serve`.")] = None,
+    host: Annotated[str | None, typer.Option(metavar="H", help="The --host that `serve` was given.")] = None,
+    port: Annotated[int | None, typer.Option(metavar="P", help="The --port that `serve` was given.")] = None,
     home: HomeOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Wait until the profile's server has produced a token, and restore a conversation that was kept.
 
-    Exits 4 at once if the server dies, if its output is broken, or if its window is not the rung's; and when the time
-    is up.
+    Exits 4 if the server dies, its output is broken, its context size is not the rung's, or the time runs out.
     """
     from glmlaunch.cli.progress import showing_progress
     from glmlaunch.service.monitor.waiting import wait_for

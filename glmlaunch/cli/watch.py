@@ -22,7 +22,7 @@ def watch(
             min=0.001,
             envvar="GLMLAUNCH_STALL",
             callback=bounded,
-            help="Seconds without progress. Default: five batches at the end of the window, and at least 60.",
+            help="Seconds without progress that count as a hang. Default: five prompt batches' time, at least 60.",
         ),
     ] = None,
     home: HomeOption = None,

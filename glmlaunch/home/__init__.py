@@ -87,7 +87,9 @@ class Home:
         path = self.profile_path(self.profile_name(name))
         with file_errors("read", path):
             if path.stat().st_size > _LARGEST_PROFILE_BYTES or not path.is_file():
-                raise BadInput(f"{path} is not a profile: it is no text file of at most 1 MiB.", "Move it away.")
+                raise BadInput(
+                    f"{path} is not a profile: it is not a regular file, or is larger than 1 MiB.", "Move it away."
+                )
             return Profile.from_toml(path.read_bytes(), path, self.path, self.environ, BY_NAME)
 
     def require_no_profile(self, name: str) -> Path:

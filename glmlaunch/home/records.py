@@ -74,10 +74,12 @@ class Records:
         path = self.path(rung, record_id)
         with file_errors("read", path):
             if not path.is_file() or path.stat().st_size > _LARGEST_RECORD_BYTES:
-                raise BadInput(f"{path} is damaged: it is not a text file of a record's size.", "Remove it.")
+                raise BadInput(
+                    f"{path} is damaged: it is not a regular file, or is too large for a record.", "Remove it."
+                )
             measurement = read_measurement(path, self.salt)
         if measurement.rung != str(rung) or path.parent.name != rung.folder + measurement.variant.suffix:
-            raise BadInput(f"{path} is misplaced: it measured {measurement.label}.", "Move it back.")
+            raise BadInput(f"{path} is misplaced: it measured {measurement.label}.", "Move it to that rung's folder.")
         return measurement
 
     def history(self, rung: Rung) -> History:

@@ -53,7 +53,7 @@ class Draft:
             "# A program that starts the server.",
             _pair("wrapper", list(self.wrapper)) if self.wrapper else '# wrapper = ["numactl", "--interleave=all"]',
             "",
-            "# llama.cpp RPC workers, which lend their memory.",
+            "# llama.cpp RPC workers: other machines that hold a part of the model.",
             _pair("workers", list(self.workers)) if self.workers else '# workers = ["192.168.1.20:50052"]',
             "",
             "# Flags as llama-server spells them. true is a bare flag, a list repeats it, false leaves it out.",

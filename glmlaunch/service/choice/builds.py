@@ -138,8 +138,8 @@ def _verify(source: Launcher, name: str, progress: Progress) -> None:
         if strays := sorted(path for path in outside if is_own_library(path) or _folder(path) in old_places):
             raise BadInput(
                 f"{source.binary} can't be pinned: its copy still loads {', '.join(strays[:4])}.",
-                "An absolute RPATH, GGML_BACKEND_DIR or LD_PRELOAD does that. Remove it from the build or the "
-                "profile; for the first, build with -DCMAKE_BUILD_RPATH_USE_ORIGIN=ON.",
+                "Remove GGML_BACKEND_DIR and LD_PRELOAD from the profile. If it has neither, the build has an "
+                "absolute RPATH: build it again with -DCMAKE_BUILD_RPATH_USE_ORIGIN=ON.",
                 kind=ErrorKind.NOT_RELOCATABLE,
             )
 

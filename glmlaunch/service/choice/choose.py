@@ -41,7 +41,7 @@ def choose(launcher: Launcher, wish: Wish, leaving: Collection[int] = ()) -> Tar
         lines = [f"  {target.typed}: {fault}" for target, fault in faults.items()]
         raise Refused(
             "\n".join([f"{launcher.profile.name} has no admitted rung{wish.limits}:", *lines]),
-            f"Ask for less, or find other rungs: {launcher.home.command_line('plan', launcher.profile.name)}",
+            f"Lower the limits, or look for other rungs: {launcher.home.command_line('plan', launcher.profile.name)}",
             kind=ErrorKind.NO_RUNG,
         )
     if len(fitting) == 1:
@@ -68,7 +68,7 @@ def admitted_rows(launcher: Launcher) -> list[Row]:
     words = ("probe", name, "--stale") if is_stale else ("probe", name, unmeasured[0]) if unmeasured else ("tune", name)
     raise Refused(
         "\n".join([f"{name} has no admitted rung.", *(f"  {row.target.typed}: {row.reason}" for row in rows)]),
-        f"Measure: {line(*words)}",
+        f"To measure one, run: {line(*words)}",
         kind=ErrorKind.NO_RUNG,
     )
 

@@ -36,7 +36,9 @@ def _acquire(folder: int, progress: Progress) -> None:
         except BlockingIOError:
             if time.monotonic() > deadline:
                 raise NotNow(
-                    "Another `use` or `pin` is at work in this home.", "Wait for it to end.", kind=ErrorKind.BUSY
+                    "Another `use`, `pin` or `profile` is changing this home.",
+                    "Wait for it to end.",
+                    kind=ErrorKind.BUSY,
                 ) from None
             progress.update("waiting for another `use` or `pin`")
             time.sleep(_POLL_S)

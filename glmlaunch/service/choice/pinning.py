@@ -34,7 +34,7 @@ def pin(switch: Switch) -> Launch:
     except GlmlaunchError:
         if (copy := _measured_copy(switch)) is None:
             raise
-        switch.progress.note(f"{source.binary} is not the measured build, but builds/ has a copy of that.")
+        switch.progress.note(f"{source.binary} has been rebuilt, so a copy of the measured build in builds/ is used.")
         return switch.to_selection(copy.selection, _selected(copy))
     return _move_to(switch, source, target)
 
@@ -77,7 +77,7 @@ def _require_abilities(switch: Switch, target: Target, lost: Sequence[str]) -> N
         unpin = switch.home.command_line("pin", switch.profile, "--off")
         raise RunFailed(
             f"On the new build, {target.label} loses {' and '.join(lost)}. The pin stays where it was.",
-            f"Wait for a build that mends it. To run the new one all the same: {unpin}",
+            f"Wait for a build that fixes this. To run the new one anyway: {unpin}",
             kind=ErrorKind.CONVERSATION,
         )
 
@@ -88,7 +88,7 @@ def _require_speed(switch: Switch, target: Target, changes: Sequence[Change], ac
     if any(loss.is_certain for loss in losses) and not accept_slower:
         raise RunFailed(
             f"On the new build, {target.label}'s {said}. The pin stays where it was.",
-            f"To move all the same: {switch.home.command_line('pin', switch.profile, '--update', '--accept-slower')}",
+            f"To pin it anyway: {switch.home.command_line('pin', switch.profile, '--update', '--accept-slower')}",
             kind=ErrorKind.SLOWER,
         )
     if losses:

@@ -72,7 +72,7 @@ class Switch:
                 self.progress.warn(f"Can't read {path}, so the unit's variables are taken to be this shell's.")
             return self.service.seen_home
         if overrides := axis_overrides(Launcher(self.home, self.profile)):
-            self.progress.warn(f"In this shell, `serve` follows {', '.join(overrides)} over the saved choice.")
+            self.progress.warn(f"In this shell, {', '.join(overrides)} will override the saved choice.")
         return self.home.with_environment({k: v for k, v in self.home.environ.items() if k not in overrides})
 
     def launcher(self, selection: Selection | None = None) -> Launcher:
@@ -85,13 +85,15 @@ class Switch:
         if rung := self.service.fixed_rung:
             raise BadInput(
                 f"{unit} would override the choice: its ExecStart names the rung {rung}.",
-                f"Take it out: {self.service.manager.command_line('edit', unit)}",
+                f"Remove the rung from that line: {self.service.manager.command_line('edit', unit)}",
                 kind=ErrorKind.OVERRIDDEN,
             )
         if overrides := {name: value for name, value in axis_overrides(self.launcher()).items() if name in sources}:
             settings = ", ".join(f"{name}={value} in {sources[name]}" for name, value in overrides.items())
             raise BadInput(
-                f"{unit} would override the choice: {settings}.", "Remove that first.", kind=ErrorKind.OVERRIDDEN
+                f"{unit} would override the choice: {settings}.",
+                "Remove it there, then try again.",
+                kind=ErrorKind.OVERRIDDEN,
             )
 
     def to(self, typed: str | Target, flags: Sequence[Flag] = ()) -> Launch:
@@ -192,7 +194,7 @@ class Switch:
             return saved.then(saved.with_build(build))
         running = Choice.of(target, build)
         if assess(self.launcher(saved.then(running)), target).refusal:
-            self.progress.warn(f"The running {target.rung} is no longer admitted, so there is no way back to it.")
+            self.progress.warn(f"The running {target.rung} is no longer admitted, so a rollback can't return to it.")
             return saved
         is_saved = (saved.rung, saved.tag, saved.build) == (running.rung, running.tag, build) and not target.needs_name
         return saved if is_saved else saved.then(running)

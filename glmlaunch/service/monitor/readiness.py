@@ -108,7 +108,7 @@ class Waiter:
     def _has_served_a_client(self, client: Client, run: Run | None, window: int | None) -> bool:
         """False as soon as a request of ours would neither be queued nor cost a conversation its cache."""
         movable, before = max(run.movable_tokens if run else 0, FEW_TOKENS), tuple[Slot, ...]()
-        self.step = "waiting for the server to tell of its slots"
+        self.step = "waiting for the server to list its slots"
         while slots := self._watched(partial(ask_slots, client)):
             idle = [slot for slot in slots if not slot.busy]
             if idle:
@@ -119,7 +119,7 @@ class Waiter:
                 return True
             if slots != before:
                 self._allow_more_time()
-            self.step, before = "waiting for a token of a client's request", slots
+            self.step, before = "waiting for a client's request to produce a token", slots
             self.pause()
         return run is not None and run.has_answered and movable < (window or 0)
 

@@ -25,11 +25,11 @@ _LOOKS_PER_STALL = 6
 _SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 0.5, 15
 _TERM_S = 5
 _BLIND = (
-    "The server offers this user neither /slots nor /metrics, so only /health and the process's state "
-    "are judged. Turn one of them on in the profile, or set LLAMA_API_KEY."
+    "Neither /slots nor /metrics can be read, so only /health and the process's state are watched, and a stuck "
+    "request can go unnoticed. Turn one of them on in the profile, or set LLAMA_API_KEY."
 )
-_UNASKED = "The server listens, and no request could be sent to it. Until one can, only its process's state is judged."
-_STARVED = "The server is slow: it waits for a CPU most of the time. That time does not count as standing still."
+_UNASKED = "The server is listening, but no request could be sent to it. For now, only its process is watched."
+_STARVED = "The server is slow: it waits for a CPU most of the time. That time does not count towards a hang."
 
 
 def watch(
@@ -71,7 +71,7 @@ def watch(
         # Both come first, since systemd stops the watcher as soon as the server is gone.
         progress.note(f"Ending PID {server.pid}: {hang}.")
         ledger.record(run, "hung", f"hung: {hang}, so `watch` ended it")
-        outcome = "was ended" if process.end(_TERM_S) else "has outlived SIGKILL, stuck in the kernel or a driver"
+        outcome = "was ended" if process.end(_TERM_S) else "is stuck in the kernel or a driver even after SIGKILL"
     raise RunFailed(
         f"The server (PID {server.pid}) hung, and {outcome}: {hang}.",
         "systemd starts it again." if has_unit else f"Start it again: {home.command_line('serve', profile)}",
@@ -90,7 +90,7 @@ def _find(launcher: Launcher, service: Service | None, progress: Progress) -> in
 def _terms(patience: Patience) -> str:
     stall, batches = duration(patience.stall_s), duration(patience.computing_s)
     longer = f", or for {batches} while it may be computing a batch" if batches != stall else ""
-    return f"It may stand still for {stall}{longer}."
+    return f"It counts as hung if it makes no progress for {stall}{longer}."
 
 
 def _await_hang(

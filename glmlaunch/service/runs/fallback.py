@@ -44,7 +44,7 @@ def next_launch(
     for other in _fitting(launcher, leaving):
         if other.target.label not in unsound:
             return _instead(other, Fallback(launch.target, why, for_memory=False))
-    return replace(launch, warnings=(*launch.warnings, f"{why} No fallback can do better, so it is tried again."))
+    return replace(launch, warnings=(*launch.warnings, f"{why} No usable fallback is left, so it is tried again."))
 
 
 def _fitting(launcher: Launcher, leaving: Collection[int]) -> Iterator[Launch]:
@@ -67,7 +67,7 @@ def refused_fallbacks(launcher: Launcher) -> list[str]:
             refusal = error
         if refusal and not isinstance(refusal, NotNow):
             probe = launcher.home.command_line("probe", launcher.profile.name, typed)
-            lines.append(f"The fallback {typed} is not admitted, so it can't stand in. Measure it: {probe}")
+            lines.append(f"The fallback {typed} is not admitted, so it can't be used. Probe it: {probe}")
     return lines
 
 

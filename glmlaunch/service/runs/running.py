@@ -73,7 +73,7 @@ def wrong_window(run: Run | None, window: int | None) -> str | None:
         return None
     return (
         f"The server has a window of {window:,} tokens, and {run.target} was measured with {run.window:,}: "
-        "something changes its flags after the gate, such as the profile's wrapper."
+        "something, such as the profile's wrapper, changes the flags that glmlaunch passes."
     )
 
 

@@ -87,7 +87,7 @@ def _keeping(standing: Standing, launch: Start) -> Start:
     if not launch.command.table.get(Setting.SLOT_FOLDER):
         problem = "this build can't save a slot"
     elif standing.conversation and "after_restart" in standing.conversation.reuse.poor:
-        problem = "the probe found that this build reads a restored conversation of this model again"
+        problem = "the probe found that this build does not reuse a restored conversation with this model"
     else:
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -110,7 +110,7 @@ def _warnings(launcher: Launcher, launch: Start) -> Iterator[str]:
         install = launcher.home.command_line("unit", launch.profile, "--install")
         yield (
             f"This unit forbids {launch.command.table.spelling(raised[0])}, so the server runs at the usual "
-            f"priority. A system unit that is written for this profile allows it: {install}"
+            f"priority. To allow it, install a system unit for this profile: {install}"
         )
 
 

@@ -15,7 +15,7 @@ NOTE_VARIABLE = "GLMLAUNCH_STOP_NOTE"
 _GATE_EXITS = {
     Refused.exit_code: ("refused", "refused: the launch is unmeasured, known to fail, or badly set up (exit 2)"),
     Mismatch.exit_code: ("refused", "refused: the build or the model is not the measured one (exit 3)"),
-    NotNow.exit_code: ("unavailable", "something that it needs was absent or taken (exit 75)"),
+    NotNow.exit_code: ("unavailable", "a port, memory, file or worker that it needs was unavailable (exit 75)"),
 }
 _CODES = {"1": "exited", "2": "killed", "3": "dumped"}
 _FIRST_SYSTEMD_EXIT = 200

@@ -263,12 +263,12 @@ def _warnings(launcher: Launcher, manager: Manager, variables: dict[str, str]) -
     variables = variables | unitsyntax.parse_environment_file(text_or_empty(env_file))
     if lacking := secrets - variables.keys() - ({API_KEY} if os.path.exists(key_file) else set()):
         yield (
-            f"The unit holds only what is known to be a setting, so it lacks {', '.join(sorted(lacking))}. "
+            f"Possible secrets are not written into the unit, so it lacks {', '.join(sorted(lacking))}. "
             f"Set that in {env_file}, or put the API key alone in {key_file}."
         )
     if os.path.lexists(key_file) and (manager.version() or _FIRST_WITH_CREDENTIALS) < _FIRST_WITH_CREDENTIALS:
         raise BadInput(
-            f"systemd {manager.version()} can't pass {key_file} to a unit. That needs {_FIRST_WITH_CREDENTIALS}.",
+            f"systemd {manager.version()} can't pass {key_file} to a unit. That needs version {_FIRST_WITH_CREDENTIALS}.",
             f"Write the key as {API_KEY}=KEY into {env_file}, and remove the key file.",
             kind=ErrorKind.API_KEY,
         )
@@ -283,4 +283,4 @@ def _warnings(launcher: Launcher, manager: Manager, variables: dict[str, str]) -
     locks = any("mlock" in "".join(flag.words) for flag in _flags(launcher))
     limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
     if manager.user and locks and 0 <= limit < Timing.of(launcher).size:
-        yield "A user unit can lock no more memory than its user may. Use the system unit, or raise that limit."
+        yield "This user's limit (ulimit -l) is too low to lock the model in RAM. Raise it, or use a system unit."

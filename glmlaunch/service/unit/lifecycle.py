@@ -77,7 +77,9 @@ def stop(home: Home, profile: str, progress: Progress = SILENT, save_s: float = 
         if run := run_of(ledger, server):
             ledger.record(run, "stopped", "it was told to stop")
         if not process.end(_TERM_S):
-            raise RunFailed(f"PID {server.pid} has outlived SIGKILL.", "It is stuck in the kernel or a driver.")
+            raise RunFailed(
+                f"PID {server.pid} is still there after SIGKILL.", "It is stuck in the kernel or a driver. See dmesg."
+            )
     return True
 
 

@@ -188,7 +188,9 @@ def await_process(launcher: Launcher, service: Service | None, timeout_s: float,
         waited_s = time.monotonic() - began
         if service and service.state["ActiveState"] == "failed" and waited_s > min(_GRACE_S, timeout_s):
             stop = last_stop(service.state)
-            raise RunFailed(f"{service.unit} has failed: {stop.message if stop else 'unknown why'}", service.log_hint)
+            raise RunFailed(
+                f"{service.unit} has failed: {stop.message if stop else 'the cause is unknown'}", service.log_hint
+            )
         if waited_s > timeout_s:
             raise RunFailed(
                 f"No server of {profile.name} appeared on {where} in {duration(timeout_s)}.",

@@ -45,7 +45,7 @@ def plan_worker(wish: WorkerWish, environ: Mapping[str, str]) -> tuple[Unit, str
     """The unit, and the address to list in a profile's `workers`."""
     if not (wish.listen and wish.allow):
         raise BadInput(
-            "A worker has no authentication, so it needs an address to listen on, and those that may connect.",
+            "A worker has no authentication, so you must say where it listens and who may connect.",
             "Give both, as in --listen 192.168.1.20 --allow 192.168.1.10.",
             kind=ErrorKind.USAGE,
         )
@@ -121,7 +121,7 @@ def _allowed(typed: Sequence[str]) -> list[IPv4Network]:
         try:
             networks.append(IPv4Network(word.strip(), strict=False))
         except ValueError:
-            raise BadInput(f"--allow has '{word}', which is no address or network.", hint) from None
+            raise BadInput(f"--allow has '{word}', which is not an IPv4 address or network.", hint) from None
     means_all = any(network.network_address.is_unspecified for network in networks)
     if means_all or sum(network.num_addresses for network in _public(networks)) > _MOST_PUBLIC_ADDRESSES:
         raise BadInput(f"--allow {','.join(typed)} would open the worker to the internet.", hint)
@@ -141,7 +141,7 @@ def _binary(typed: str | None, environ: Mapping[str, str]) -> str:
             kind=ErrorKind.NEEDS_BINARY,
         )
     if os.path.basename(found) == "llama-server":
-        raise BadInput(f"{found} is the server, and no worker.", f"Give the {PROGRAM} beside it.")
+        raise BadInput(f"{found} is the server, not an RPC worker.", f"Give the {PROGRAM} beside it.")
     return os.path.realpath(found)
 
 

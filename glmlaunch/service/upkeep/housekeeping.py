@@ -123,7 +123,7 @@ def discard(home: Home, name: str, progress: Progress = SILENT) -> None:
         except OSError as error:
             progress.warn(f"The saved conversations in {store.folder} stay: {error.strerror}. Delete them as root.")
     if folder.exists():
-        progress.note(f"{folder} stays, with what glmlaunch did not write there.")
+        progress.note(f"{folder} was kept, because it holds files that glmlaunch did not write.")
 
 
 def clear_records(folder: Path) -> None:

@@ -103,6 +103,7 @@ class World:
         return found
 
 
+@pytest.mark.slow
 def test_pruning_changes_no_admission_and_takes_no_file_of_the_operators(
     box, old_server, tiny_qwen, tiny_glm, monkeypatch
 ):
