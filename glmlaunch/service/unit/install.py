@@ -268,7 +268,7 @@ def _warnings(launcher: Launcher, manager: Manager, variables: dict[str, str]) -
         )
     if os.path.lexists(key_file) and (manager.version() or _FIRST_WITH_CREDENTIALS) < _FIRST_WITH_CREDENTIALS:
         raise BadInput(
-            f"systemd {manager.version()} can't pass {key_file} to a unit. That needs version {_FIRST_WITH_CREDENTIALS}.",
+            f"systemd {manager.version()} can't pass {key_file} to a unit, as {_FIRST_WITH_CREDENTIALS} and later can.",
             f"Write the key as {API_KEY}=KEY into {env_file}, and remove the key file.",
             kind=ErrorKind.API_KEY,
         )

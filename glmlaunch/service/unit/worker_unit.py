@@ -45,7 +45,7 @@ def plan_worker(wish: WorkerWish, environ: Mapping[str, str]) -> tuple[Unit, str
     """The unit, and the address to list in a profile's `workers`."""
     if not (wish.listen and wish.allow):
         raise BadInput(
-            "A worker has no authentication, so you must say where it listens and who may connect.",
+            "A worker has no authentication, so it needs an address to listen on and a list of who may connect.",
             "Give both, as in --listen 192.168.1.20 --allow 192.168.1.10.",
             kind=ErrorKind.USAGE,
         )

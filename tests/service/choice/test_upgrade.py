@@ -106,6 +106,7 @@ def test_a_wrong_build_is_never_pinned(pinned, has_reference):
     assert pinned_build(pinned) == pinned.build
 
 
+@pytest.mark.slow
 def test_a_copy_that_another_profile_pinned_is_used(pinned, build_copy, tiny_glm):
     pinned.profile(build_copy, tiny_glm, name="q", top=faulty.wrapper(pinned))
     shutil.copytree(pinned.home / "measurements/p", pinned.home / "measurements/q")

@@ -141,6 +141,7 @@ def test_the_peak_is_that_of_the_record_that_admitted_the_server(small):
         assert small.run("status", "--json").json["peak_ram_mib"] == before
 
 
+@pytest.mark.slow
 def test_a_prompt_cache_that_fills_is_no_excess(box, old_server, tiny_glm):
     box.profile(old_server, tiny_glm, args="--batch-size = 64")
     box.probe("1024/0/f16+none")
@@ -152,6 +153,7 @@ def test_a_prompt_cache_that_fills_is_no_excess(box, old_server, tiny_glm):
         assert "exceeded" not in box.run("status").out
 
 
+@pytest.mark.slow
 def test_a_server_starts_again_at_once_after_a_request(box, every_server, tiny_glm):
     box.profile(every_server, tiny_glm, args="--batch-size = 64")
     box.probe(SMALL)

@@ -94,6 +94,7 @@ def test_wait_and_status_see_a_window_that_the_wrapper_changed(box, old_server, 
         assert difference in box.run("status").out
 
 
+@pytest.mark.slow
 def test_a_window_that_the_server_rounds_up_is_no_difference(box, every_server, tiny_glm):
     # The fork's flash attention aborts with several slots.
     box.profile(every_server, tiny_glm, args='-b = 64\n-np = 3\n--flash-attn = "off"')

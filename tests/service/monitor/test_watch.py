@@ -132,6 +132,7 @@ def test_without_slots_or_metrics_it_says_so_and_still_sees_a_stop(box, old_serv
     assert "its process was stopped" in verdict(watcher)
 
 
+@pytest.mark.slow
 def test_a_watcher_that_was_itself_stopped_blames_no_server(small):
     with small.serving(SMALL) as (server, _):
         watcher = watching(small, "--stall", 0.5)
@@ -201,6 +202,7 @@ def shimmed(box, old_server, tiny_glm):
     return box
 
 
+@pytest.mark.slow
 def test_a_server_that_spins_is_ended(shimmed):
     with shimmed.serving() as (_, client):
         watcher = watching(shimmed, "--stall", 1)
@@ -221,6 +223,7 @@ def test_a_slow_save_is_progress(shimmed):
 
 
 @pytest.mark.parametrize("key", ["hunter2\r", "hunter\n2"])
+@pytest.mark.slow
 def test_a_request_that_cannot_be_sent_is_no_silence(small, key):
     with small.serving(SMALL) as (server, _):
         watcher = small.start("watch", "--stall", 0.3, env={"LLAMA_API_KEY": key})

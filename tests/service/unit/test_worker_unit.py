@@ -30,7 +30,7 @@ REFUSED = {
     "everyone": ("--listen 127.0.0.1 --allow 0.0.0.0/0", "to the internet"),
     "half of everyone": ("--listen 127.0.0.1 --allow 128.0.0.0/1", "to the internet"),
     "a mistyped prefix": ("--listen 127.0.0.1 --allow 127.0.0.0/2", "to the internet"),
-    "systemd's word for everyone": ("--listen 127.0.0.1 --allow any", "no address or network"),
+    "systemd's word for everyone": ("--listen 127.0.0.1 --allow any", "not an IPv4 address or network"),
     "a user unit": ("--listen 127.0.0.1 --allow 127.0.0.1 --user", "only a system unit"),
 }
 
