@@ -36,7 +36,8 @@ class Fallback:
 class Launch:
     """A launch that the gate admits, with the measurement that admits it.
 
-    `quick_tokens` is the longest prompt that was tested, if only by quick probes.
+    `quick_tokens` is the longest prompt that was tested, if only by quick probes. The prompt cache holds a
+    conversation of `cache_tokens`.
     """
 
     profile: str
@@ -46,6 +47,7 @@ class Launch:
     warnings: tuple[str, ...]
     quick_tokens: int | None = None
     fallback: Fallback | None = None
+    cache_tokens: int = 0
 
     @property
     def rung(self) -> Rung:
@@ -91,11 +93,13 @@ def admit(
             warnings.append(check.detail)
     passes = standing.decision.passes
     only_quick = all(record.quick for record in passes)
+    cache = standing.prompt_cache(leaving)
     return Launch(
         launcher.profile.name,
         launcher.variant(standing.target),
-        access_of(launcher.home, launcher.profile, standing.prompt_cache(leaving).sized_command).command,
+        access_of(launcher.home, launcher.profile, cache.sized_command).command,
         standing.record,
         tuple(warnings),
         max(record.coverage.prompt_tokens for record in passes) if only_quick else None,
+        cache_tokens=cache.held_tokens,
     )

@@ -56,6 +56,11 @@ class PromptCache:
         return max(limit, self.window_mib) if self.keeps_one and limit else limit
 
     @property
+    def held_tokens(self) -> int:
+        """The longest conversation that fits under the limit."""
+        return max(int((min(self.limit_mib, self.largest_mib) - self.checkpoints_mib) / self.token_mib), 0)
+
+    @property
     def is_stated(self) -> bool:
         return self.command.value(Setting.PROMPT_CACHE) is not None
 
@@ -81,7 +86,7 @@ class PromptCache:
             )
         if self.limit_mib >= self.window_mib:
             return None
-        held = max(int((self.limit_mib - self.checkpoints_mib) / self.token_mib), 0)
+        held = self.held_tokens
         cost = ""
         if prefill_tps:
             least, most = (duration(tokens / prefill_tps) for tokens in (held, command.window))
