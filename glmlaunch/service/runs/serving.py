@@ -15,7 +15,7 @@ from glmlaunch.home import Home
 from glmlaunch.launch.admission import Launch
 from glmlaunch.launch.launcher import Launcher
 from glmlaunch.launch.refusals import figures
-from glmlaunch.launch.standing import Standing, assess
+from glmlaunch.launch.standing import assess
 from glmlaunch.progress import SILENT, Progress
 from glmlaunch.service.runs import fallback
 from glmlaunch.service.runs.ledger import Ledger, Run
@@ -27,11 +27,9 @@ GRACE_S = 5.0
 
 
 @dataclass(frozen=True, kw_only=True)
-class Start(Launch):
-    """A launch with what `Run` notes of its caches. It `wants_keeping` if its profile has `keep_conversations`."""
+class _KeepingLaunch(Launch):
+    """Of a profile with `keep_conversations`. It has no `cache_identity` if this launch can't keep them."""
 
-    cache_tokens: int
-    wants_keeping: bool
     cache_identity: dict[str, str] | None = None
 
 
@@ -41,7 +39,7 @@ def await_launch(
     wait_s: float = 0,
     dry_run: bool = False,
     progress: Progress = SILENT,
-) -> Start:
+) -> Launch:
     """`look` gives a new launcher and what was typed. It is asked again for `wait_s` while something is absent."""
     deadline, grace_ends, waiting_for = time.monotonic() + wait_s, None, None
     while True:
@@ -66,23 +64,15 @@ def await_launch(
             if time.monotonic() < grace_ends:
                 time.sleep(_RETRY_S)
                 continue
-        return _start(launcher, launch)
+        launch = replace(launch, warnings=(*launch.warnings, *_warnings(launcher, launch)))
+        return _keeping(launcher, launch) if launcher.profile.keep_conversations else launch
 
 
-def _start(launcher: Launcher, launch: Launch) -> Start:
-    standing = assess(launcher, launch.target)
-    cache = standing.prompt_cache()
-    tokens = max(int((launch.command.prompt_cache_mib - cache.checkpoints_mib) / cache.token_mib), 0)
-    start = Start(**vars(launch), cache_tokens=tokens, wants_keeping=launcher.profile.keep_conversations)
-    start = replace(start, warnings=(*start.warnings, *_warnings(launcher, start)))
-    return _keeping(standing, start) if start.wants_keeping else start
-
-
-def _keeping(standing: Standing, launch: Start) -> Start:
+def _keeping(launcher: Launcher, launch: Launch) -> Launch:
     """With a folder for its slots. Whatever stands in the way of that is no reason not to start."""
     from glmlaunch.service.runs.conversations import cache_identity
 
-    folder = Ledger.of(standing.launcher.home, launch.profile).conversations
+    standing, folder = assess(launcher, launch.target), Ledger.of(launcher.home, launch.profile).conversations
     problem = None
     if not launch.command.table.get(Setting.SLOT_FOLDER):
         problem = "this build can't save a slot"
@@ -95,13 +85,14 @@ def _keeping(standing: Standing, launch: Start) -> Start:
         except OSError as error:
             problem = f"{folder} can't be made: {error.strerror}"
     if problem:
-        return replace(launch, warnings=(*launch.warnings, f"Conversations are not kept, because {problem}."))
+        launch = replace(launch, warnings=(*launch.warnings, f"Conversations are not kept, because {problem}."))
+        return _KeepingLaunch(**vars(launch))
     if launch.command.value(Setting.SLOT_FOLDER) is None:
         launch = replace(launch, command=launch.command.with_values({Setting.SLOT_FOLDER: str(folder)}))
-    return replace(launch, cache_identity=cache_identity(standing.prepared))
+    return _KeepingLaunch(**vars(launch), cache_identity=cache_identity(standing.prepared))
 
 
-def _warnings(launcher: Launcher, launch: Start) -> Iterator[str]:
+def _warnings(launcher: Launcher, launch: Launch) -> Iterator[str]:
     in_unit = NOTE_VARIABLE in launcher.home.environ
     if launch.fallback:
         yield fallback.explanation(launcher.home, launch.profile, _run(launch), in_unit=in_unit)
@@ -119,7 +110,7 @@ def announce(launch: Launch, progress: Progress, verb: str = "Serving") -> None:
         progress.warn(warning)
     why = f"; {launch.target.why}" if launch.target.why else ""
     progress.note(f"{verb} {launch.profile} {launch.target}: {figures(launch.measurement)}{why}")
-    if isinstance(launch, Start) and launch.cache_identity and NOTE_VARIABLE not in os.environ:
+    if isinstance(launch, _KeepingLaunch) and launch.cache_identity and NOTE_VARIABLE not in os.environ:
         progress.note("Without a unit, `glmlaunch wait` restores the conversation, and `glmlaunch stop` saves it.")
     if launch.quick_tokens is not None:
         progress.note(
@@ -128,11 +119,11 @@ def announce(launch: Launch, progress: Progress, verb: str = "Serving") -> None:
         )
 
 
-def become(home: Home, launch: Start) -> NoReturn:
+def become(home: Home, launch: Launch) -> NoReturn:
     ledger = Ledger.of(home, launch.profile)
     ledger.runs.append(_run(launch))
     ledger.save()
-    if os.path.isdir(ledger.conversations) and not launch.wants_keeping:
+    if os.path.isdir(ledger.conversations) and not isinstance(launch, _KeepingLaunch):
         from glmlaunch.service.runs.conversations import Store
 
         with contextlib.suppress(OSError):
@@ -140,10 +131,12 @@ def become(home: Home, launch: Start) -> NoReturn:
     launch.exec()
 
 
-def _run(launch: Start) -> Run:
+def _run(launch: Launch) -> Run:
     target = launch.target
     run = Run(os.getpid(), time.time(), target.label, launch.command.window, target.name, target.overlay.stored)
-    run.record, run.cache_tokens, run.cache_identity = launch.measurement.id, launch.cache_tokens, launch.cache_identity
+    run.record, run.cache_tokens = launch.measurement.id, launch.cache_tokens
+    if isinstance(launch, _KeepingLaunch):
+        run.cache_identity = launch.cache_identity
     if launch.fallback:
         run.instead_of, run.why = launch.fallback.instead_of.typed, launch.fallback.why
     return run
