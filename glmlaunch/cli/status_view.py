@@ -32,14 +32,11 @@ def screen(home: Home, found: Status) -> str:
 
 def _rows(home: Home, found: Status) -> Iterator[Row]:
     service, running = found.service, found.running
-    install = home.command_line("unit", found.profile, "--install")
+    install, logs = home.command_line("unit", found.profile, "--install"), home.command_line("logs", found.profile)
     yield "profile", found.profile
     yield "unit", _unit(service, found.restarts) if service else f"none. Install one: {install}"
     if found.is_watched is False:
-        yield (
-            "watch",
-            f"no watcher runs, so a hang would go unnoticed. See why: {home.command_line('logs', found.profile)}",
-        )
+        yield "watch", f"no watcher runs, so a hang would go unnoticed. See why: {logs}"
     if running:
         yield from _running_rows(home, found.profile, running, in_unit=bool(service and service.state.pid))
     elif service and service.state.pid:
@@ -82,7 +79,7 @@ def _running_rows(home: Home, profile: str, running: Running, *, in_unit: bool) 
     health = "asleep" if running.live.asleep else "busy" if running.live.blocked else _HEALTH[running.health]
     how = f"PID {running.pid}, up {duration(running.uptime_s)}, {health} on {running.address}"
     yield "server", how + ("" if in_unit else ", outside systemd")
-    yield "rung", f"{running.target or 'none that its command line tells'}{_on(running.build)}"
+    yield "rung", f"{running.target or 'unknown, since its command line sets no context'}{_on(running.build)}"
     if running.fallback:
         yield "fallback", fallback.explanation(home, profile, running.fallback, in_unit=in_unit)
     yield from _live_rows(running.live)
@@ -91,10 +88,8 @@ def _running_rows(home: Home, profile: str, running: Running, *, in_unit: bool) 
     if running.vram_mib or running.peak_vram_mib:
         excess = (running.vram_mib or 0) - (running.peak_vram_mib or 0)
         yield "VRAM", _against_peak(running.vram_mib, running.peak_vram_mib, excess)
-    yield (
-        "RAM",
-        _against_peak(running.ram_mib, running.peak_ram_mib, running.ram_excess_mib, " without the prompt cache"),
-    )
+    note = " without the prompt cache"
+    yield "RAM", _against_peak(running.ram_mib, running.peak_ram_mib, running.ram_excess_mib, note)
     lines = [f"{change.how}: {change.path}" for change in running.changes[:_MOST_CHANGES]]
     if more := len(running.changes[_MOST_CHANGES:]):
         lines.append(f"and {more} more")
@@ -123,9 +118,9 @@ def _live_rows(live: Live) -> Iterator[Row]:
     if live.acceptance is not None:
         yield "drafts", f"{live.acceptance:.0%} kept since it started{measured}"
     elif measured:
-        yield "drafts", f"no count from the server's /metrics{measured} kept"
+        yield "drafts", f"the server's /metrics does not count them{measured} kept"
     if live.slower:
-        head = "it does no work" if live.stopped else "it is clearly slower than measured"
+        head = "it is doing no work" if live.stopped else "it is clearly slower than measured"
         yield "slow", "\n".join([f"{head}:" if live.causes else f"{head}. The cause is unknown.", *live.causes])
 
 

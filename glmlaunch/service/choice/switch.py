@@ -1,7 +1,7 @@
 """Save a choice, and restart on it in a way that can't leave the operator without a server."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import cached_property
 
@@ -15,7 +15,6 @@ from glmlaunch.launch.admission import Launch, admit
 from glmlaunch.launch.launcher import Launcher
 from glmlaunch.launch.standing import assess
 from glmlaunch.launch.targets import axis_overrides, resolve
-from glmlaunch.launch.timing import Timing
 from glmlaunch.progress import SILENT, Progress
 from glmlaunch.service.choice import home_lock
 from glmlaunch.service.runs.running import run_of, running_target
@@ -46,7 +45,7 @@ class Switch:
     restart: bool = False
     replaced: str | None = None
     timeout_s: float | None = None
-    progress: Progress = field(default=SILENT)
+    progress: Progress = SILENT
 
     @cached_property
     def service(self) -> Service | None:
@@ -73,7 +72,7 @@ class Switch:
                 self.progress.warn(f"Can't read {path}, so the unit's variables are taken to be this shell's.")
             return self.service.seen_home
         if overrides := axis_overrides(Launcher(self.home, self.profile)):
-            self.progress.warn(f"In this shell, `serve` follows {', '.join(overrides)} over the saved choice.")
+            self.progress.warn(f"In this shell, {', '.join(overrides)} will override the saved choice.")
         return self.home.with_environment({k: v for k, v in self.home.environ.items() if k not in overrides})
 
     def launcher(self, selection: Selection | None = None) -> Launcher:
@@ -86,13 +85,15 @@ class Switch:
         if rung := self.service.fixed_rung:
             raise BadInput(
                 f"{unit} would override the choice: its ExecStart names the rung {rung}.",
-                f"Take it out: {self.service.manager.command_line('edit', unit)}",
+                f"Remove the rung from that line: {self.service.manager.command_line('edit', unit)}",
                 kind=ErrorKind.OVERRIDDEN,
             )
         if overrides := {name: value for name, value in axis_overrides(self.launcher()).items() if name in sources}:
             settings = ", ".join(f"{name}={value} in {sources[name]}" for name, value in overrides.items())
             raise BadInput(
-                f"{unit} would override the choice: {settings}.", "Remove that first.", kind=ErrorKind.OVERRIDDEN
+                f"{unit} would override the choice: {settings}.",
+                "Remove it there, then try again.",
+                kind=ErrorKind.OVERRIDDEN,
             )
 
     def to(self, typed: str | Target, flags: Sequence[Flag] = ()) -> Launch:
@@ -156,7 +157,8 @@ class Switch:
             try:
                 for each in units:
                     control.stop(each, self.progress)
-                problem = self._start(service, launch.measurement.load_s) or self._wrong_rung(service, launch)
+                problem = control.start(service, self.progress, self.timeout_s, launch.measurement.load_s)
+                problem = problem or self._wrong_rung(service, launch)
             except GlmlaunchError as error:
                 if error.kind == ErrorKind.DENIED:
                     guardian.dismiss()
@@ -168,10 +170,8 @@ class Switch:
                 raise
             failure = None
             if problem:
-                self.progress.warn(f"{launch.target.label} did not come up: {problem}")
-                failure = self._roll_back(
-                    service, way_back, f"{self.profile} {launch.target.label} did not come up: {problem}"
-                )
+                self.progress.warn(problem := f"{launch.target.label} did not come up: {problem}")
+                failure = self._roll_back(service, way_back, f"{self.profile} {problem}")
             guardian.dismiss()
         if failure:
             raise failure
@@ -194,14 +194,10 @@ class Switch:
             return saved.then(saved.with_build(build))
         running = Choice.of(target, build)
         if assess(self.launcher(saved.then(running)), target).refusal:
-            self.progress.warn(f"The running {target.rung} is no longer admitted, so there is no way back to it.")
+            self.progress.warn(f"The running {target.rung} is no longer admitted, so a rollback can't return to it.")
             return saved
         is_saved = (saved.rung, saved.tag, saved.build) == (running.rung, running.tag, build) and not target.needs_name
         return saved if is_saved else saved.then(running)
-
-    def _start(self, service: Service, load_s: float | None = None) -> str | None:
-        timeout_s = self.timeout_s or Timing.of(Launcher(service.seen_home, service.profile)).ready_s
-        return control.start(service, timeout_s, self.progress, load_s)
 
     def _wrong_rung(self, service: Service, launch: Launch) -> str | None:
         server = service.now().server
@@ -218,9 +214,7 @@ class Switch:
 
     def _before(self, service: Service) -> list[Service]:
         """The units to start in a rollback."""
-        if self.other:
-            return [each for each in (self.other, service) if each.state.is_wanted]
-        return [service]
+        return [each for each in (self.other, service) if each.state.is_wanted] if self.other else [service]
 
     def _guardian(self, service: Service, way_back: Selection) -> Guardian:
         """The rollback for when we are interrupted or killed."""
@@ -236,8 +230,7 @@ class Switch:
             control.stop(service, self.progress)
             for each in self._before(service):
                 # The operator's --timeout was meant for the new rung.
-                timeout_s = Timing.of(Launcher(each.seen_home, each.profile)).ready_s
-                if problem := control.start(each, timeout_s, self.progress):
+                if problem := control.start(each, self.progress):
                     raise GlmlaunchError(problem, each.log_hint)
                 server = each.now().server
                 back.append(f"{each.profile} {server.rung if server else ''}".strip())

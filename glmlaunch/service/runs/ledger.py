@@ -32,7 +32,7 @@ class Run:
     `target`, `name`, `overlay` and `record` say what it is, and which measurement admitted it. A fallback has the
     launch that it runs `instead_of`, and `why`. `ended`, `cause` and `message` say how it ended, if that is known.
 
-    Its prompt cache surely holds a conversation of `cache_tokens`. It has a `cache_identity` if it keeps its
+    Its prompt cache holds a conversation of `cache_tokens`. It has a `cache_identity` if it keeps its
     conversations, and then `restored` and `saved` say what became of them.
     """
 
@@ -84,9 +84,8 @@ class Ledger:
     @classmethod
     def all_of(cls, home: Home, profile: str) -> list["Ledger"]:
         """That one, and the system unit's."""
-        return list(
-            {one.path: one for one in (cls.of(home, profile), cls.read(_SYSTEM_CACHE / profile, home))}.values()
-        )
+        own, systems = cls.of(home, profile), cls.read(_SYSTEM_CACHE / profile, home)
+        return [own] if own.path == systems.path else [own, systems]
 
     @classmethod
     def everyones(cls, home: Home) -> list["Ledger"]:

@@ -28,7 +28,9 @@ GRACE_S = 5.0
 
 @dataclass(frozen=True, kw_only=True)
 class _KeepingLaunch(Launch):
-    cache_identity: dict[str, str]
+    """Of a profile with `keep_conversations`. It has no `cache_identity` if this launch can't keep them."""
+
+    cache_identity: dict[str, str] | None = None
 
 
 def await_launch(
@@ -75,7 +77,7 @@ def _keeping(launcher: Launcher, launch: Launch) -> Launch:
     if not launch.command.table.get(Setting.SLOT_FOLDER):
         problem = "this build can't save a slot"
     elif standing.conversation and "after_restart" in standing.conversation.reuse.poor:
-        problem = "the probe found that this build reads a restored conversation of this model again"
+        problem = "the probe found that this build does not reuse a restored conversation with this model"
     else:
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -83,7 +85,8 @@ def _keeping(launcher: Launcher, launch: Launch) -> Launch:
         except OSError as error:
             problem = f"{folder} can't be made: {error.strerror}"
     if problem:
-        return replace(launch, warnings=(*launch.warnings, f"Conversations are not kept, because {problem}."))
+        launch = replace(launch, warnings=(*launch.warnings, f"Conversations are not kept, because {problem}."))
+        return _KeepingLaunch(**vars(launch))
     if launch.command.value(Setting.SLOT_FOLDER) is None:
         launch = replace(launch, command=launch.command.with_values({Setting.SLOT_FOLDER: str(folder)}))
     return _KeepingLaunch(**vars(launch), cache_identity=cache_identity(standing.prepared))
@@ -98,7 +101,7 @@ def _warnings(launcher: Launcher, launch: Launch) -> Iterator[str]:
         install = launcher.home.command_line("unit", launch.profile, "--install")
         yield (
             f"This unit forbids {launch.command.table.spelling(raised[0])}, so the server runs at the usual "
-            f"priority. A system unit that is written for this profile allows it: {install}"
+            f"priority. To allow it, install a system unit for this profile: {install}"
         )
 
 
@@ -107,7 +110,7 @@ def announce(launch: Launch, progress: Progress, verb: str = "Serving") -> None:
         progress.warn(warning)
     why = f"; {launch.target.why}" if launch.target.why else ""
     progress.note(f"{verb} {launch.profile} {launch.target}: {figures(launch.measurement)}{why}")
-    if isinstance(launch, _KeepingLaunch) and NOTE_VARIABLE not in os.environ:
+    if isinstance(launch, _KeepingLaunch) and launch.cache_identity and NOTE_VARIABLE not in os.environ:
         progress.note("Without a unit, `glmlaunch wait` restores the conversation, and `glmlaunch stop` saves it.")
     if launch.quick_tokens is not None:
         progress.note(
@@ -131,16 +134,9 @@ def become(home: Home, launch: Launch) -> NoReturn:
 def _run(launch: Launch) -> Run:
     target = launch.target
     run = Run(os.getpid(), time.time(), target.label, launch.command.window, target.name, target.overlay.stored)
-    run.record, run.cache_tokens = launch.measurement.id, _cache_tokens(launch)
+    run.record, run.cache_tokens = launch.measurement.id, launch.cache_tokens
     if isinstance(launch, _KeepingLaunch):
         run.cache_identity = launch.cache_identity
     if launch.fallback:
         run.instead_of, run.why = launch.fallback.instead_of.typed, launch.fallback.why
     return run
-
-
-def _cache_tokens(launch: Launch) -> int:
-    """At the least: the whole KV cache is no larger than all the memory that the probe saw."""
-    memory = launch.measurement.memory
-    held_mib = (memory.vram_mib or 0) + (memory.ram_held_mib or 0)
-    return launch.rung.ctx * launch.command.prompt_cache_mib // held_mib if held_mib else 0

@@ -20,7 +20,7 @@ from glmlaunch.errors import BadInput, ErrorKind, GlmlaunchError
 from glmlaunch.home import Home, operator
 from glmlaunch.home.unit_settings import KEY, VARIABLES, config_folder, may_exist, settings_file
 from glmlaunch.host import ports, unitsyntax
-from glmlaunch.host.files import file_error, replace_file
+from glmlaunch.host.files import file_errors, replace_file, text_or_empty
 from glmlaunch.host.systemd import Manager
 from glmlaunch.launch.access import require_startable
 from glmlaunch.launch.admission import admit
@@ -60,15 +60,14 @@ class Unit:
             raise BadInput(f"Only root can write {self.folder / self.name}.", "Use sudo.", kind=ErrorKind.DENIED)
         self.manager.argv()
         files = {self.folder / name: text for name, text in self.texts.items()}
-        try:
-            for path in files:
+        for path in files:
+            with file_errors("write", path):
                 if path.exists() and ORIGIN not in path.read_text(errors="replace"):
                     raise BadInput(f"{path} exists, and glmlaunch did not write it.", "Move it away first.")
-            for path, text in files.items():
+        for path, text in files.items():
+            with file_errors("write", path):
                 replace_file(path, text.encode())
                 path.chmod(0o644)
-        except OSError as error:
-            raise file_error("write", path, error) from None
         try:
             self.manager.run("daemon-reload")
         except GlmlaunchError as error:
@@ -261,16 +260,15 @@ def _warnings(launcher: Launcher, manager: Manager, variables: dict[str, str]) -
     home, profile = launcher.home, launcher.profile
     env_file, key_file = (settings_file(home.environ, profile.name, end, user=manager.user) for end in (VARIABLES, KEY))
     secrets = profile.private_variables | ({API_KEY, API_KEY_FILE} & set(home.environ))
-    with contextlib.suppress(OSError):
-        variables = variables | unitsyntax.parse_environment_file(env_file.read_text(errors="replace"))
+    variables = variables | unitsyntax.parse_environment_file(text_or_empty(env_file))
     if lacking := secrets - variables.keys() - ({API_KEY} if os.path.exists(key_file) else set()):
         yield (
-            f"The unit holds only what is known to be a setting, so it lacks {', '.join(sorted(lacking))}. "
+            f"Possible secrets are not written into the unit, so it lacks {', '.join(sorted(lacking))}. "
             f"Set that in {env_file}, or put the API key alone in {key_file}."
         )
     if os.path.lexists(key_file) and (manager.version() or _FIRST_WITH_CREDENTIALS) < _FIRST_WITH_CREDENTIALS:
         raise BadInput(
-            f"systemd {manager.version()} can't pass {key_file} to a unit. That needs {_FIRST_WITH_CREDENTIALS}.",
+            f"systemd {manager.version()} can't pass {key_file} to a unit, as {_FIRST_WITH_CREDENTIALS} and later can.",
             f"Write the key as {API_KEY}=KEY into {env_file}, and remove the key file.",
             kind=ErrorKind.API_KEY,
         )
@@ -285,4 +283,4 @@ def _warnings(launcher: Launcher, manager: Manager, variables: dict[str, str]) -
     locks = any("mlock" in "".join(flag.words) for flag in _flags(launcher))
     limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
     if manager.user and locks and 0 <= limit < Timing.of(launcher).size:
-        yield "A user unit can lock no more memory than its user may. Use the system unit, or raise that limit."
+        yield "This user's limit (ulimit -l) is too low to lock the model in RAM. Raise it, or use a system unit."

@@ -54,7 +54,7 @@ def start(home: Home, profile: str, progress: Progress = SILENT, *, restart: boo
     with Guardian([starting(service)] if restart else [], service.manager.environ) as guardian:
         if restart:
             stop(home, profile, progress)
-        problem = control.start(service, Timing.of(launcher).ready_s, progress, load_s)
+        problem = control.start(service, progress, Timing.of(launcher).ready_s, load_s)
         guardian.dismiss()
     if problem or (server := service.now().server) is None:
         raise RunFailed(f"{service.unit} did not come up: {problem or 'its server has ended'}", service.log_hint)
@@ -77,7 +77,9 @@ def stop(home: Home, profile: str, progress: Progress = SILENT, save_s: float = 
         if run := run_of(ledger, server):
             ledger.record(run, "stopped", "it was told to stop")
         if not process.end(_TERM_S):
-            raise RunFailed(f"PID {server.pid} has outlived SIGKILL.", "It is stuck in the kernel or a driver.")
+            raise RunFailed(
+                f"PID {server.pid} is still there after SIGKILL.", "It is stuck in the kernel or a driver. See dmesg."
+            )
     return True
 
 
