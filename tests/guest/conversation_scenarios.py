@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from machine import (
+    ACCOUNT,
     HOME,
     JOURNAL,
     LIBRARY,
@@ -15,7 +16,6 @@ from machine import (
     PROGRAM,
     SMALL,
     Unit,
-    as_operator,
     changed,
     clone_profile,
     glmlaunch,
@@ -30,12 +30,6 @@ from machine import (
 WITH_DRAFTS = "512/0/f16+mtp"
 FAULTS = Path("/opt/faults")
 PROMPT = [300 + index % 200 for index in range(120)]
-UP_AS_A_SERVICE = """import sys
-from glmlaunch.home import Home
-from glmlaunch.service.unit import install, lifecycle
-install.install_user_unit(Home(sys.argv[1]), "mine")
-print(lifecycle.start(Home(sys.argv[1]), "mine").address)
-"""
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -119,7 +113,11 @@ def test_a_user_unit_is_installed_restarted_and_stopped_without_root():
     clone_profile("mine", (HOME / "profiles/main.toml").read_text().replace("8080", "8081"))
     sh("loginctl", "enable-linger", "op")
     sh("systemctl", "start", "user@1000.service")
-    assert sh(*as_operator(PAYLOAD / "venv/bin/python", "-c", UP_AS_A_SERVICE, HOME)).stdout == "127.0.0.1:8081\n"
+    said = glmlaunch("up", "mine", "--service")
+    print(said.stderr, said.stdout, glmlaunch("connect", "mine", "opencode", "--write").stdout, sep="\n")
+    assert "Base URL for clients: http://127.0.0.1:8081/api/v1" in said.stdout
+    assert "127.0.0.1:8081/api/v1" in (ACCOUNT / ".config/opencode/opencode.json").read_text()
+    mine.await_watcher()
     assert mine["UnitFileState"] == "enabled"
     assert tokens_read(mine) == len(PROMPT)
     assert json.loads(glmlaunch("restart", "mine", "--json").stdout)["pid"] == int(mine["MainPID"])
