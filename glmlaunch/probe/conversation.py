@@ -129,8 +129,9 @@ class Conversing:
     def _tools(self) -> Tools | None:
         """None where the window is too small to tell."""
         with well_formed():
-            # The template that stands in for a model without one does not mention them either.
-            if "tool" not in self.client.get("/props").get("chat_template", ""):
+            # Some models have a second template for tools. The stand-in for a missing one does not mention them.
+            props = self.client.get("/props")
+            if "tool" not in (props.get("chat_template_tool_use") or props.get("chat_template", "")):
                 return "unsupported"
         whole: list[Message] = [_ASK_FOR_A_CALL, _CALL, _RESULT]
         try:

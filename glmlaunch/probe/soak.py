@@ -5,7 +5,7 @@ import math
 import random
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from itertools import count
 
@@ -24,8 +24,12 @@ from glmlaunch.text import counted, duration, mib
 
 _ANSWER_TOKENS = 16
 _SHORT_PROMPT, _RETURNING_PROMPT = 48, 500
-# A server looks once a second whether a waiting client is still there. Only the first round waits for that.
-_NOTICES_A_HANG_UP_S, _FIRST_ROUND_PROMPTS = 2, 7
+# A server notices that a waiting client has left only after a second in which it sends nothing to anyone.
+_HEAD_START_S, _SILENT_ANSWER_S, _DELIVERY_S = 0.5, 3, 10
+_DROPPED = (
+    "a client hung up while it waited in the queue, and the server then dropped another client's request without an "
+    "answer. Some builds of ik_llama.cpp do that, so try a newer build, or llama.cpp"
+)
 # The long prompt takes this share of the time at most, so that there are rounds enough to show a trend.
 _LONG_PROMPT_SHARE = 1 / 50
 _LEAST_ROUNDS = 8
@@ -74,16 +78,29 @@ class _TextTraffic:
             pool.shutdown(wait=False)
         return 10 + len(together), self._ask(client, client.chat_tokens(prompts.CODE)[-self.short :])
 
+    def hang_up_in_the_queue(self, client: Client) -> None:
+        """The request that runs meanwhile must get its answer. It is not streamed, so that the server is silent."""
+        tokens = math.ceil((self._ask(client, self._new(client, self.short)) or 1) * _SILENT_ANSWER_S)
+        body = GREEDY | {"prompt": "1, 2, 3,", "n_predict": max(min(tokens, self.room - self.short), 1), "id_slot": 0}
+        pool = ThreadPoolExecutor(1)
+        running = pool.submit(client.post, "/v1/completions", body)
+        pool.shutdown(wait=False)
+        time.sleep(_HEAD_START_S)
+        client.abandon("/v1/completions", body)
+        # This one gets the slot only when the server is done with the first, however slow that is.
+        client.post("/v1/completions", body | {"n_predict": 1})
+        if not wait([running], _DELIVERY_S).done:
+            raise ServerFailed(Failure(cause="request", message=_DROPPED))
+        running.result()
+
     def _hang_up(self, client: Client) -> None:
-        """A client hangs up while it waits behind a stream, which must go on. Then the stream's own client does."""
+        """Two clients hang up: one before its first token, and one in the middle of its stream."""
         endless = GREEDY | {"n_predict": self.room - self.short, "cache_prompt": True}
         running, waiting = (endless | {"prompt": self._new(client, self.short)} for _ in range(2))
         with contextlib.closing(client.stream("/completion", running)) as events:
             next(events, None)
             client.abandon("/completion", waiting | {"stream": True})
-            until = time.monotonic() + _NOTICES_A_HANG_UP_S if len(self.earlier) < _FIRST_ROUND_PROMPTS else 0
-            while next(events, None) and time.monotonic() < until:
-                pass
+            next(events, None)
 
     def _new(self, client: Client, length: int) -> list[int]:
         self.earlier.append((length, next(self.seeds)))
@@ -105,11 +122,11 @@ class Soaking:
 
     def run(self, client: Client, workload: Workload | Encoding) -> None:
         """The workload's coverage grows with it, so only a soak as long can lift a failure."""
-        one_round, longest = self._traffic(client, workload)
-        began, before = time.monotonic(), workload.coverage
+        began, before, longest = time.monotonic(), workload.coverage, 0
         try:
-            while (elapsed := time.monotonic() - began) < self.seconds:
-                self.progress.update("soak", elapsed / self.seconds, self.seconds - elapsed)
+            one_round, longest = self._traffic(client, workload)
+            while (elapsed := time.monotonic() - began) < self.seconds or not self.readings:
+                self.progress.update("soak", min(elapsed / self.seconds, 1), max(self.seconds - elapsed, 0))
                 requests, tps = one_round()
                 self.requests += requests
                 self.readings.append(self._read(time.monotonic() - began, tps))
@@ -132,6 +149,7 @@ class Soaking:
             return lambda: (1, workload.batch(client, next(seeds)).prefill_tps), 0
         command = self.session.command
         traffic = _TextTraffic(workload, self.seconds, command.sure_window)
+        traffic.hang_up_in_the_queue(client)
         return lambda: traffic.round(client), traffic.longest
 
     def _read(self, elapsed_s: float, tps: float | None) -> Reading:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from glmlaunch.core.rung import PLAIN
+from glmlaunch.core.rung import PLAIN, Rung
 from glmlaunch.errors import ErrorKind, Refused
 from glmlaunch.gate.speed import Goal
 from glmlaunch.launch.launcher import Launcher
@@ -21,6 +21,8 @@ _SHORTEST_CTX = 4096
 _AGENT_WINDOWS = (65_536, 98_304, 131_072)
 # A longer window may make a session this much slower than one of the usual size does.
 _LITTLE_COST = 0.1
+# A KV cache of fewer bits begins to cost answers, which is too much to pay for a window beyond the first.
+_LEAST_KV_BITS = 8
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,8 @@ def _agent_window(planner: Planner, windows: list[int], kv_types: list[Kv]) -> i
     contexts = {window: launcher.bare_command.context_for(window) for window in (USUAL_CTX, *windows)}
     frontier = Frontier(planner, list(contexts.values()), kv_types)
     for window, ctx in contexts.items():
-        if kv := kv_with_room(frontier, ctx):
+        kv = kv_with_room(frontier, ctx)
+        if kv and (kv_types or window <= windows[0] or Rung(ctx, 0, *kv).kv_bits >= _LEAST_KV_BITS):
             rig = survey(frontier, ctx, kv, Goal.AGENT, (), ())
             first = opener(rig)
             seconds[window] = fitted(rig, ()).seconds(first.point if first else Point()).mean()
@@ -87,7 +90,7 @@ def _agent_window(planner: Planner, windows: list[int], kv_types: list[Kv]) -> i
     window = max(tuned or [each for each, cost in costs.items() if cost <= _LITTLE_COST] or windows[:1])
     planner.progress.note(
         f"The context is {window:,} tokens. By estimate, a session takes {costs[window]:.0%} longer with it than with "
-        f"{USUAL_CTX:,}, for the VRAM that it takes from the experts. --ctx chooses another."
+        f"{USUAL_CTX:,}. --ctx chooses another."
     )
     return window
 

@@ -59,7 +59,8 @@ def survey(frontier: Frontier, ctx: int, kv: Kv, goal: Goal, vary: Collection[st
         ubatch=command.ubatch,
         largest_ubatch=min(command.batch if is_batch_fixed else _LARGEST_UBATCH, command.window // 2),
         asked_ubatches=[size for size in ubatches if size != command.ubatch],
-        threads=anchor.projection.threads or command.number(Setting.THREADS, cores),
+        # A count below one stands for all logical CPUs.
+        threads=anchor.projection.threads or max(command.number(Setting.THREADS, cores), 0) or cpus,
         cores=cores,
         cpus=cpus,
         draft_type=next(iter(draft.types), None),

@@ -10,12 +10,14 @@ from pathlib import Path
 from glmlaunch.core.measurement import Sample, Summary
 from glmlaunch.core.stats import median
 from glmlaunch.core.target import Target
+from glmlaunch.core.work import AGENT_SESSION
 from glmlaunch.engine.expert_memory import is_locked
 from glmlaunch.gate.speed import Contender, Goal, Scale
 from glmlaunch.host.cache import cache_folder
 from glmlaunch.host.cpus import usable_cpus
 from glmlaunch.launch.launcher import Launcher
 from glmlaunch.models.weights import EXPERT_TENSOR, Weights
+from glmlaunch.planner.conversations import forecast_memory
 from glmlaunch.probe.batch import Prefixed
 from glmlaunch.probe.pace import Pace, nearest_timing
 from glmlaunch.probe.run import Options, probe
@@ -35,6 +37,7 @@ _UPLOAD_BYTES_PER_S, _LOCKED_UPLOAD_BYTES_PER_S = 8e9, 2.4e10
 _START_S, _UNTIMED_SHARE = 2, 0.3
 # The steps at depth decide. The runs before them warm a cache, and show what a draft gains.
 TOKENS, ROUNDS = 48, 1
+_DISK_TO_LEAVE_MIB = 1024
 
 
 @dataclass
@@ -106,7 +109,8 @@ def tune(
             saved_slot = folder / search.slot_name(step)
             # A conversation takes time, so it is held until one load has passed it, and again with the winner.
             converse = not any(each.passed for each in result.loads) or bool(step.proposal and step.proposal.again)
-            own = replace(options, tuning=search.tuning(step), saved_slot=saved_slot, converse=converse)
+            shared = saved_slot if saved_slot.exists() or _has_room_for_a_slot(folder, step) else None
+            own = replace(options, tuning=search.tuning(step), saved_slot=shared, converse=converse)
             # The baseline uses the fewest new features of the server, so the others' output is judged by its own.
             awaits_baseline = any(each.proposal is None and each.cell == step.cell for each in pending[1:])
             own = replace(own, gives_reference=step.proposal is None or not awaits_baseline)
@@ -159,6 +163,12 @@ def _slot_folder(launcher: Launcher) -> Iterator[Path]:
         yield folder
     finally:
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def _has_room_for_a_slot(folder: Path, step: Step) -> bool:
+    """A slot that filled the disk would leave no room for the load's own record."""
+    slot_mib = (forecast_memory(step.forecast).state_mib or 0) * min(AGENT_SESSION.depth / step.cell.ctx, 1)
+    return folder.is_dir() and shutil.disk_usage(folder).free / 2**20 > slot_mib + _DISK_TO_LEAVE_MIB
 
 
 def _figures(launcher: Launcher, target: Target, record: Summary, goal: Goal) -> str:

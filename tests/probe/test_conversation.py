@@ -1,7 +1,9 @@
 """The conversation of a probe, on real servers."""
 
+import gguf
 import pytest
 
+from glmlaunch.demo.model import write_tiny
 from tests.service.choice.test_pin import rebuild
 from tests.support import shim
 from tests.support.box import QUICK
@@ -61,6 +63,17 @@ def test_a_model_without_a_template_passes_without_tools(box, any_server, tiny_g
     assert (row["status"], row["tools"], row["reuse"]["next_turn"] > 0.9) == ("ok", "unsupported", True)
 
 
+def test_a_models_second_template_for_tools_counts(box, new_server, monkeypatch):
+    def write_header(writer, write=gguf.GGUFWriter.write_header_to_file):
+        writer.add_chat_template([{"name": "default", "template": TURNS}, {"name": "tool_use", "template": TEMPLATE}])
+        write(writer)
+
+    monkeypatch.setattr(gguf.GGUFWriter, "write_header_to_file", write_header)
+    write_tiny(model := box.path / "two.gguf", "glm4moe")
+    box.profile(new_server, model)
+    assert probed(box)[0]["tools"] == "ok"
+
+
 def test_a_figure_is_null_once_its_template_or_cache_flags_differ(box, new_server, tiny_glm):
     with_template(box, new_server, tiny_glm, args="--cache-ram = 0")
     row, said = probed(box)
@@ -73,6 +86,8 @@ def test_a_figure_is_null_once_its_template_or_cache_flags_differ(box, new_serve
     (box.path / "chat.jinja").write_text(TURNS)
     (row,) = box.run("rungs", "--json").json
     assert (row["admitted"], row["tools"], row["reuse"]) == (True, None, None)
+    (box.path / "chat.jinja").unlink()
+    box.run("rungs")
 
 
 def test_a_full_probe_finds_a_cache_that_holds_only_short_conversations(box, new_server, tiny_glm):

@@ -75,3 +75,13 @@ def test_a_crash_after_many_prompts_fails_only_a_soak_and_outweighs_a_probe(box,
 @pytest.mark.parametrize("typed", ["0", "soon", "9999h"])
 def test_a_bad_length_is_refused(measured, typed):
     assert typed in measured.run("probe", RUNG, "--soak", typed, code=2).err
+
+
+@pytest.mark.slow
+def test_a_request_that_is_dropped_when_a_queued_client_hangs_up_is_named(box, ik_server, medium_glm):
+    """With two slots, so the second client has to be made to wait."""
+    args = "--parallel = 2\n--batch-size = 64\n--flash-attn = 'off'"
+    box.profile(ik_server, medium_glm, top="check_output = false", args=args)
+    (row,) = box.probe("4096/0/f16+none", "--soak", "10s", "--timeout", "90", code=4)
+    assert "hung up while it waited in the queue" in row["failure"]["message"]
+    assert row["coverage"]["soak_s"]

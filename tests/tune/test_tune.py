@@ -1,11 +1,17 @@
 """`tune` on real builds, with and without an emulated GPU."""
 
+import shutil
 import signal
+from types import SimpleNamespace
 
 import pytest
 
 from glmlaunch.core.measurement import Measurement
+from glmlaunch.core.rung import Rung
 from glmlaunch.demo.model import write_tiny
+from glmlaunch.probe.run import Options
+from glmlaunch.tune import run
+from glmlaunch.tune.search import Search, Wishes
 
 SHORT = ("--kv", "f16", "--tokens", "8")
 ON_A_CARD = ("tune", "--ctx", "512", "--headroom", "8", *SHORT)
@@ -81,6 +87,23 @@ def test_every_command_gives_one_launch_the_same_session(box, every_server, tiny
         each for record in records if "ngram" in record.rung for each in record.samples if each.workload == "copied"
     ]
     assert any(0 < each.accepted < each.drafted for each in copies)
+
+
+def test_a_thread_count_that_means_all_can_be_tuned(box, ik_server, tiny_glm):
+    path = box.profile(ik_server, tiny_glm)
+    path.write_text(path.read_text().replace("--threads = 1", "--threads = -1"))
+    assert box.run("tune", "--ctx", "512", "--kv", "f16", "--dry-run", "--json").json["left"]
+
+
+@pytest.mark.parametrize(("free_mib", "is_saved"), [(1000, False), (2000, True)])
+def test_no_slot_is_saved_to_a_disk_that_is_nearly_full(box, new_server, tiny_glm, monkeypatch, free_mib, is_saved):
+    box.profile(new_server, tiny_glm)
+    search = Search(box.launcher(), Wishes(contexts=[1024], kv_types=[("f16", "f16")]))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=free_mib * 2**20))
+    (record,) = run.tune(search, Options(quick=True, tokens=4), 0).loads
+    stored = search.launcher.records.read(Rung.parse(record.rung), record.id)
+    assert record.passed
+    assert ("tune-slots" in " ".join(stored.command.argv)) == is_saved
 
 
 def test_a_draft_model_of_the_profile_is_tried(box, new_server, tiny_glm):

@@ -100,6 +100,17 @@ def test_an_agent_gets_the_longest_context_that_costs_little(box, new_server, em
     assert any(("struggle" if window < 65536 else "a session takes") in line for line in said)
 
 
+def test_a_longer_context_is_not_bought_with_a_coarse_kv_cache(box, new_server, emulated, monkeypatch):
+    geometry = Geometry(layers=6, ff_exp=1024, experts=16, ctx=200_000)
+    write_model(model := box.path / "long.gguf", "glm4moe", geometry, lambda *_: GGMLQuantizationType.F32, None)
+    box.profile(new_server, model, tables=emulated("G:Card:4096"))
+    monkeypatch.setattr(
+        "glmlaunch.tune.first_search.kv_with_room", lambda _, ctx: ("q4_0" if ctx > 100_000 else "q8_0",) * 2
+    )
+    (cell,) = first_search(box.launcher(), Request(None, None, Goal.AGENT, 60), Progress()).cells
+    assert (cell.ctx, cell.kv) == (98_304, ("q8_0", "q8_0"))
+
+
 def test_without_a_server_it_says_how_to_get_one(box, tiny_glm):
     assert "github.com/ggml-org/llama.cpp" in box.run("up", tiny_glm, code=2, env={"PATH": "/nowhere"}).err
     assert not box.home.exists()
