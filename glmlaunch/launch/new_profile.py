@@ -94,6 +94,9 @@ def init_profile(
 
     # Without an alias, the API's name for the model is its path. `status` reads the metrics.
     defaults = {Setting.ALIAS: (name,), Setting.METRICS: ()}
+    # Tool calls need Jinja templates, which are off by default in a build that has no flag to turn them off.
+    if not (table.spec(Setting.JINJA).opposite or any(table.spec(name).has(Role.TEMPLATE) for name in given)):
+        defaults[Setting.JINJA] = ()
     rest = [Flag(table.spelling(setting), values) for setting, values in defaults.items() if is_open(setting)]
     for flag in flags:
         if flag.is_variable:

@@ -139,3 +139,9 @@ def test_a_context_beyond_the_models_is_refused_before_any_load(box, new_server,
 )
 def test_the_profile_is_named_after_the_model(model, name):
     assert default_name(model) == name
+
+
+@pytest.mark.parametrize(("flags", "has_jinja"), [((), True), (("--chat-template", "llama3"), False)])
+def test_a_new_profile_of_the_fork_can_call_tools(box, ik_server, tiny_glm, flags, has_jinja):
+    box.run("init", "p", "--binary", ik_server, "--model", tiny_glm, "--", *flags)
+    assert ("--jinja" in box.launcher().profile.args) == has_jinja
