@@ -68,7 +68,7 @@ def connect(
         output.document({"client": client, "base_url": settings.base_url, **facts, "env": settings.env, "files": files})
         return
     output.note(
-        f"{profile} {'serves' if to.is_running else 'is not running. It will serve'} {to.model} at "
+        f"The profile {profile} {'serves' if to.is_running else 'is not running. It will serve'} {to.model} at "
         f"{settings.base_url}, with a window of {to.window:,} tokens and a timeout of {duration(to.timeout_s)}."
     )
     if not settings.files:

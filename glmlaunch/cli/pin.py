@@ -77,7 +77,7 @@ def pin(
     if build is None:
         output.say(f"{name} is {'no longer' if before else 'not'} pinned: it runs {launcher.binary}.")
     elif build == before:
-        output.say(f"{name} stays pinned to {build}.")
+        output.say(f"{name} stays pinned to {build}{', because its own binary is still that build' if update else ''}.")
         if not update:
             output.say(f"After a rebuild, test and pin the new build with: {line('pin', name, '--update')}")
     else:

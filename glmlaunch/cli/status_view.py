@@ -32,7 +32,10 @@ def screen(home: Home, found: Status) -> str:
 
 def _rows(home: Home, found: Status) -> Iterator[Row]:
     service, running = found.service, found.running
-    install, logs = home.command_line("unit", found.profile, "--install"), home.command_line("logs", found.profile)
+    install, logs = (
+        home.command_line("unit", found.profile, "--user", "--install"),
+        home.command_line("logs", found.profile),
+    )
     yield "profile", found.profile
     yield "unit", _unit(service, found.restarts) if service else f"none. Install one: {install}"
     if found.is_watched is False:

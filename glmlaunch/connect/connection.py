@@ -95,6 +95,10 @@ def connection_to(home: Home, profile: str, url: str | None = None) -> Connectio
         )
     own_url, model = url_and_model(command, profile)
     conversation = standing.conversation if standing and standing.admitted else record.conversation
+    warnings = [*conversation_warnings(conversation, command), *filter(None, [shared_pool_warning(command)])]
+    if standing and standing.has_untested_template:
+        test = launcher.command_line("probe", standing.target, "--quick")
+        warnings.append(f"The chat template has changed since tool calls were tested. Test them again: {test}")
     max_output = min(command.window // 4, _LONGEST_ANSWER)
     access = access_of(launcher.home, launcher.profile, launcher.bare_command)
     has_key = expects_key(launcher.profile, access) or (server is not None and server.has_key)
@@ -110,7 +114,7 @@ def connection_to(home: Home, profile: str, url: str | None = None) -> Connectio
         inputs=["text", "image"] if command.value(Setting.PROJECTOR) else ["text"],
         key_variable=variable,
         key_export=_key_export(variable, access) if variable else None,
-        warnings=(*conversation_warnings(conversation, command), *filter(None, [shared_pool_warning(command)])),
+        warnings=tuple(warnings),
     )
 
 

@@ -25,7 +25,7 @@ def template_files(command: Command) -> str | None:
 
 
 def known_conversation(passes: Sequence[Summary], prepared: Prepared) -> Conversation | None:
-    """From the newest pass with today's template. Its reuse is left out if the cache's flags differ."""
+    """From a pass with today's template. Its reuse is left out if the cache's flags differ."""
     table = prepared.command.table
 
     def agrees(record: Summary, role: Role) -> bool:
@@ -36,7 +36,8 @@ def known_conversation(passes: Sequence[Summary], prepared: Prepared) -> Convers
     alike = [
         (record, found) for record, found in held if agrees(record, Role.TEMPLATE) and found.template_files == files
     ]
-    for record, found in alike:
+    # Only a full probe tries the prompt cache with a whole window, so a later quick one does not replace it.
+    for record, found in sorted(alike, key=lambda pair: pair[0].quick):
         if agrees(record, Role.PROMPT_CACHE):
             return found
     return alike[0][1].model_copy(update={"reuse": Reuse()}) if alike else None

@@ -28,7 +28,11 @@ _NAMED_FILES = 2
 
 def figures(record: Summary) -> str:
     vram, speed = record.memory.vram_mib, record.speed.prefill_tps if record.only_reads else record.speed.decode_tps
-    parts = [mib(vram) if vram else "", f"{speed:.2f} tok/s" if speed else "", "reported" if record.reported else ""]
+    parts = [
+        mib(vram) if vram else "",
+        f"{speed:.2f} tok/s on a short prompt" if speed else "",
+        "reported" if record.reported else "",
+    ]
     return ", ".join(filter(None, parts))
 
 

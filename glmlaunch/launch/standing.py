@@ -82,6 +82,11 @@ class Standing:
     def conversation(self) -> Conversation | None:
         return known_conversation(self.decision.passes, self.prepared) if self.decision.passes else None
 
+    @property
+    def has_untested_template(self) -> bool:
+        """Whether the chat template has changed since a probe held its conversation."""
+        return self.conversation is None and any(record.conversation for record in self.decision.passes)
+
     def prompt_cache(self, leaving: Collection[int] = ()) -> PromptCache:
         """As `serve` would size it now. `leaving` are the PIDs of a server that is stopped first."""
         need = RamNeed(self.decision.passes, self.launcher.profile.wrapper)

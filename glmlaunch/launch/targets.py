@@ -51,7 +51,7 @@ def selected_target(launcher: Launcher, *, overridden: bool = True) -> Target | 
         named = profile.rungs.get(saved.name or "")
         name = saved.name if named and named.rung.includes(rung) else None
         overlay = Overlay.from_stored(saved.overlay or ())
-        base = target_for(profile, rung, name).with_overlay(overlay).because("the choice saved by `use`")
+        base = target_for(profile, rung, name).with_overlay(overlay).because("the saved choice")
     elif profile.default:
         base = _typed_target(launcher, profile.default).because("the profile's default")
     if not overrides:

@@ -88,7 +88,8 @@ def _try(launcher: Launcher, change: Callable[[Switch], object], otherwise: str,
 def _measure(launcher: Launcher, request: Request, progress: Progress) -> bool:
     """Returns whether there was anything to measure."""
     before = _chosen_before(launcher, request)
-    if before and before.admitted and not all(record.quick for record in before.decision.passes):
+    is_tested = before and before.admitted and not all(record.quick for record in before.decision.passes)
+    if before and is_tested and not before.has_untested_template:
         return False
     # A taken port or a missing key is better known now than after the tune.
     require_startable(launcher)
@@ -114,8 +115,8 @@ def _chosen_before(launcher: Launcher, request: Request) -> Standing | None:
 
 def _probe_again(standing: Standing, progress: Progress) -> bool:
     """After a rebuild or another change, or after only a quick probe. Returns whether it passed."""
-    if not standing.admitted:
-        progress.note("The build, model or flags have changed, so the launch is tested again.")
+    if not standing.admitted or standing.has_untested_template:
+        progress.note("The build, model, flags or chat template have changed, so the launch is tested again.")
     return _full_probe(standing.launcher, standing.target, Options(tuning=_tuning_of(standing)), progress)
 
 

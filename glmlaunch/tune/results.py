@@ -49,7 +49,9 @@ def _speedup(launcher: Launcher, one: Contender, others: Sequence[Contender], go
         return None
     baseline, ratio = found
     if baseline.target == one.target:
-        return Speedup(*found, [f"Nothing that was tried is faster than {baseline.baseline_name}."])
+        had_rivals = any(each.record.tuning and not each.is_baseline for each in others)
+        outcome = "Nothing that was tried is faster than" if had_rivals else "No other launch has passed beside"
+        return Speedup(*found, [f"{outcome} {baseline.baseline_name}."])
     scale = Scale.of([one, baseline], goal)
     what = goal.work.name.capitalize() if scale.by_steps or goal is Goal.AGENT else "Decode"
     interval = f"95% interval {ratio.low:.2f} to {ratio.high:.2f}"

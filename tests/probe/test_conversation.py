@@ -86,6 +86,7 @@ def test_a_figure_is_null_once_its_template_or_cache_flags_differ(box, new_serve
     (box.path / "chat.jinja").write_text(TURNS)
     (row,) = box.run("rungs", "--json").json
     assert (row["admitted"], row["tools"], row["reuse"]) == (True, None, None)
+    assert "template has changed since tool calls were tested" in box.run("connect", "openai").err
     (box.path / "chat.jinja").unlink()
     box.run("rungs")
 
@@ -95,6 +96,7 @@ def test_a_full_probe_finds_a_cache_that_holds_only_short_conversations(box, new
     assert probed(box)[0]["reuse"]["after_side_request"] > 0.9
     (row,) = box.run("probe", RUNG, "--tokens", "4", "--json").json
     assert row["reuse"]["after_side_request"] < 0.1
+    assert probed(box)[0]["reuse"]["after_side_request"] < 0.1
 
 
 def test_compare_shows_a_hybrid_model_that_lost_its_checkpoints(box, old_server, tiny_qwen):
