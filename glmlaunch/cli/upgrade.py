@@ -32,9 +32,8 @@ def show_pairs(pairs: Sequence[Pair]) -> None:
         if pair.new.reason:
             output.say(f"{label}: {pair.new.reason}")
         elif pair.changes:
-            output.say(
-                f"{label}, with each request set against itself: {'; '.join(f'{one.phase} {_change(one.ratio)}' for one in pair.changes)}"
-            )
+            said = "; ".join(f"{one.phase} {_change(one.ratio)}" for one in pair.changes)
+            output.say(f"{label}: {said}. These compare equal requests, so they can differ from the medians above.")
         elif pair.old.memory:
             output.say(f"{label}: the old probe asked other things, so the speeds are not compared")
 
