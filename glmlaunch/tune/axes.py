@@ -17,6 +17,8 @@ _UBATCHES = (256, 512, 1024, 2048, 4096)
 _NGRAM_LENGTHS, _NGRAM_MATCHES = (8, 16, 31, 64), (12, 24)
 _DRAFT_LENGTHS, _DRAFT_THRESHOLD, _DRAFT_KV = (1, 2, 3, 4, 6), 0.7, "q8_0"
 _OFFLOAD_BATCHES = (None, 128, 512)
+_NO_DRAFT: dict[str, Any] = dict.fromkeys(("draft", "p_min", "draft_kv"))
+_NO_NGRAM: dict[str, Any] = dict.fromkeys(("ngram", "ngram_length", "ngram_match"))
 
 
 @dataclass(frozen=True)
@@ -72,11 +74,13 @@ def _ngrams(rig: Rig, point: Point) -> list[Changes]:
     lengths = _NGRAM_LENGTHS if "ngram-length" in rig.open_axes else [None]
     match = point.ngram_match or (_NGRAM_MATCHES[0] if "ngram-match" in rig.open_axes else None)
     some = [{"ngram": True, "ngram_length": length, "ngram_match": match} for length in lengths]
-    return [dict.fromkeys(some[0]), *some] if rig.has_ngram else []
+    others = {} if rig.mixes_drafts else _NO_DRAFT
+    return [_NO_NGRAM, *(each | others for each in some)] if rig.has_ngram else []
 
 
 def _drafts(rig: Rig, point: Point) -> list[Changes]:
-    return [dict.fromkeys(("draft", "p_min", "draft_kv")), *_each("draft", _DRAFT_LENGTHS)] if rig.draft_type else []
+    others = {} if rig.mixes_drafts else _NO_NGRAM
+    return [_NO_DRAFT, *({"draft": length} | others for length in _DRAFT_LENGTHS)] if rig.draft_type else []
 
 
 def _levers(rig: Rig, point: Point) -> list[Changes]:

@@ -86,6 +86,8 @@ class Rig:
     cpus: int = 1
     draft_type: str | None = None
     has_ngram: bool = False
+    # Whether n-gram drafts can run together with a head's or a model's.
+    mixes_drafts: bool = True
     levers: Sequence[Lever] = ()
     expert_gb: float = 1
     draft_share: float = 0

@@ -65,6 +65,7 @@ def survey(frontier: Frontier, ctx: int, kv: Kv, goal: Goal, vary: Collection[st
         cpus=cpus,
         draft_type=next(iter(draft.types), None),
         has_ngram=bool(with_ngram) and "ngram" in axes,
+        mixes_drafts=bool(_prepared(launcher, ngram)),
         levers=launcher.build.engine.levers(command, model, on_gpu=bool(gpus)),
         expert_gb=(placer.expert_mib or sum(model.tensors.values()) / 2**20) / 1024,
         draft_share=draft_mib / max(placer.expert_mib, 1),

@@ -60,7 +60,7 @@ def test_the_nearest_rungs_have_the_figures_of_todays_build(measured, old_server
     measured.probe(PLAIN, "256/2/q8_0+none", "--binary", old_server)
     lines = measured.run("serve", "128/2/q8_0+none", code=2).err.splitlines()
     rows = dict(line.split(None, 1) for line in lines if line.startswith("  "))
-    assert rows[PLAIN] == f"{ours:.2f} tok/s"
+    assert rows[PLAIN] == f"{ours:.2f} tok/s on a short prompt"
     assert rows["256/2/q8_0+none"].startswith("stale")
 
 

@@ -23,7 +23,7 @@ def test_headroom_and_status_count_the_gpu(box, old_server, tiny_glm, vulkan, mo
         choose(launcher, Wish(headroom_mib=1001 - small))
 
     with box.serving(SMALL) as (process, _):
-        monkeypatch.setattr(nvml, "cards", lambda: [nvml.Card("card", "GPU-1", "", 32000)])
+        monkeypatch.setattr("glmlaunch.host.gpu.cards", lambda: [nvml.Card("card", "GPU-1", "", 32000)])
         monkeypatch.setattr(nvml, "read", lambda uuid: nvml.Reading(100, {process.pid: 1234, 1: 500}))
         found = status_of(launcher.home, "p").to_json()
     assert (found["vram_mib"], found["peak_vram_mib"]) == (1234, small)

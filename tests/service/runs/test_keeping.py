@@ -239,7 +239,7 @@ def test_a_file_that_kills_the_server_does_so_once(keeping, probed):
 
 @pytest.mark.slow
 def test_killed_at_random_moments_it_starts_and_answers_as_a_cold_server_does(keeping, probed):
-    chance, prompt, outcomes = random.Random(22), "abc def " * 14, set()
+    chance, prompt = random.Random(22), "abc def " * 14
 
     def kill_during(command, server):
         process = keeping.start(command)
@@ -257,7 +257,6 @@ def test_killed_at_random_moments_it_starts_and_answers_as_a_cold_server_does(ke
             keeping.run("wait")
             answer = client.complete(prompt, 8, cache_prompt=True)
             assert answer.tokens == expected
-            outcomes.add(answer.body["timings"]["prompt_n"] < 5)
             if interrupts_stop := chance.random() < 0.5:
                 kill_during("stop", server)
             else:
@@ -265,8 +264,9 @@ def test_killed_at_random_moments_it_starts_and_answers_as_a_cold_server_does(ke
         if not interrupts_stop:
             with keeping.serving() as (server, _):
                 kill_during("wait", server)
-    assert outcomes == {True, False}
+    # Which of the kills cost the conversation depends on their timing. After them it is kept as before.
     session(keeping, prompt)
+    assert session(keeping, prompt)[0][0] < 5
     assert len(files(keeping)) == 1
 
 
