@@ -9,7 +9,7 @@ LLAMA := $(DEV_CACHE)/llama-f5e6915c2
 demo: .venv/.demo
 	$(BIN)/glmlaunch demo
 
-test: .venv/.dev
+test: .venv/.test
 	$(BIN)/pytest -n auto --maxprocesses 4 -m "not slow"
 
 test-slow: .venv/.dev llama ik
@@ -46,7 +46,7 @@ docs: .venv/.dev
 	$(BIN)/python scripts/cli_reference.py > docs/reference/cli.md
 	$(BIN)/python scripts/unit_templates.py
 
-.venv/.demo .venv/.dev: .venv/.%: pyproject.toml
+.venv/.demo .venv/.test .venv/.dev: .venv/.%: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable '.[$*]'
 	touch $@

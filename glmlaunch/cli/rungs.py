@@ -125,7 +125,7 @@ def _crashes(count: int) -> str:
 
 
 def _history_entry(record: Summary) -> dict[str, Any]:
-    fields = record.model_dump(mode="json", exclude={"setup", "memory", "speed"})
+    fields = record.model_dump(mode="json", exclude={"setup", "memory", "stored_speed"})
     return fields | {"vram_mib": record.memory.vram_mib, "decode_tps": record.speed.decode_tps}
 
 

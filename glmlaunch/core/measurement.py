@@ -5,6 +5,7 @@ import json
 from collections.abc import Sequence
 from datetime import datetime
 from enum import StrEnum
+from functools import cached_property
 from typing import Any, Literal
 
 from pydantic import Field, ValidationError
@@ -332,8 +333,14 @@ class Summary(_Run):
     """What the gate and the ladder need of a stored measurement; small enough to cache by the thousand."""
 
     id: str
-    speed: Speed
+    # The cache has it as JSON text, since a start looks at the speed of only a few of a rung's records.
+    stored_speed: str | Speed = Field(alias="speed")
     verdict: Verdict | None = None
+
+    @cached_property
+    def speed(self) -> Speed:
+        stored = self.stored_speed
+        return Speed.model_validate_json(stored) if isinstance(stored, str) else stored
 
     @property
     def result(self) -> str:

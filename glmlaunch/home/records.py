@@ -209,7 +209,8 @@ class _Setups:
 
 
 def _row(summary: Summary, file: list[int], setups: _Setups) -> dict[str, Any]:
-    fields = summary.model_dump(mode="json", exclude={"setup"}, exclude_none=True)
+    fields = summary.model_dump(mode="json", exclude={"setup", "stored_speed"}, exclude_defaults=True)
+    fields["speed"] = summary.speed.model_dump_json(exclude_defaults=True)
     return {"file": file, "setup": setups.place(summary.setup), "summary": fields}
 
 

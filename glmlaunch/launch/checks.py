@@ -13,7 +13,7 @@ from glmlaunch.gate.differences import system_differences
 from glmlaunch.host import ports
 from glmlaunch.launch.access import access_of, is_local, require_allowed
 from glmlaunch.launch.conversation import shared_pool_warning
-from glmlaunch.launch.ram import RamNeed, ram_warning, require_ram
+from glmlaunch.launch.ram import ram_warning, require_ram
 from glmlaunch.launch.refusals import as_change, wrong_answers
 from glmlaunch.launch.resources import require_address, require_vram
 from glmlaunch.launch.standing import Standing
@@ -152,7 +152,7 @@ def _memory(standing: Standing, leaving: Collection[int]) -> Result:
 
 
 def _ram(standing: Standing, leaving: Collection[int]) -> Result:
-    need, prepared = RamNeed(standing.decision.passes, standing.launcher.profile.wrapper), standing.prepared
+    need, prepared = standing.ram_need, standing.prepared
     if not need.peak:
         return "skipped", "no measured RAM to compare with"
     try:

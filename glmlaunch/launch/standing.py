@@ -89,8 +89,18 @@ class Standing:
 
     def prompt_cache(self, leaving: Collection[int] = ()) -> PromptCache:
         """As `serve` would size it now. `leaving` are the PIDs of a server that is stopped first."""
-        need = RamNeed(self.decision.passes, self.launcher.profile.wrapper)
-        return size_prompt_cache(self.launcher, self.prepared, need, leaving)
+        if (key := frozenset(leaving)) not in self._prompt_caches:
+            self._prompt_caches[key] = size_prompt_cache(self.launcher, self.prepared, self.ram_need, leaving)
+        return self._prompt_caches[key]
+
+    @cached_property
+    def _prompt_caches(self) -> dict[frozenset[int], PromptCache]:
+        """Three checks of one start ask for it, and must get the same size."""
+        return {}
+
+    @cached_property
+    def ram_need(self) -> RamNeed:
+        return RamNeed(self.decision.passes, self.launcher.profile.wrapper)
 
     @cached_property
     def refusal(self) -> GlmlaunchError | None:

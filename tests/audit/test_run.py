@@ -28,6 +28,7 @@ def loads(box):
     return (box.path / "loads").read_text().splitlines()
 
 
+@pytest.mark.slow
 def test_an_audit_is_two_loads_and_one_record(box, any_server, tiny_qwen, logged):
     box.profile(
         any_server, tiny_qwen, top=logged, args="--parallel = 2\n--spec-draft-p-min = 0\n--spec-ngram-mod-n-max = 50"
