@@ -16,7 +16,7 @@ def main(model):
     targets = Targets()
     with scratch_box() as box:
         box.run("init", "p", "--binary", NEW_SERVER, "--model", model, "--", "--port", box.port)
-        tuned = box.run("tune", "--ctx", 2048, "--kv", "f16", "--for", "agent", "--budget", "4m", "--json").json
+        tuned = box.run("tune", "--ctx", 2048, "--kv", "f16", "--for", "agent", "--budget", "3m", "--json").json
         answers = {}
         for name in ("baseline", "fastest"):
             with box.serving(tuned[name]["target"]) as (_, client):
