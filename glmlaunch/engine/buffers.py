@@ -11,7 +11,7 @@ _EXPERT_CACHE = re.compile(r"(\S+) MoE cache size = +([\d.]+) MiB")
 _PROJECTOR_WEIGHTS = re.compile(r"load_hparams: model size: +([\d.]+) MiB")
 _PROJECTOR_DEVICE = re.compile(r"(?:clip|mtmd)\w*: (?:CLIP )?using (\S+) backend")
 _PROMPT_CACHE = re.compile(r"cache state: \d+ prompts, ([\d.]+) MiB")
-_CHECKPOINT = re.compile(r"created context checkpoint \d+ of (\d+) .*size = ([\d.]+) MiB")
+_CHECKPOINT = re.compile(r"created context checkpoint (\d+) of (\d+) .*size = ([\d.]+) MiB")
 _SPLIT_TENSORS = "Meta("
 
 
@@ -50,4 +50,9 @@ def prompt_cache_now_mib(log: str) -> float | None:
 
 def checkpoints_mib(log: str) -> int:
     """What one slot's checkpoints take once it has all that it may. Recurrent and sliding-window models make them."""
-    return math.ceil(max((int(most) * float(size) for most, size in _CHECKPOINT.findall(log)), default=0))
+    return math.ceil(max((int(most) * float(size) for _, most, size in _CHECKPOINT.findall(log)), default=0))
+
+
+def held_checkpoints_mib(log: str) -> int:
+    """The most that one slot's checkpoints took at once."""
+    return math.floor(max((int(count) * float(size) for count, _, size in _CHECKPOINT.findall(log)), default=0))

@@ -1,4 +1,4 @@
-"""How much memory a conversation takes in a server: its KV cache, its recurrent state and its checkpoints."""
+"""How much memory a conversation takes in a server: its KV cache and its recurrent state."""
 
 import math
 import re
@@ -7,18 +7,12 @@ from glmlaunch.core.rung import KV_TYPES, Rung
 from glmlaunch.models.weights import Weights
 
 _STATE = re.compile(r"(?:KV|RS) buffer size = +([\d.]+) MiB")
-_CHECKPOINT = re.compile(r"created context checkpoint (\d+) of \d+ .*size = ([\d.]+) MiB")
 _BITS_IN_A_MIB = 8 * 2**20
 
 
 def logged_state_mib(log: str) -> int | None:
     """Of the whole context, a draft's included."""
     return math.ceil(sum(map(float, _STATE.findall(log)))) or None
-
-
-def held_checkpoints_mib(log: str) -> int:
-    """The most that one slot's checkpoints took at once."""
-    return math.floor(max((int(count) * float(size) for count, size in _CHECKPOINT.findall(log)), default=0))
 
 
 def estimated_state_mib(model: Weights, rung: Rung) -> float:

@@ -129,7 +129,7 @@ class MemoryMonitor:
 
     def memory(self, log: str, slots: int = 1) -> Memory:
         # How much of these a run happens to make says nothing of the service, so they are budgeted by their limits.
-        passing = buffers.prompt_cache_mib(log) + state.held_checkpoints_mib(log)
+        passing = buffers.prompt_cache_mib(log) + buffers.held_checkpoints_mib(log)
         used, host_buffers = self._peaks, buffers.host_buffers_mib(log)
         # The GPU's host buffer shows as shared, as anonymous or not at all, by driver. A model on tmpfs is shared too.
         private = max(used.anonymous - passing, 0) + min(used.shared, host_buffers)
