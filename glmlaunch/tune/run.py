@@ -125,7 +125,7 @@ def tune(
                 search.settle(step)
             said = record.failure.message if record.failure else _figures(search.launcher, target, record, goal)
             used_s = time.monotonic() - started
-            to_go = min(sum(map(clock.expected_s, search.pending())) + clock.confirmation_s, max(budget_s - used_s, 0))
+            to_go = min(clock.to_go_s(search.pending()), max(budget_s - used_s, 0))
             progress.note(f"{label}: {said}; {duration(used_s)} used, about {duration(to_go)} left")
     return result
 
@@ -146,10 +146,11 @@ class _Clock:
     def expected_s(self, step: Step) -> float:
         return median(self.loads_s) or steps_s(self.search, [step], self.options)[0]
 
-    @property
-    def confirmation_s(self) -> float:
-        is_to_come = any(not (step.proposal and step.proposal.again) for step in self.search.pending())
-        return (median(self.loads_s) or 0) if is_to_come else 0
+    def to_go_s(self, pending: Sequence[Step]) -> float:
+        """The pending loads, and one to confirm the winner where that is still to come."""
+        is_to_come = any(not (step.proposal and step.proposal.again) for step in pending)
+        confirmation_s = (median(self.loads_s) or 0) if is_to_come else 0
+        return sum(map(self.expected_s, pending)) + confirmation_s
 
 
 @contextlib.contextmanager
