@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from glmlaunch.core.flags import Setting
 from glmlaunch.engine.process import Server
+from glmlaunch.host.processes import Usage
 from glmlaunch.launch.launcher import Launcher
 from glmlaunch.launch.timing import Timing
 from glmlaunch.service.monitor.expected import Curve, image_s, prefill_curve
@@ -65,25 +66,26 @@ class Judge:
     The time in which it waited for a CPU does not count. `is_starved` says that this was most of the last look's.
     """
 
-    def __init__(self, patience: Patience, began: float) -> None:
+    def __init__(self, patience: Patience, began: float, usage: Usage) -> None:
         self.patience = patience
         self._moved_at, self._still_looks = began, 0
-        self._last: Look | None = None
+        # The first look can take the whole stall time, so it too needs something to be compared with.
+        self._last = Look(began, usage, computing=False, health="unknown")
         self._marks: object = None
         self.was_up = self.is_starved = False
 
     def left_s(self, now: float) -> float:
         """How long the next look may wait for an answer."""
-        limit_s = self._limit_s(self._last) if self._last and self._still_looks else self.patience.stall_s
+        limit_s = self._limit_s(self._last) if self._still_looks else self.patience.stall_s
         return self._moved_at + limit_s - now
 
     def verdict(self, look: Look, *, is_listening: bool = True) -> str | None:
         """How it hangs, once it has for long enough."""
         fault = self._fault(look, is_listening)
-        if self._last and (elapsed_s := look.at - self._last.at):
-            starved_s = look.usage.starved_s(self._last.usage, elapsed_s)
-            self._moved_at += starved_s
-            self.is_starved = self._still_looks > 0 and starved_s > STARVED_SHARE * elapsed_s
+        elapsed_s = look.at - self._last.at
+        starved_s = look.usage.starved_s(self._last.usage, elapsed_s)
+        self._moved_at += starved_s
+        self.is_starved = self._still_looks > 0 and starved_s > STARVED_SHARE * elapsed_s
         self._last, self.was_up = look, self.was_up or look.is_up
         if fault is None:
             self._moved_at, self._still_looks = look.at, 0
@@ -115,11 +117,11 @@ class Judge:
         return None if self._advances(look) else "it had work and made no progress"
 
     def _reads_weights(self, look: Look) -> bool:
-        return self._last is not None and look.usage.major_faults > self._last.usage.major_faults
+        return look.usage.major_faults > self._last.usage.major_faults
 
     def _logs(self, look: Look) -> bool:
         """Waiting clients can take up every HTTP thread of a server that is well. It still logs each request."""
-        if self._last is None or look.health != "silent" or self._last.health != "silent":
+        if look.health != "silent" or self._last.health != "silent":
             return False
         return look.computing and look.usage.written > self._last.usage.written
 

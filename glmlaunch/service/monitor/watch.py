@@ -55,7 +55,7 @@ def watch(
         progress.note(f"Watching PID {server.pid} on {server.address}. {_terms(patience)}")
         clock = AwakeClock()
         observer = Observer(server, home.environ.get(API_KEY), ask_when_overdue=True, clock=clock)
-        judge = Judge(patience, clock())
+        judge = Judge(patience, clock(), usage(server.pid))
         judge.was_up = run.was_up
         failures = FailureCheck(server, home.environ.get(API_KEY), run.movable_tokens)
         hang = _await_hang(observer, judge, failures, process, lambda: ledger.update(run, was_up=True), progress)

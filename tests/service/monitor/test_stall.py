@@ -17,7 +17,7 @@ def slot(prefilled=0, decoded=0):
 
 def ended_after(fields, *, offloads=False):
     """`fields` gives what a look sees at each second."""
-    judge = Judge(Patience(STALL_S, COMPUTING_S, WAKING_S, offloads), 0)
+    judge = Judge(Patience(STALL_S, COMPUTING_S, WAKING_S, offloads), 0, Usage())
     for now in range(1000):
         look = Look(**{"at": now, "usage": Usage(), "computing": False, "health": "ok"} | fields(now))
         if judge.verdict(look):
@@ -52,10 +52,18 @@ def test_a_server_that_only_waits_for_its_gpu_gets_the_time_of_its_batches():
 
 @pytest.mark.parametrize(("computing", "limit_s"), [(False, STALL_S), (True, COMPUTING_S)])
 def test_a_look_waits_for_as_long_as_the_server_may_stand_still(computing, limit_s):
-    judge = Judge(Patience(STALL_S, COMPUTING_S, WAKING_S), 0)
+    judge = Judge(Patience(STALL_S, COMPUTING_S, WAKING_S), 0, Usage())
     judge.verdict(Look(0, Usage(), computing, "ok"))
     judge.verdict(Look(5, Usage(), computing, "ok", blocked="/slots"))
     assert judge.left_s(5) == limit_s - 5
+
+
+def test_a_wait_for_the_cpu_during_the_very_first_look_does_not_count():
+    judge = Judge(Patience(STALL_S, STALL_S, WAKING_S), 0, Usage(queued_s={"main": 0}))
+    for now in (STALL_S, STALL_S + 1):
+        look = Look(now, Usage(queued_s={"main": 0.9 * now}), True, "ok", blocked="/slots")
+        assert judge.verdict(look) is None
+    assert judge.is_starved
 
 
 def test_a_batch_is_timed_at_the_end_of_the_window():
