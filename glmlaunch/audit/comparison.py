@@ -10,8 +10,9 @@ from glmlaunch.audit.prompts import OWN
 from glmlaunch.audit.shares import Share, shares_differ
 from glmlaunch.core.conversation import Conversation
 from glmlaunch.core.flags import FlagTable
-from glmlaunch.core.measurement import PROMPT_KINDS, Audit, Fidelity, Measurement, Memory, Sample, Speed
+from glmlaunch.core.measurement import Audit, Fidelity, Measurement, Memory
 from glmlaunch.core.rung import Rung
+from glmlaunch.core.speed import PROMPT_KINDS, Sample, Speed
 from glmlaunch.core.stats import median, speed_ratio
 from glmlaunch.core.target import Target
 from glmlaunch.engine.engines import BY_NAME

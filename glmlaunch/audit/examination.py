@@ -20,7 +20,8 @@ from glmlaunch.audit.options import CHECKS
 from glmlaunch.audit.prompts import OWN
 from glmlaunch.audit.reply import made_no_draft
 from glmlaunch.audit.result import NO_SPECULATION, NOT_ASKED, Check, Report, plain_does_too
-from glmlaunch.core.measurement import PROMPT_KINDS, Audit, Coverage, Sample
+from glmlaunch.core.measurement import Audit, Coverage
+from glmlaunch.core.speed import PROMPT_KINDS, Sample
 from glmlaunch.engine.client import RequestFailed
 
 Step = Callable[[Endpoint], None]

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from glmlaunch.core.measurement import Sample
+from glmlaunch.core.speed import Sample
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from typing import Any
 
 import httpx
 
-from glmlaunch.core.measurement import Sample
+from glmlaunch.core.speed import Sample
 from glmlaunch.engine.ik import completions as ik
 from glmlaunch.errors import ErrorKind, RunFailed
 

@@ -9,7 +9,7 @@ from functools import cached_property
 
 from glmlaunch.core.flags import FlagTable
 from glmlaunch.core.measurement import ALLOCATION_CAUSES, Damaged, Fidelity, Summary
-from glmlaunch.core.overlay import Overlay
+from glmlaunch.core.overlay import Overlay, Stored
 from glmlaunch.core.rung import Rung
 from glmlaunch.core.setup import Setup
 from glmlaunch.gate.differences import WHOLE_HASH, Difference, differences, is_same_machine, settings_key
@@ -44,10 +44,10 @@ class History:
 
     @cached_property
     def _by_overlay(self) -> dict[Overlay, "History"]:
-        found: dict[Overlay, list[Summary]] = {}
+        found: dict[Stored, list[Summary]] = {}
         for record in self.records:
-            found.setdefault(record.variant, []).append(record)
-        return {overlay: History(tuple(records), self.damaged) for overlay, records in found.items()}
+            found.setdefault(tuple(filter(None, record.overlay or ())), []).append(record)
+        return {records[0].variant: History(tuple(records), self.damaged) for records in found.values()}
 
     def near(self, setup: Setup, table: FlagTable, overlay: Overlay) -> "History":
         """Those that could match a setup, and those of its overlay. It keeps a ladder's time linear in its variants."""
@@ -142,7 +142,9 @@ def decide(
 def _among(matching: Sequence[Summary], setup: Setup, usable: set[str], trust_reported: bool) -> Decision:
     """This machine's records decide if they can, then those of other machines, then the reported ones."""
     measured = [record for record in matching if not record.reported]
-    own = [record for record in measured if is_same_machine(record.setup, setup)]
+    setups = {id(record.setup): record.setup for record in measured}
+    here = {number for number, each in setups.items() if is_same_machine(each, setup)}
+    own = [record for record in measured if id(record.setup) in here]
     audit = _last_audit(own) or _last_audit(matching)
     for group in (own, measured, [record for record in matching if record.reported and trust_reported]):
         probes = [record for record in group if record.kind == "probe"]

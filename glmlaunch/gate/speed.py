@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import TypeVar
 
-from glmlaunch.core.measurement import Speed, Summary
+from glmlaunch.core.measurement import Summary
 from glmlaunch.core.rung import Rung
+from glmlaunch.core.speed import Speed
 from glmlaunch.core.stats import Ratio, Samples, load_ratio, median, speed_ratio
 from glmlaunch.core.target import Target
 from glmlaunch.core.work import AGENT_SESSION, CHAT, StepSpeed, Times, Work

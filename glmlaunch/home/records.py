@@ -63,10 +63,10 @@ class Records:
         """The folder of each record."""
         if rung not in self._known_places:
             self._known_places[rung] = {
-                name.removesuffix(".toml"): folder
+                record_id: folder
                 for folder in self._folders.get(rung.folder, ())
                 for name in listing(self.folder / folder)
-                if name.endswith(".toml") and RECORD_ID.fullmatch(name.removesuffix(".toml"))
+                if name.endswith(".toml") and RECORD_ID.fullmatch(record_id := name.removesuffix(".toml"))
             }
         return self._known_places[rung]
 
@@ -153,14 +153,14 @@ class Records:
 
     def _read_history(self, rung: Rung) -> History:
         """Parsing a record takes milliseconds, so their summaries are cached, each for as long as its file stays."""
-        folder = str(self.folder / rung.folder)
-        ids = self.ids(rung)
-        cached = (self.cache.load(f"records {folder}") if ids else None) or {"setups": [], "rows": {}}
+        root, places = str(self.folder), self._places(rung)
+        slot = f"records {root}/{rung.folder}"
+        cached = (self.cache.load(slot) if places else None) or {"setups": [], "rows": {}}
         setups = _Setups(cached["setups"])
         records, damaged, keep = [], [], {}
-        for record_id in ids:
+        for record_id in sorted(places):
             try:
-                file = signature(f"{self.folder}/{self._places(rung)[record_id]}/{record_id}.toml")
+                file = signature(f"{root}/{places[record_id]}/{record_id}.toml")
             except OSError:
                 file = [0]
             row = cached["rows"].get(record_id)
@@ -178,7 +178,7 @@ class Records:
             if is_settled(file):
                 keep[record_id] = row
         if keep != cached["rows"]:
-            self.cache.store(f"records {folder}", {"setups": [s.model_dump() for s in setups.all], "rows": keep})
+            self.cache.store(slot, {"setups": [s.model_dump() for s in setups.all], "rows": keep})
         return History(tuple(records), tuple(damaged))
 
 

@@ -3,7 +3,9 @@
 import contextlib
 import hashlib
 import json
+import marshal
 import os
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -33,7 +35,7 @@ def is_settled(file: Signature) -> bool:
 
 
 class Cache:
-    """JSON values, one to a slot. With no folder it remembers nothing.
+    """Plain lists, dicts, text and numbers, one value to a slot. With no folder it remembers nothing.
 
     One that `distrusts` finds everything out once more, and so corrects what is stored.
     """
@@ -47,20 +49,21 @@ class Cache:
             return None
         try:
             checksum, _, body = self._path(self.folder, slot).read_bytes().partition(b"\n")
-            return json.loads(body) if checksum == self._checksum(slot, body) else None
-        except (OSError, ValueError):
+            # It reads the summaries of a thousand records in a third of JSON's time.
+            return marshal.loads(body) if checksum == self._checksum(slot, body) else None
+        except OSError:
             return None
 
     def store(self, slot: str, value: Any) -> None:
         if self.folder is not None:
-            body = json.dumps(value, separators=(",", ":")).encode()
+            body = marshal.dumps(value)
             with contextlib.suppress(OSError):
                 replace_file(self._path(self.folder, slot), self._checksum(slot, body) + b"\n" + body, durable=False)
 
     def about(
         self, topic: str, paths: Sequence[str], find_out: Callable[[], T], *, given: Any = None, fresh: bool = False
     ) -> T:
-        """`find_out()`, which returns JSON data, remembered while `paths` and `given` stay as they are."""
+        """`find_out()`, which returns plain data, remembered while `paths` and `given` stay as they are."""
         slot, files = f"{topic} {paths[0]}", [signature(path) for path in paths]
         key = _key(files, given)
         entry = None if fresh else self.load(slot)
@@ -83,8 +86,10 @@ class Cache:
 
     @staticmethod
     def _checksum(slot: str, body: bytes) -> bytes:
-        # The version is part of it, so that a new release never reads an older one's shapes.
-        return hashlib.sha256(os.fsencode(f"{__version__} {slot}") + body).hexdigest().encode()
+        # With the versions, so that nothing is read by another release or another Python than the one that wrote it.
+        digest = hashlib.sha256(os.fsencode(f"{__version__} {sys.implementation.cache_tag} {slot}"))
+        digest.update(body)
+        return digest.hexdigest().encode()
 
 
 def _key(files: Sequence[Signature], given: Any) -> str:

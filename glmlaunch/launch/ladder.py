@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from glmlaunch.core.conversation import Conversation
-from glmlaunch.core.measurement import Fidelity, Memory, Speed, Summary
+from glmlaunch.core.measurement import Fidelity, Memory, Summary
 from glmlaunch.core.overlay import Overlay
 from glmlaunch.core.rung import Rung
+from glmlaunch.core.speed import Speed
 from glmlaunch.core.target import Target, target_for, targets_for
 from glmlaunch.core.work import Times
 from glmlaunch.errors import GlmlaunchError

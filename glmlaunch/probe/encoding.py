@@ -4,7 +4,8 @@ import math
 import time
 
 from glmlaunch.core.flags import Setting
-from glmlaunch.core.measurement import Coverage, Sample, Task
+from glmlaunch.core.measurement import Coverage, Task
+from glmlaunch.core.speed import Sample
 from glmlaunch.engine.answers import encode, require_numbers, task_of
 from glmlaunch.engine.client import Client
 from glmlaunch.errors import BadInput, ErrorKind

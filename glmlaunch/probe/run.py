@@ -8,7 +8,8 @@ from pathlib import Path
 
 from glmlaunch.core.command import Command
 from glmlaunch.core.flags import Setting
-from glmlaunch.core.measurement import PROMPT_KINDS, Failure, Measurement, Memory, Speed, Summary, Task, Tuning
+from glmlaunch.core.measurement import Failure, Measurement, Memory, Summary, Task, Tuning
+from glmlaunch.core.speed import PROMPT_KINDS, Speed
 from glmlaunch.core.stats import median
 from glmlaunch.core.target import Target
 from glmlaunch.engine.expert_memory import not_applied
@@ -139,10 +140,20 @@ def measure(launcher: Launcher, target: Target, options: Options, progress: Prog
     for warning in warnings:
         progress.warn(f"{target.label}: {warning}")
     warnings += general
-    memory = with_projection(session.memory(), forecast)
-    findings = Findings(failure, workload.coverage, workload.samples, warnings, memory, options.quick, options.tuning)
-    findings = replace(findings, task=task, fidelity=output.fidelity if output else None, soak=soak.result)
-    return session.measurement("probe", replace(findings, conversation=conversing.found)), session.server.log
+    findings = Findings(
+        failure,
+        workload.coverage,
+        workload.samples,
+        warnings,
+        memory=with_projection(session.memory(), forecast),
+        quick=options.quick,
+        tuning=options.tuning,
+        task=task,
+        fidelity=output.fidelity if output else None,
+        soak=soak.result,
+        conversation=conversing.found,
+    )
+    return session.measurement("probe", findings), session.server.log
 
 
 def _as_served(launcher: Launcher, prepared: Prepared, forecast: Prediction | None) -> Command:

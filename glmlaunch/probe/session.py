@@ -21,12 +21,12 @@ from glmlaunch.core.measurement import (
     Measurement,
     Memory,
     Outcome,
-    Sample,
     Soak,
     Task,
     Tuning,
 )
 from glmlaunch.core.setup import WeightFile
+from glmlaunch.core.speed import Sample
 from glmlaunch.engine import log as server_log
 from glmlaunch.engine.build import Build, is_own_library
 from glmlaunch.engine.client import BadOutput, Client, RequestFailed, well_formed

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from glmlaunch.core.measurement import Phase, Speed
+from glmlaunch.core.speed import Phase, Speed
 from glmlaunch.core.stats import Ratio, speed_ratio
 from glmlaunch.gate.speed import is_clear
 

@@ -9,7 +9,8 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from itertools import count
 
-from glmlaunch.core.measurement import Coverage, Failure, Soak, SoakPoint, Speed
+from glmlaunch.core.measurement import Coverage, Failure, Soak, SoakPoint
+from glmlaunch.core.speed import Speed
 from glmlaunch.core.stats import median
 from glmlaunch.core.work import FULL_WINDOW
 from glmlaunch.engine import buffers

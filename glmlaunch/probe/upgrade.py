@@ -4,7 +4,8 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from glmlaunch.core.conversation import Conversation
-from glmlaunch.core.measurement import Measurement, Speed, Summary, Task
+from glmlaunch.core.measurement import Measurement, Summary, Task
+from glmlaunch.core.speed import Speed
 from glmlaunch.core.target import Target
 from glmlaunch.errors import ErrorKind, GlmlaunchError, NotNow, RunFailed
 from glmlaunch.gate.differences import is_same_machine

@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from glmlaunch.core.measurement import APPEND, Coverage, Sample
+from glmlaunch.core.measurement import Coverage
+from glmlaunch.core.speed import APPEND, Sample
 from glmlaunch.engine.client import GREEDY, Client, Completion, RequestFailed
 from glmlaunch.probe import prompts, steps
 from glmlaunch.probe.pace import Pace

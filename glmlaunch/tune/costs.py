@@ -16,6 +16,8 @@ from glmlaunch.tune.point import Point, Rig, Trial
 # The server's defaults: the batch from which experts are uploaded, the largest that the expert cache serves, and
 # the match and draft lengths of n-grams.
 _OFFLOAD_BATCH, _CACHED_BATCH, _NGRAM_MATCH, _NGRAM_LENGTH = 32, 32, 24, 64
+# A first guess at how fast PCIe 4 takes the experts to a GPU.
+LOCKED_UPLOAD_GB_PER_S, MAPPED_UPLOAD_GB_PER_S = 24, 8
 # A quantized draft cache takes this share of the draft's VRAM.
 _SMALL_DRAFT = 0.8
 # A measured time differs from the model's by about this share, even with the right rates.
@@ -54,7 +56,10 @@ def _guess(rig: Rig) -> Rates:
     """A desktop with PCIe 4 and two channels of RAM."""
     gb = max(rig.expert_gb, 1e-3)
     cpu_token_s = gb * rig.active_share / 10 / rig.cores
-    return Rates(gb / 4000, gb / 200_000, gb / 24, gb / 8, gb / 60, cpu_token_s, gb / 30_000, 1.25, 0.6, 0.7, 2.3, 0.12)
+    locked_s, mapped_s = gb / LOCKED_UPLOAD_GB_PER_S, gb / MAPPED_UPLOAD_GB_PER_S
+    return Rates(
+        gb / 4000, gb / 200_000, locked_s, mapped_s, gb / 60, cpu_token_s, gb / 30_000, 1.25, 0.6, 0.7, 2.3, 0.12
+    )
 
 
 class Costs(NamedTuple):

@@ -39,10 +39,8 @@ def survey(frontier: Frontier, ctx: int, kv: Kv, goal: Goal, vary: Collection[st
     is_batch_fixed = command.value(Setting.BATCH) is not None and settings.BATCH not in vary
     cores, cpus = usable_cpus()
     draft_mib = frontier.anchor(ctx, kv, MTP).split["mtp"] if draft == MTP else 0
-    ngram = Target(plain.rung.with_spec(Spec((*draft.types, settings.NGRAM))))
-    with_ngram = _prepared(launcher, ngram) or _prepared(
-        launcher, Target(plain.rung.with_spec(Spec((settings.NGRAM,))))
-    )
+    with_both = _prepared(launcher, Target(plain.rung.with_spec(Spec((*draft.types, settings.NGRAM)))))
+    with_ngram = with_both or _prepared(launcher, Target(plain.rung.with_spec(Spec((settings.NGRAM,)))))
     if with_ngram:
         # The profile's n-gram settings show only in the command of a launch that drafts so.
         axes -= {"ngram-length", "ngram-match"} - settings.open_axes(with_ngram.command, vary)
@@ -65,7 +63,7 @@ def survey(frontier: Frontier, ctx: int, kv: Kv, goal: Goal, vary: Collection[st
         cpus=cpus,
         draft_type=next(iter(draft.types), None),
         has_ngram=bool(with_ngram) and "ngram" in axes,
-        mixes_drafts=bool(_prepared(launcher, ngram)),
+        mixes_drafts=bool(with_both),
         levers=launcher.build.engine.levers(command, model, on_gpu=bool(gpus)),
         expert_gb=(placer.expert_mib or sum(model.tensors.values()) / 2**20) / 1024,
         draft_share=draft_mib / max(placer.expert_mib, 1),

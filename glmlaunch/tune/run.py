@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from glmlaunch.core.measurement import Sample, Summary
+from glmlaunch.core.measurement import Summary
+from glmlaunch.core.speed import Sample
 from glmlaunch.core.stats import median
 from glmlaunch.core.target import Target
 from glmlaunch.core.work import AGENT_SESSION
@@ -23,6 +24,7 @@ from glmlaunch.probe.pace import Pace, nearest_timing
 from glmlaunch.probe.run import Options, probe
 from glmlaunch.progress import SILENT, Progress
 from glmlaunch.text import duration
+from glmlaunch.tune.costs import LOCKED_UPLOAD_GB_PER_S, MAPPED_UPLOAD_GB_PER_S
 from glmlaunch.tune.search import Search, Step
 
 # For guessing times before the first load: a SATA disk, and desktop RAM feeding the experts.
@@ -31,8 +33,6 @@ _RAM_BYTES_PER_S = 3e10
 # A few cores can't work through all that the RAM delivers.
 _CORE_BYTES_PER_S = 3e9
 _PREFILL_OVER_DECODE_ON_CPU = 3
-# Beside a GPU, each micro-batch waits for an upload of the experts, which is quicker from locked memory.
-_UPLOAD_BYTES_PER_S, _LOCKED_UPLOAD_BYTES_PER_S = 8e9, 2.4e10
 # For what a load does beside its timed requests: the planner's questions, the output check and the server's end.
 _START_S, _UNTIMED_SHARE = 2, 0.3
 # The steps at depth decide. The runs before them warm a cache, and show what a draft gains.
@@ -58,7 +58,8 @@ def expected_s(launcher: Launcher, target: Target, options: Options, *, restores
         size, on_gpu = sum(file.size for file in launcher.model.files), bool(prepared.setup.gpus)
         cores, _ = usable_cpus()
         pace.decode_tps = min(_RAM_BYTES_PER_S, cores * _CORE_BYTES_PER_S) / max(_cpu_bytes(launcher.model, on_gpu), 1)
-        upload = _LOCKED_UPLOAD_BYTES_PER_S if is_locked(prepared.command) else _UPLOAD_BYTES_PER_S
+        # Beside a GPU, each micro-batch waits for an upload of the experts.
+        upload = 1e9 * (LOCKED_UPLOAD_GB_PER_S if is_locked(prepared.command) else MAPPED_UPLOAD_GB_PER_S)
         pace.prefill_tps = schedule.ubatch * upload / size if on_gpu else pace.decode_tps * _PREFILL_OVER_DECODE_ON_CPU
         pace.load_s = size / _DISK_BYTES_PER_S
     return _START_S + (pace.load_s or 0) + (pace.work_left_s or 0) * (1 + _UNTIMED_SHARE)

@@ -178,7 +178,7 @@ class Search:
             forecast = None
         record = self._record(forecast.target) if forecast else None
         known = self._contender(forecast.target) if forecast else None
-        is_outdated = known and not self._has_its_figures(known.passes or [known.record], known.window)
+        is_outdated = known and not self._has_its_figures(known)
         if forecast and (record is None or is_outdated or (proposal is None and known and not known.is_baseline)):
             return replace(step, forecast=forecast)
         self.settle(step, known)
@@ -225,8 +225,8 @@ class Search:
             decision = self.launcher.decide(target)
             runs = {record.id: record for record in (*decision.passes, decision.record) if record}
             ours = [record.tuning for record in runs.values() if record.tuning and self._is_ours(record)]
-            window = self.launcher.prepare(target).command.window
-            if decision.passes and not self._has_its_figures(decision.passes, window):
+            window, passes = self.launcher.prepare(target).command.window, decision.passes
+            if passes and not self._has_its_figures(Contender(target, passes[-1], window, passes)):
                 continue
             loads += sum(tuning.goal == self.wishes.goal for tuning in ours)
             is_baseline = any(tuning.baseline for tuning in ours)
@@ -239,11 +239,10 @@ class Search:
                 trials.append(Trial(point, contender, failed=contender is None))
         return trials, loads, has_baseline
 
-    def _has_its_figures(self, passes: Sequence[Summary], window: int) -> bool:
+    def _has_its_figures(self, one: Contender) -> bool:
         """A launch that only a quick probe or a tune for chat has timed must be loaded again to be ranked."""
-        depths = [record.speed.steps.depth for record in passes if record.speed.steps]
-        has_no_steps = window < SHORTEST_WINDOW_FOR_STEPS or passes[-1].task is not Task.TEXT
-        return has_no_steps or max(depths, default=0) >= self.wishes.goal.work.depth_in(window)
+        has_no_steps = one.window < SHORTEST_WINDOW_FOR_STEPS or one.record.task is not Task.TEXT
+        return has_no_steps or bool(one.steps(self.wishes.goal))
 
     def _is_ours(self, record: Summary) -> bool:
         then = record.tuning.room_mib if record.tuning else None

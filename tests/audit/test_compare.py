@@ -5,8 +5,9 @@ from datetime import UTC, datetime
 import pytest
 
 from glmlaunch.audit.shares import Share, chance_of_excess
-from glmlaunch.core.measurement import Audit, DeviceMemory, Failure, Measurement, Memory, Sample, Speed
+from glmlaunch.core.measurement import Audit, DeviceMemory, Failure, Measurement, Memory
 from glmlaunch.core.setup import BuildFile, Setup
+from glmlaunch.core.speed import Sample, Speed
 
 PLAIN, MTP = "4096/0/f16+none", "4096/0/f16+mtp"
 

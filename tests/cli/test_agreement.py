@@ -5,8 +5,8 @@ import resource
 import pytest
 
 from glmlaunch.core.flags import Setting
-from glmlaunch.core.measurement import Sample
 from glmlaunch.core.rung import Rung
+from glmlaunch.core.speed import Sample
 from glmlaunch.launch.timing import Timing
 from glmlaunch.probe.slowdown import changes
 from tests.service.conftest import LARGE, SMALL, setting, small, small_records  # noqa: F401

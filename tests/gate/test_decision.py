@@ -3,9 +3,10 @@
 import pytest
 
 from glmlaunch.core.flags import FlagSpec
-from glmlaunch.core.measurement import Coverage, Damaged, DeviceMemory, Failure, Memory, Speed, Summary
+from glmlaunch.core.measurement import Coverage, Damaged, DeviceMemory, Failure, Memory, Summary
 from glmlaunch.core.rung import Rung
 from glmlaunch.core.setup import BuildFile, Gpu, Setup
+from glmlaunch.core.speed import Speed
 from glmlaunch.core.target import Target
 from glmlaunch.engine.llamacpp.flags import flag_table
 from glmlaunch.gate.decision import History, decide

@@ -1,10 +1,11 @@
 from dataclasses import replace
 
 from glmlaunch.core.flags import Flag
-from glmlaunch.core.measurement import DeviceMemory, Memory, Speed, Summary, Tuning
+from glmlaunch.core.measurement import DeviceMemory, Memory, Summary, Tuning
 from glmlaunch.core.overlay import Overlay
 from glmlaunch.core.rung import Rung
 from glmlaunch.core.setup import Setup
+from glmlaunch.core.speed import Speed
 from glmlaunch.core.target import Target
 from glmlaunch.core.work import StepSpeed
 from glmlaunch.gate.speed import Contender, Goal, fastest, speedup

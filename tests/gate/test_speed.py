@@ -1,7 +1,7 @@
 import pytest
 
-from glmlaunch.core.measurement import Sample
 from glmlaunch.core.rung import Rung
+from glmlaunch.core.speed import Sample
 
 
 def with_speed(box, rung, tps):

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from glmlaunch.core.measurement import Sample
 from glmlaunch.core.rung import Rung
+from glmlaunch.core.speed import Sample
 from glmlaunch.core.target import Target
 from glmlaunch.demo.model import TINY, write_tiny
 from glmlaunch.probe.monitor import MemoryMonitor

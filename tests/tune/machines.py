@@ -7,10 +7,11 @@ import random
 from dataclasses import dataclass, replace
 
 from glmlaunch.core.flags import Flag
-from glmlaunch.core.measurement import Speed, Summary, Tuning
+from glmlaunch.core.measurement import Summary, Tuning
 from glmlaunch.core.overlay import Overlay
 from glmlaunch.core.rung import Rung
 from glmlaunch.core.setup import Setup
+from glmlaunch.core.speed import Speed
 from glmlaunch.core.target import Target
 from glmlaunch.core.work import StepSpeed
 from glmlaunch.gate.speed import Contender

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from glmlaunch.core.measurement import APPEND, Sample, Summary
+from glmlaunch.core.measurement import Summary
 from glmlaunch.core.rung import Rung
+from glmlaunch.core.speed import APPEND, Sample
 from glmlaunch.core.stats import median
 from glmlaunch.errors import GlmlaunchError
 from glmlaunch.home.records import Records

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from glmlaunch.core.measurement import Sample, Speed
+from glmlaunch.core.speed import Sample, Speed
 from glmlaunch.demo.model import write_tiny
 from glmlaunch.probe.slowdown import changes, is_comparable
 from tests.service.choice.test_pin import rebuild
