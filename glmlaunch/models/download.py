@@ -24,7 +24,7 @@ from glmlaunch.progress import SILENT, Progress
 from glmlaunch.text import counted, mib
 
 if TYPE_CHECKING:
-    from huggingface_hub import HfApi, ModelInfo
+    from huggingface_hub import HfApi
 
 _T = TypeVar("_T")
 _LIST_TIMEOUT_S = 30
@@ -40,6 +40,7 @@ class _File(NamedTuple):
     """A file of a repository. The cache keeps it as `blob`, named by its hash."""
 
     name: str
+    url: str
     size: int
     blob: Path
     sha256: str | None
@@ -65,7 +66,7 @@ def local_copy(
 
     api = HfApi(endpoint=mirror(environ), token=environ.get("HF_TOKEN", "").strip() or None)
     refusing = partial(_hub_errors, reference, reference.cache(environ), str(api.token or get_token() or ""))
-    ask = partial(api.model_info, revision=reference.revision, files_metadata=True, timeout=_LIST_TIMEOUT_S)
+    ask = partial(api.model_info, revision=reference.revision, timeout=_LIST_TIMEOUT_S)
     try:
         with refusing():
             listing = _patiently(partial(ask, reference.repo), progress)
@@ -74,20 +75,19 @@ def local_copy(
             raise
         progress.note("Hugging Face could not be asked for the default quant, so the one in the cache is used.")
         return found
-    first, files = _wanted(listing, reference, environ, sidecars)
+    first, names = _wanted([entry.rfilename for entry in listing.siblings or ()], reference, sidecars)
     if found := find_in_cache(reference._replace(file=first), environ):
         return found
     with refusing():
-        return _download(api, reference, str(listing.sha), files, environ, progress) / first
+        return _download(api, reference, str(listing.sha), names, environ, progress) / first
 
 
 def _download(
-    api: HfApi, reference: HubReference, commit: str, files: list[_File], environ: Mapping[str, str], progress: Progress
+    api: HfApi, reference: HubReference, commit: str, names: list[str], environ: Mapping[str, str], progress: Progress
 ) -> Path:
     """Every request names the commit, since a branch can move during a download. Returns the snapshot's folder."""
-    from huggingface_hub import hf_hub_url
-
     cache, folder = reference.cache(environ), reference.folder(environ)
+    files = [_patiently(partial(_described, api, reference.repo, commit, name, folder), progress) for name in names]
     left = sum(file.bytes_left for file in files)
     _require_space(reference, left, folder / "blobs")
     progress.note(
@@ -97,7 +97,7 @@ def _download(
     for file in files:
         meter.start(f"Downloading {Path(file.name).name}")
         if not file.blob.exists():
-            _fetch_blob(api, hf_hub_url(reference.repo, file.name, revision=commit, endpoint=api.endpoint), file, meter)
+            _fetch_blob(api, file, meter)
         # It finds the blob, and only links it into the snapshot.
         api.hf_hub_download(reference.repo, file.name, revision=commit, cache_dir=cache)
     if reference.revision != commit:
@@ -106,6 +106,19 @@ def _download(
         branch.parent.mkdir(parents=True, exist_ok=True)
         branch.write_text(commit)
     return folder / "snapshots" / commit
+
+
+def _described(api: HfApi, repo: str, commit: str, name: str, folder: Path) -> _File:
+    """From the file's own headers, since a mirror's listing can lack sizes and hashes."""
+    from huggingface_hub import hf_hub_url
+
+    url = hf_hub_url(repo, name, revision=commit, endpoint=api.endpoint)
+    found = api.get_hf_file_metadata(url=url, timeout=_LIST_TIMEOUT_S)
+    if found.size is None or not re.fullmatch(r"[0-9a-f]+", blob := found.etag or ""):
+        hint = "Use another mirror, or download it yourself and name the file."
+        raise BadInput(f"The hub gives no size or no hash for {name}.", hint, kind=ErrorKind.DOWNLOAD)
+    # A small file has git's own, shorter hash.
+    return _File(name, url, found.size, folder / "blobs" / blob, blob if len(blob) == 64 else None)
 
 
 def _patiently(request: Callable[[], _T], progress: Progress) -> _T:
@@ -127,23 +140,15 @@ def _patiently(request: Callable[[], _T], progress: Progress) -> _T:
     return request()
 
 
-def _wanted(
-    listing: ModelInfo, reference: HubReference, environ: Mapping[str, str], sidecars: Iterable[str]
-) -> tuple[str, list[_File]]:
-    """The model's name, and all files. Its own come last, so a whole model means a finished download."""
-    files = {}
-    for entry in listing.siblings or ():
-        sha256 = entry.lfs.sha256 if entry.lfs else None
-        if re.fullmatch(r"[0-9a-f]+", blob := sha256 or entry.blob_id or ""):
-            path = reference.folder(environ) / "blobs" / blob
-            files[entry.rfilename] = _File(entry.rfilename, entry.size or 0, path, sha256)
+def _wanted(files: list[str], reference: HubReference, sidecars: Iterable[str]) -> tuple[str, list[str]]:
+    """The model's name, and all to fetch. Its own files come last, so a whole model means a finished download."""
     first = reference.pick(files)
     if first is None:
         raise _no_such_model(reference, model_files(files))
     names = [*filter(None, (reference.sidecar(files, first, mark) for mark in sidecars)), *shard_names(first)]
     if missing := [name for name in names if name not in files]:
         raise BadInput(f"{reference.repo} lacks the shard {missing[0]}.", "Choose another quant or repository.")
-    return first, [files[name] for name in names]
+    return first, names
 
 
 def _no_such_model(reference: HubReference, models: list[str]) -> BadInput:
@@ -200,7 +205,7 @@ class _MeteredFile(io.BufferedRandom):
         return count
 
 
-def _fetch_blob(api: HfApi, url: str, file: _File, meter: _Meter) -> None:
+def _fetch_blob(api: HfApi, file: _File, meter: _Meter) -> None:
     """`hf_hub_download` deletes what it has fetched when it is interrupted, so the partial file is kept here."""
     from huggingface_hub import constants
     from huggingface_hub.file_download import http_get
@@ -212,7 +217,7 @@ def _fetch_blob(api: HfApi, url: str, file: _File, meter: _Meter) -> None:
             end = min(have + _PIECE_BYTES, end)
             # The library moves the start of this range to `resume_size`.
             headers["Range"] = f"bytes=0-{end - 1}"
-        http_get(url, kept, resume_size=have, headers=headers, expected_size=end)
+        http_get(file.url, kept, resume_size=have, headers=headers, expected_size=end)
 
     with _MeteredFile(file.partial, meter) as kept:
         try:
@@ -262,5 +267,8 @@ def _hub_errors(reference: HubReference, cache: Path, token: str) -> Iterator[No
     except Exception as error:
         if isinstance(error, OSError) and error.errno:
             raise file_error("write to", cache, error) from None
+        if isinstance(error, errors.HfHubHTTPError) and (status := error.response.status_code) in (401, 403):
+            hint = f"Check the name, and that the mirror has it if you use one. If it needs a token, {login}."
+            raise BadInput(f"The hub refuses {reference} (HTTP {status}).", hint, kind=ErrorKind.DENIED) from None
         why = scrubbed(without(token.split(), str(error)).strip().partition("\n")[0]) or type(error).__name__
         raise NotNow(f"Can't download {reference}: {why.rstrip('.')}.", _AGAIN, kind=ErrorKind.DOWNLOAD) from None

@@ -128,6 +128,12 @@ def test_a_hub_that_is_down_is_a_reason_to_try_later(hub, init):
     assert "Can't download org/tiny-GGUF" in down.err
 
 
+@pytest.mark.parametrize("request_kind", ["listing", "file"])
+def test_a_hub_that_forbids_it_is_no_reason_to_try_again(hub, init, request_kind):
+    hub.refusals[request_kind] = [(403, {})]
+    assert "refuses org/tiny-GGUF (HTTP 403)" in init("org/tiny-GGUF", code=2).err
+
+
 def test_offline_nothing_is_asked(hub, init):
     assert "HF_HUB_OFFLINE forbids" in init("org/tiny-GGUF", code=2, env={"HF_HUB_OFFLINE": "1"}).err
     assert not hub.fetched

@@ -54,7 +54,8 @@ class _Handler(BaseHTTPRequestHandler):
             status, headers = refusals.pop(0)
             return self._send(status, b"{}", headers)
         if listing:
-            siblings = [self._entry(name, data) for name, data in repos[repo].items()]
+            # As on a mirror, it has no sizes and no hashes.
+            siblings = [{"rfilename": name} for name in repos[repo]]
             return self._send(200, json.dumps({"id": repo, "sha": commit, "siblings": siblings}).encode(), {})
         if repo in hub.tokens and self.headers["Authorization"] != f"Bearer {hub.tokens[repo]}":
             return self._send(401, b"{}", {"X-Error-Code": "GatedRepo"})
@@ -64,14 +65,10 @@ class _Handler(BaseHTTPRequestHandler):
 
     do_HEAD = do_GET
 
-    def _entry(self, name, data):
-        size = self.server.hub.claimed_size or len(data)
-        lfs = {"size": size, "sha256": hashlib.sha256(data).hexdigest(), "pointerSize": 134}
-        return {"rfilename": name, "size": size, "lfs": lfs}
-
     def _redirect(self, path, commit, data):
         """As the hub does for every large file."""
-        linked = {"X-Linked-ETag": f'"{hashlib.sha256(data).hexdigest()}"', "X-Linked-Size": len(data)}
+        size = self.server.hub.claimed_size or len(data)
+        linked = {"X-Linked-ETag": f'"{hashlib.sha256(data).hexdigest()}"', "X-Linked-Size": size}
         self._send(302, b"", {"Location": f"http://{self.headers['Host']}{path}", "X-Repo-Commit": commit, **linked})
 
     def _send_file(self, name, data):
