@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -65,7 +65,7 @@ class Places:
             raise _needs("model", f"{why}, and a profile needs a file on this machine.")
         return self._anchored(launch.host_model, "model")
 
-    def downloaded(self, reference: HubReference, hint: str, sidecars: Iterable[str] = ()) -> str:
+    def downloaded(self, reference: HubReference, hint: str, sidecars: Collection[str] = ()) -> str:
         environ = self.home.environ
         if self.downloads:
             found: Path | None = local_copy(reference, environ, self.downloads, sidecars)

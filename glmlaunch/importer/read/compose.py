@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -227,8 +227,10 @@ class _Project:
             optional = not required or (entry["required"].text or "").lower() == "false"
             text = self.context.read_side_file(path, entry.place, optional=optional) or ""
             self.context.spend(entry.place, len(text))
-            raw = entry["format"].text == "raw"
-            pairs = envfile.for_docker(text).items() if raw else envfile.for_compose(text, str(path), self.interpolate)
+            pairs: Iterable[tuple[str, str]] = envfile.for_compose(text, str(path), self.interpolate)
+            if entry["format"].text == "raw":
+                lines = [Entry(entry.place, text=line.replace("$", "$$")) for line in envfile.for_docker(text)]
+                pairs = self._variables(Entry(entry.place, items=lines)).items()
             for variable, value in pairs:
                 env[variable] = value
                 self.dotenv.setdefault(variable, value)

@@ -181,6 +181,10 @@ class Context:
             if optional and isinstance(error, FileNotFoundError):
                 self.leave_out(place, f"the optional file {path}, which does not exist")
                 return None
+        return self.instead_of_file(problem, place)
+
+    def instead_of_file(self, problem: str, place: Place) -> str:
+        """The `--set` values, as the text of a settings file that can't be read."""
         if not self.settings:
             raise BadInput(
                 f"{place}: {problem}, and it may hold settings.",

@@ -75,13 +75,11 @@ def read_run(invocation: Invocation, words: Sequence[str], base: str, context: C
     for name, value in sorted(options, key=lambda option: option[0] != "--env-file"):
         if name == "--env-file":
             path = Path(context.unknowns.require(located(value, folder)))
-            env |= envfile.for_docker(context.read_side_file(path, place, optional=False) or "")
+            env |= _variables(
+                envfile.for_docker(context.read_side_file(path, place, optional=False) or ""), invocation, context
+            )
         elif name == "--env":
-            variable, equals, given = value.partition("=")
-            context.unknowns.require(variable)
-            passed = given if equals else invocation.env.get(variable, context.outside(variable, place))
-            passed = context.unseen_secret(variable, place) if passed is None else passed
-            env |= {} if passed is None else {variable: passed}
+            env |= _variables([value], invocation, context)
         elif name == "--volume":
             mounts.append(parse_mount(value, folder))
         elif name == "--mount":
@@ -101,6 +99,17 @@ def read_run(invocation: Invocation, words: Sequence[str], base: str, context: C
     entrypoint = _entrypoint(last["--entrypoint"]) if "--entrypoint" in last else None
     outline = replace(invocation, env=env, folder=last.get("--workdir"), container=container)
     return in_container(outline, entrypoint, rest[1:])
+
+
+def _variables(settings: Sequence[str], invocation: Invocation, context: Context) -> dict[str, str]:
+    env, place = {}, invocation.place
+    for name, equals, given in (setting.partition("=") for setting in settings):
+        context.unknowns.require(name)
+        passed = given if equals else invocation.env.get(name, context.outside(name, place))
+        passed = context.unseen_secret(name, place) if passed is None else passed
+        if passed is not None:
+            env[name] = passed
+    return env
 
 
 def is_one_gpu(device: str) -> bool:
@@ -129,6 +138,8 @@ def _split(words: Sequence[str], context: Context) -> tuple[list[tuple[str, str]
         name, equals, value = rest.pop().partition("=")
         if not context.unknowns.without_unset(name):
             continue
+        # In `-dp 80:80` the last letter takes the value.
+        name = re.sub(r"^-[ditPq]+(?=[evpw])", "-", name)
         if re.fullmatch(r"-[evpw].+", name):
             name, value = name[:2], name[2:] + equals + value
         elif not equals and rest and not _SWITCHES.fullmatch(context.unknowns.require(name)):

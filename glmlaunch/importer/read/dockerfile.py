@@ -1,11 +1,13 @@
 """What a Dockerfile gives its containers: their variables, folder, command, and the files that it copies in."""
 
+import glob
 import io
 import os
 import posixpath
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 
 from dockerfile_parse import DockerfileParser
 from dockerfile_parse.util import WordSplitter, extract_key_values
@@ -17,7 +19,10 @@ from glmlaunch.importer.read.found import Place
 from glmlaunch.importer.read.invocation import Invocation, Mount, located
 
 # The library knows neither here-documents nor operators such as ${NAME:-default}.
-_HERE_DOCUMENT = re.compile(r"""(?ms)^[^#\n]*? <<-?["']?([A-Za-z_]\w*+).*?(^\t*\1$|\Z)""")
+_HERE_DOCUMENT = re.compile(
+    r"""(?ms)^(?:[^#\n"']|"[^"\n]*+"|'[^'\n]*+')*? [0-9]?<<-?["']?([^\s<"']++).*?(?:^\t*\1$|(\Z))"""
+)
+_EDITED_SCRIPT = re.compile(r"(?:\b(?:sed|perl) +-\w*i[^&]{0,300}?|>> *)([^\s>]{1,200}\.(?:sh|env))\b")
 _WITH_OPERATOR = re.compile(r"\$\{(\w++)(?:(:?-)([^{}]*+)|[^}]{1,200}+)\}")
 
 
@@ -46,7 +51,7 @@ class Image:
 
 def read_image(text: str, file: str, base: str, context: Context, given: Mapping[str, str], target: str = "") -> Image:
     """The stage named `target`, or else the last. `given` are the build's arguments, and `base` is its folder."""
-    text = _HERE_DOCUMENT.sub(lambda found: "RUN :" + "\n" * found[0].count("\n"), text)
+    text = _HERE_DOCUMENT.sub(lambda found: _without_document(found, file), text)
     # An empty line does not end a continued instruction, as the library would have it. Nor does a comment.
     text = re.sub(r"(?m)^[ \t]*$", "#", text)
     stages: dict[str, Image] = {}
@@ -67,6 +72,8 @@ def read_image(text: str, file: str, base: str, context: Context, given: Mapping
                     arguments[variable] = given.get(variable, context.setting(variable) or default)
         elif word == "ENTRYPOINT":
             image = replace(image, entrypoint=_command(value), command=image.command if has_command else ())
+        elif word == "RUN" and (edited := _EDITED_SCRIPT.search(value)):
+            context.warn(place, f"This changes {edited[1]} in the image. The file is read without that change.")
         elif word == "CMD":
             image, has_command = replace(image, command=_command(value)), True
         elif word in ("FROM", "WORKDIR", "COPY", "ADD") and "--from=" not in value:
@@ -83,6 +90,13 @@ def read_image(text: str, file: str, base: str, context: Context, given: Mapping
     if target and target.lower() not in stages:
         raise BadInput(f"{file} has no stage named {target}.", "Correct the build's target.")
     return stages[target.lower()] if target else image
+
+
+def _without_document(found: re.Match[str], file: str) -> str:
+    if found[2] is not None:
+        place = Place(file, found.string.count("\n", 0, found.start()) + 1)
+        raise BadInput(f"{place}: a here-document is not closed.", "End it with a line that has only its name.")
+    return "RUN :" + "\n" * found[0].count("\n")
 
 
 def _plain(value: str, known: Mapping[str, str], place: Place, context: Context) -> str:
@@ -111,7 +125,10 @@ def _command(value: str) -> list[str]:
 def _copies(words: Sequence[str], folder: str, base: str) -> list[Mount]:
     """A copy is followed like a mount, so that a script that the image starts can be read."""
     copies, target = [], posixpath.join(folder, words[-1])
-    for source in filter(os.path.exists, (located(word.lstrip("/"), base) for word in words[:-1])):
+    # Each folder with a wildcard multiplies the search, so only the last part of a path may have one.
+    patterns = (os.path.split(located(word.lstrip("/") or ".", base)) for word in words[:-1] if "\0" not in word)
+    found = (glob.glob(os.path.join(glob.escape(parent), name), include_hidden=True) for parent, name in patterns)
+    for source in chain.from_iterable(found):
         is_into_folder = os.path.isfile(source) and (target.endswith(("/", "/.")) or target == folder)
         inside = posixpath.join(target, os.path.basename(source)) if is_into_folder else target
         copies.append(Mount(source, inside, is_copy=True))

@@ -14,9 +14,9 @@ _COMPOSE_ENTRY = re.compile(
 _COMPOSE_ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\", '"': '"', "$": "$$"}
 
 
-def for_docker(text: str) -> dict[str, str]:
-    """Everything after `=` is the value, quotes included."""
-    return dict(re.findall(r"^[ \t]*+(\w++)=(.*)", text, re.MULTILINE))
+def for_docker(text: str) -> list[str]:
+    """Each line as `--env` takes it: everything after `=` is the value, and a bare name is passed on."""
+    return re.findall(r"^[ \t]*+(\w++(?:=.*)?)$", text, re.MULTILINE)
 
 
 def for_compose(text: str, file: str, interpolate: Callable[[str, Place], str]) -> Iterator[tuple[str, str]]:

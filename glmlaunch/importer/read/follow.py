@@ -19,6 +19,7 @@ from glmlaunch.importer.read.unknowns import first_marker
 from glmlaunch.importer.read.wrappers import split_options, starts_server, unwrap
 
 _SHELLS = ("sh", "bash", "dash", "zsh", "ksh", "ash")
+_IMAGE_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _SHEBANG = re.compile(rb"(\xef\xbb\xbf)?#!.*\b(ba|da|z|k|a)?sh\b")
 
 
@@ -38,7 +39,10 @@ class Follower:
         self.cases: dict[tuple[Place, str], CaseSeen] = {}
 
     def follow(self, invocation: Invocation, document: str | None = None) -> list[Invocation]:
-        invocation = unwrap(invocation, self.context)
+        # A container's script can't be kept as a wrapper, so it is read even where a whole launch follows it.
+        if invocation.container and invocation.words and (launches := self._as_script(invocation)):
+            return launches
+        invocation, typed = unwrap(invocation, self.context), invocation
         if not invocation.words:
             return []
         if (run_words := docker.run_words(invocation.words)) is not None:
@@ -51,8 +55,7 @@ class Follower:
         if os.path.basename(invocation.words[0]) in _SHELLS:
             return self._shell(invocation, document)
         # A script may well be called llama-server, and add flags of its own.
-        path = self._script_path(invocation) if "/" in invocation.words[0] else None
-        if path and _is_shell_script(path) and (launches := self._script_file(invocation, path)):
+        if not (typed.container and typed == invocation) and (launches := self._as_script(invocation)):
             return launches
         if starts_server(invocation):
             return [invocation]
@@ -68,7 +71,7 @@ class Follower:
         """`caller.words` are the script's `$0`, `$1` and so on."""
         program = caller.words[0]
         inherits = self.inherits and caller.container is None
-        surroundings = Surroundings(self.context, self.base, program, program, inherits, self.forced)
+        surroundings = Surroundings(self.context, self.base, program, program, inherits, self.forced, caller.container)
         variables = {name: Variable({"0": value}, exported=True) for name, value in caller.env.items()}
         given, self._arguments = dict(enumerate(caller.words)) | self._arguments, {}
         arguments = tuple(given.get(number, "") for number in range(1, max(given) + 1))
@@ -96,14 +99,27 @@ class Follower:
         path = self._script_path(invocation)
         return self._script_file(invocation, path) if path else []
 
+    def _as_script(self, invocation: Invocation) -> list[Invocation]:
+        program, container = invocation.words[0], invocation.container
+        if container and "/" not in program:
+            on_path = (
+                located(program, folder)
+                for folder in f"{invocation.env.get('PATH', '')}:{_IMAGE_PATH}".split(":")
+                if folder
+            )
+            program = next((path for path in on_path if os.path.isfile(container.host_path(path) or "")), program)
+            invocation = replace(invocation, words=(program, *invocation.words[1:]))
+        path = self._script_path(invocation) if "/" in program or (container and program.endswith(".sh")) else None
+        return self._script_file(invocation, path) if path and _is_shell_script(path) else []
+
     def _script_path(self, invocation: Invocation) -> Path | None:
-        path: str | None = located(invocation.words[0], invocation.folder or self.base)
-        if path and invocation.container:
-            path = invocation.container.host_path(path)
+        named = located(invocation.words[0], invocation.folder or self.base)
+        path = invocation.container.host_path(named) if named and invocation.container else named
         if path and not first_marker(path) and os.path.isfile(path) and os.access(path, os.R_OK):
             return Path(path)
-        if path and path.endswith(".sh") and not first_marker(path):
-            self.context.warn(invocation.place, f"The script {path} can't be read here, so it is not followed.")
+        if named.endswith(".sh") and not first_marker(path or named):
+            script = path or f"{named} is inside the image and"
+            self.context.warn(invocation.place, f"The script {script} can't be read here, so it is not followed.")
         return None
 
     def _script_file(self, invocation: Invocation, path: Path) -> list[Invocation]:

@@ -19,10 +19,10 @@ from glmlaunch.importer.read.formats import windows_refusal
 from glmlaunch.importer.read.found import FoundLaunch, SecretReference
 from glmlaunch.importer.read.invocation import Invocation, located
 from glmlaunch.importer.read.unknowns import first_marker
-from glmlaunch.models.hub import CACHE_VARIABLES, HubReference
+from glmlaunch.models.hub import CACHE_VARIABLES, HubReference, mirror
 
 _ROUTER_PATH_FLAGS = ("--models-dir", "--models-preset")
-_DEFAULT_PORTS = ("8080", "9931")
+_DEFAULT_PORTS = (8080, 9931)
 
 
 def interpret(invocation: Invocation, context: Context) -> FoundLaunch:
@@ -128,6 +128,9 @@ class _Interpretation:
             return None
         repo, _, tag = named.partition(":")
         env, container = dict(self.invocation.env), self.invocation.container
+        # Following it would send the operator's token to an address that the file chose.
+        if mirror(env) not in (None, mirror(self.context.environ)):
+            self._warn("This launch downloads from a mirror. For import to do so too, export it as MODEL_ENDPOINT.")
         cache = {name: env[name] for name in CACHE_VARIABLES if env.get(name)}
         if container:
             home = cache.get("HOME", "/root")
@@ -229,9 +232,17 @@ class _Interpretation:
             launch = replace(launch, image="?" if first_marker(container.image) else container.image)
         if container is None or container.host_network:
             return replace(launch, host_address=launch.host, host_port=launch.port)
-        inside = (str(launch.port),) if launch.port else _DEFAULT_PORTS
+        wanted = (launch.port,) if launch.port else _DEFAULT_PORTS
         for address, host_port, container_port in container.ports:
-            if self.require(container_port) in inside:
-                port = int(host_port) if re.fullmatch("[0-9]{1,5}", self.require(host_port)) else None
+            inside = _port_range(self.require(container_port))
+            if own := next((port for port in wanted if port in inside), None):
+                outside = _port_range(self.require(host_port))
+                # From a longer range on the host, the engine picks any that is free.
+                port = outside[inside.index(own)] if len(outside) == len(inside) else None
                 return replace(launch, host_address=self.require(address) or "0.0.0.0", host_port=port or None)
         return launch
+
+
+def _port_range(text: str) -> range:
+    found = re.fullmatch("([0-9]{1,5})(?:-([0-9]{1,5}))?", text)
+    return range(int(found[1]), int(found[2] or found[1]) + 1) if found else range(0)

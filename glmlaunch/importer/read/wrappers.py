@@ -73,8 +73,7 @@ def unwrap(invocation: Invocation, context: Context) -> Invocation:
         context.spend(invocation.place, 8 * len(invocation.words))
         name = os.path.basename(invocation.words[0])
         if name == "tmux" and {"new", "new-session", "new-window"}.intersection(invocation.words[1:2]):
-            _, rest = split_options(invocation.words[2:], ["-s", "-ds", "-n", "-c", "-t", "-e", "-x", "-y"])
-            invocation = replace(invocation, words=("sh", "-c", *rest) if len(rest) == 1 else rest)
+            invocation = _enter_tmux(invocation)
         elif (name, *invocation.words[1:2]) in _TOOLBOXES or name == "distrobox-enter":
             invocation = _enter_toolbox(name, invocation)
         elif name in _WRAPPERS:
@@ -128,6 +127,13 @@ def _peel(name: str, invocation: Invocation, context: Context) -> Invocation:
     assignments = next((at for at, word in enumerate(rest) if not re.match(r"\w+=", word)), len(rest))
     env.update(word.partition("=")[::2] for word in rest[:assignments])
     return replace(invocation, words=rest[assignments:], env=env, folder=folder)
+
+
+def _enter_tmux(invocation: Invocation) -> Invocation:
+    options, rest = split_options(invocation.words[2:], ["-s", "-ds", "-n", "-c", "-t", "-e", "-x", "-y"])
+    env = {**invocation.env, **dict(value.partition("=")[::2] for name, value in options if name == "-e")}
+    folder = located(dict(options).get("-c", ""), invocation.folder) or invocation.folder
+    return replace(invocation, words=("sh", "-c", *rest) if len(rest) == 1 else rest, env=env, folder=folder)
 
 
 def _enter_toolbox(name: str, invocation: Invocation) -> Invocation:

@@ -112,3 +112,17 @@ def test_the_setting_that_an_unknown_command_asks_for_helps(launch):
         launch(script)
     assert "--set LINE_2=true" in refusal.value.hint
     assert launch(script, settings={"LINE_2": "true"}).ctx == 512
+
+
+def test_tmux_gives_its_command_a_variable_and_a_folder(launch):
+    found = launch('tmux new-session -d -c /srv -e CUDA_VISIBLE_DEVICES=1 "llama-server -m m.gguf"')
+    assert (found.env, found.model) == ({"CUDA_VISIBLE_DEVICES": "1"}, "/srv/m.gguf")
+
+
+def test_a_variable_that_is_only_printed_is_still_the_servers(launch):
+    assert launch('export DRI_PRIME=1\necho "GPU $DRI_PRIME"\nllama-server -m /m.gguf').env == {"DRI_PRIME": "1"}
+
+
+def test_a_launchs_own_mirror_is_named_and_not_followed(read):
+    reading = read("HF_ENDPOINT=https://mirror.example llama-server -hf org/m")
+    assert any("export it as MODEL_ENDPOINT" in note.text for note in reading.warnings)

@@ -6,7 +6,6 @@ import shlex
 import shutil
 from collections.abc import Callable, Mapping
 from itertools import takewhile
-from pathlib import Path
 from typing import Protocol
 
 from tree_sitter import Node
@@ -66,10 +65,13 @@ class Command:
         if self.typed and self.typed[0].text in builtins.DECLARATIONS:
             name, *rest = (token.text for token in self.typed)
             return state.finish(builtins.declare(name, rest, self.words))
-        fields: list[str] = []
+        fields, expanded = list[str](), set(self.context.expanded)
         for token in self.typed:
             fields += self.shell.words(state, token.place).fields(token.text)
             limits.WORDS.check(len(fields), self.place)
+        if fields[:1] in (["echo"], ["printf"]) and not self.shell.capturing and "-v" not in fields:
+            # A variable that is only printed may still be meant for the server.
+            self.context.expanded = expanded
         # An unset variable in front, such as $SUDO, leaves no word behind; one that is the program stays.
         while len(fields) > 1 and self._is_unset(fields[0]) and not fields[1].startswith("-"):
             del fields[0]
@@ -144,14 +146,14 @@ class Command:
         if _TOOLCHAIN_SCRIPTS.fullmatch(os.path.basename(name)):
             self.context.warn(self.place, f"{os.path.basename(name)} is not read. Add what the server needs to [env].")
             return state.finish(True)
-        path = self.context.unknowns.require(self.variables.path(name))
+        path = self.variables.path(name)
         optional = bool(self.shell.testing or self.redirections) or path in surroundings.tested_paths
-        text = self.context.read_side_file(Path(path), self.place, optional=optional)
+        text = self.variables.settings_file(name, optional=optional)
         if text is None:
             return state.finish(False)
         outer_arguments, outer_file = state.arguments, surroundings.source_file
         state.arguments, surroundings.source_file = tuple(arguments) or outer_arguments, path
-        results = self.shell.run_text(text, Place(path, 1), state)
+        results = self.shell.run_text(text, Place(self.variables.host_path(name) or path, 1), state)
         surroundings.source_file = outer_file
         for result in results if arguments else ():
             result.arguments = outer_arguments

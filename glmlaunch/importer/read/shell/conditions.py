@@ -90,14 +90,16 @@ class _Test:
             items = self.variables.items(name) or {}
             key = subscript(name, index, self.words) if index not in ("", "@", "*") else None
             return first_marker(text, key or "") or (bool(items) if key is None else key in items)
-        path = self.variables.path(text)
-        if marker := first_marker(path):
+        path, outside = self.variables.path(text), self.variables.host_path(text)
+        if marker := first_marker(path, outside or ""):
             return marker
         if symbol not in _FILE_TESTS:
             return self.variables.unknown_status(symbol + text, f"it depends on the test {symbol}")
-        self.looked_at_files = True
         self.variables.surroundings.tested_paths.add(path)
-        return _FILE_TESTS[symbol](path)
+        if outside is None:
+            return self.variables.unknown_status(symbol + text, "it tests a file inside the container")
+        self.looked_at_files = True
+        return _FILE_TESTS[symbol](outside)
 
     def _compare(self, left: str, symbol: str, right: str) -> Status:
         left = self._text(left)

@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from itertools import count
-from pathlib import Path
 
 from tree_sitter import Node
 
@@ -102,9 +101,8 @@ class Interpreter:
         commands = re.sub(r"^\s*<(?![<(])", "cat ", commands)
         if idiom := _SETTINGS_FILE.fullmatch(commands.strip()):
             name = self.words(variables.state, variables.place).text(idiom[1] or idiom[2])
-            path = Path(self.context.unknowns.require(variables.path(name)))
-            text = re.sub(r"(?m)^#.*", "", self.context.read_side_file(path, variables.place, optional=False) or "")
-            return " ".join(split_quoted(text, path)) if idiom[1] else text
+            text = re.sub(r"(?m)^#.*", "", variables.settings_file(name, optional=False) or "")
+            return " ".join(split_quoted(text, variables.path(name))) if idiom[1] else text
         inner, output = variables.state.copy(), variables.state.output
         inner.output = ""
         self.capturing += 1

@@ -30,7 +30,7 @@ def output_of(name: str, arguments: Sequence[str], document: str | None, variabl
     takes_a_line = name == "head" and "".join(arguments[:-1]) in ("-1", "-n1")
     if ((name == "cat" and len(arguments) == 1) or takes_a_line) and operands:
         # It is often a key, so it is never opened.
-        if marker := first_marker(path := variables.path(arguments[-1])):
+        if marker := first_marker(path := variables.host_path(arguments[-1]) or variables.path(arguments[-1])):
             return marker
         return variables.unknown(path, f"it is the content of {path}", file=path)
     if name == "seq" and 0 < len(arguments) <= 3 and all(re.fullmatch("[0-9]{1,18}", word) for word in arguments):

@@ -2,14 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from glmlaunch.core.secrets import looks_secret
 from glmlaunch.importer.read import limits
 from glmlaunch.importer.read.context import Context
 from glmlaunch.importer.read.found import Place
-from glmlaunch.importer.read.invocation import located
+from glmlaunch.importer.read.invocation import Container, located
 from glmlaunch.importer.read.shell.state import State, Status, Variable
-from glmlaunch.importer.read.unknowns import MARKER, Unknown
+from glmlaunch.importer.read.unknowns import MARKER, Unknown, first_marker
 
 _SET_BY_THE_RUN = ("$", "!", "-", "RANDOM", "SECONDS", "PPID", "BASHPID", "UID", "EUID", "HOSTNAME", "LINENO")
 _FIXED = {"IFS": " \t\n", "OSTYPE": "linux-gnu", "OPTIND": "1"}
@@ -28,6 +29,7 @@ class Surroundings:
     inherits: bool = True
     # Values that win over the script's own, to try one row of a table.
     forced: Mapping[str, str] = field(default_factory=dict)
+    container: Container | None = None
     # Files that the script checks for, and so can do without.
     tested_paths: set[str] = field(default_factory=set)
 
@@ -98,6 +100,22 @@ class Variables:
 
     def path(self, name: str) -> str:
         return located(name, self.state.folder or self.context.setting("PWD") or self.surroundings.base)
+
+    def host_path(self, name: str) -> str | None:
+        """Where this machine has a file that the script names. None if only its container has it."""
+        path, container = self.path(name), self.surroundings.container
+        return container.host_path(path) if container and not first_marker(path) else path
+
+    def settings_file(self, name: str, *, optional: bool) -> str | None:
+        path = self.context.unknowns.require(self.path(name))
+        if outside := self.host_path(name):
+            return self.context.read_side_file(
+                Path(self.context.unknowns.require(outside)), self.place, optional=optional
+            )
+        if not optional:
+            return self.context.instead_of_file(f"{path} is inside the container", self.place)
+        self.context.warn(self.place, f"{path} is inside the container, so any settings in it are not imported.")
+        return None
 
     def unset(self, name: str) -> str:
         return self.context.unset(name, self.place)

@@ -180,6 +180,8 @@ class Words:
         is_path = ("/" in text and "=" not in text and "://" not in text) or text.endswith(".gguf")
         if not wild or not is_path or self.variables.state.no_globs or first_marker(text):
             return [text]
+        if self.variables.surroundings.container:
+            return [self.variables.unknown(text, "its pattern matches files inside the container")]
         pattern = "".join(glob.escape(part) if kind == "quoted" else part for part, kind in field)
         folder = self.variables.path(".")
         names = []
