@@ -3,7 +3,7 @@
 import contextlib
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -127,7 +127,7 @@ def init_profile(
     return home.create_profile(name, draft.to_toml()), notes
 
 
-def typed_model(home: Home, typed: str, progress: Progress = SILENT, sidecars: Iterable[str] = ()) -> Weights:
+def typed_model(home: Home, typed: str, progress: Progress = SILENT, sidecars: Collection[str] = ()) -> Weights:
     """What --model names, downloaded if need be."""
     if reference := HubReference.parse(typed, home.environ):
         path = str(local_copy(reference, home.environ, progress, sidecars))

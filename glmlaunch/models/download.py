@@ -10,7 +10,7 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from glmlaunch.core.secrets import scrubbed, without
 from glmlaunch.errors import BadInput, ErrorKind, GlmlaunchError, NotNow, did_you_mean
 from glmlaunch.host.files import file_error
-from glmlaunch.models.hub import HubReference, find_in_cache, mirror, model_files, quant_of
+from glmlaunch.models.hub import HubReference, cached_sidecar, find_in_cache, mirror, model_files, quant_of, snapshot_of
 from glmlaunch.models.weights import model_name, shard_names
 from glmlaunch.progress import SILENT, Progress
 from glmlaunch.text import counted, mib
@@ -31,9 +31,9 @@ _LIST_TIMEOUT_S = 30
 _AGAIN = "Run the command again: it goes on where it stopped."
 # The hub refuses to send a very large file in one answer, but sends any range of it.
 _PIECE_BYTES = 2**30
-_BUSY_STATUSES = (429, 502, 503, 504)
-# How long to wait before each new try, where the hub does not say.
-_WAITS_S = (1, 2, 4, 8, 15, 30, 60)
+_BUSY_STATUSES = (429, 500, 502, 503, 504)
+# Where the hub does not say how long to wait, each wait is twice the last, up to the first of these.
+_LONGEST_WAIT_S, _PATIENCE_S = 60, 600
 
 
 class _File(NamedTuple):
@@ -57,54 +57,80 @@ class _File(NamedTuple):
 
 
 def local_copy(
-    reference: HubReference, environ: Mapping[str, str], progress: Progress = SILENT, sidecars: Iterable[str] = ()
+    reference: HubReference, environ: Mapping[str, str], progress: Progress = SILENT, sidecars: Collection[str] = ()
 ) -> Path:
-    """The model's first shard in the cache. A download also fetches a file for each mark in `sidecars`."""
-    if found := find_in_cache(reference.without_guess(), environ):
-        return found
-    from huggingface_hub import HfApi, get_token
+    """The model's first shard in the cache. It also fetches a file for each mark in `sidecars`, if there is one."""
+    found = find_in_cache(reference.without_guess(), environ)
+    if found is None:
+        try:
+            commit, names = _listing(reference, environ, progress)
+        except GlmlaunchError:
+            if not (found := find_in_cache(reference, environ)):
+                raise
+            progress.note("Hugging Face could not be asked for the default quant, so the one in the cache is used.")
+            return found
+        first, wanted = _wanted(names, reference, sidecars)
+        if not (found := find_in_cache(reference._replace(file=first), environ)):
+            return _download(reference, commit, wanted, environ, progress) / first
+    if lacking := [mark for mark in sidecars if not cached_sidecar(reference, found, mark)]:
+        _add_sidecars(reference, found, lacking, environ, progress)
+    return found
 
-    api = HfApi(endpoint=mirror(environ), token=environ.get("HF_TOKEN", "").strip() or None)
-    refusing = partial(_hub_errors, reference, reference.cache(environ), str(api.token or get_token() or ""))
-    ask = partial(api.model_info, revision=reference.revision, timeout=_LIST_TIMEOUT_S)
+
+def _add_sidecars(
+    reference: HubReference, model: Path, marks: list[str], environ: Mapping[str, str], progress: Progress
+) -> None:
+    """For a model that was downloaded alone, from its own commit. It can run without them."""
+    if (snapshot := snapshot_of(model)) is None:
+        return
+    reference = reference._replace(revision=snapshot.name)
     try:
-        with refusing():
-            listing = _patiently(partial(ask, reference.repo), progress)
+        commit, names = _listing(reference, environ, progress)
+        found = (reference.sidecar(names, str(model.relative_to(snapshot)), mark) for mark in marks)
+        if wanted := [name for name in found if name]:
+            _download(reference, commit, wanted, environ, progress)
     except GlmlaunchError:
-        if not (found := find_in_cache(reference, environ)):
-            raise
-        progress.note("Hugging Face could not be asked for the default quant, so the one in the cache is used.")
-        return found
-    first, names = _wanted([entry.rfilename for entry in listing.siblings or ()], reference, sidecars)
-    if found := find_in_cache(reference._replace(file=first), environ):
-        return found
-    with refusing():
-        return _download(api, reference, str(listing.sha), names, environ, progress) / first
+        progress.note("The model is in the cache. Any projector or MTP file that goes with it could not be fetched.")
+
+
+def _listing(reference: HubReference, environ: Mapping[str, str], progress: Progress) -> tuple[str, list[str]]:
+    """The commit that the reference means now, and its files."""
+    with _hub(reference, environ) as api:
+        ask = partial(api.model_info, reference.repo, revision=reference.revision, timeout=_LIST_TIMEOUT_S)
+        listing = _patiently(ask, progress)
+    return str(listing.sha), [entry.rfilename for entry in listing.siblings or ()]
 
 
 def _download(
-    api: HfApi, reference: HubReference, commit: str, names: list[str], environ: Mapping[str, str], progress: Progress
+    reference: HubReference, commit: str, names: list[str], environ: Mapping[str, str], progress: Progress
 ) -> Path:
     """Every request names the commit, since a branch can move during a download. Returns the snapshot's folder."""
     cache, folder = reference.cache(environ), reference.folder(environ)
-    files = [_patiently(partial(_described, api, reference.repo, commit, name, folder), progress) for name in names]
-    left = sum(file.bytes_left for file in files)
-    _require_space(reference, left, folder / "blobs")
-    progress.note(
-        f"Downloading {model_name(files[-1].name)} to {cache}: {mib(left / 2**20)} in {counted(len(files), 'file')}."
-    )
-    meter = _Meter(progress, sum(file.size for file in files), left)
-    for file in files:
-        meter.start(f"Downloading {Path(file.name).name}")
-        if not file.blob.exists():
-            _fetch_blob(api, file, meter)
-        # It finds the blob, and only links it into the snapshot.
-        api.hf_hub_download(reference.repo, file.name, revision=commit, cache_dir=cache)
-    if reference.revision != commit:
-        # The library records a branch only when it is asked for one, and llama.cpp finds the snapshot through it.
-        branch = folder / "refs" / (reference.revision or "main")
-        branch.parent.mkdir(parents=True, exist_ok=True)
-        branch.write_text(commit)
+    with _hub(reference, environ) as api:
+        files = [_patiently(partial(_described, api, reference.repo, commit, name, folder), progress) for name in names]
+        for part in sorted({*folder.glob("blobs/*.incomplete")} - {file.partial for file in files}):
+            size = mib(part.stat().st_size / 2**20)
+            progress.warn(
+                f"{part} ({size}) is left from a download of another file or an older version. You can delete it."
+            )
+        left = sum(file.bytes_left for file in files)
+        _require_space(reference, left, folder / "blobs")
+        amount = f"{mib(left / 2**20)} in {counted(len(files), 'file')}"
+        progress.note(f"Downloading {model_name(files[-1].name)} to {cache}: {amount}.")
+        meter = _Meter(progress, sum(file.size for file in files), left)
+        for file in files:
+            meter.start(f"Downloading {Path(file.name).name}")
+            if not file.blob.exists():
+                _fetch_blob(api, file, meter)
+            # It finds the blob, and only links it into the snapshot.
+            _patiently(
+                partial(api.hf_hub_download, reference.repo, file.name, revision=commit, cache_dir=cache), progress
+            )
+        if reference.revision != commit:
+            # The library records a branch only when it is asked for one, and llama.cpp finds the snapshot through it.
+            branch = folder / "refs" / (reference.revision or "main")
+            branch.parent.mkdir(parents=True, exist_ok=True)
+            branch.write_text(commit)
     return folder / "snapshots" / commit
 
 
@@ -123,24 +149,28 @@ def _described(api: HfApi, repo: str, commit: str, name: str, folder: Path) -> _
 
 def _patiently(request: Callable[[], _T], progress: Progress) -> _T:
     """Wait while the hub says that it is busy. The library does so only for a 429 during a transfer."""
-    from huggingface_hub.errors import HfHubHTTPError
+    from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
     from huggingface_hub.utils._http import parse_ratelimit_headers
 
-    for usual_s in _WAITS_S:
+    usual_s, waited_s = 1, 0
+    while True:
         try:
             return request()
-        except HfHubHTTPError as error:
-            status, headers = error.response.status_code, error.response.headers
+        except (HfHubHTTPError, LocalEntryNotFoundError) as error:
+            answer = error.__cause__ if isinstance(error, LocalEntryNotFoundError) else error
+            if not isinstance(answer, HfHubHTTPError) or waited_s >= _PATIENCE_S:
+                raise
+            status, headers = answer.response.status_code, answer.response.headers
             if status not in _BUSY_STATUSES:
                 raise
         told, quota = headers.get("Retry-After", ""), parse_ratelimit_headers(headers)
         wait_s = int(told) if told.isdecimal() else quota.reset_in_seconds if quota and not quota.remaining else usual_s
         progress.note(f"The hub is busy (HTTP {status}). The next try is in {wait_s} s.")
         time.sleep(wait_s)
-    return request()
+        usual_s, waited_s = min(2 * usual_s, _LONGEST_WAIT_S), waited_s + max(wait_s, 1)
 
 
-def _wanted(files: list[str], reference: HubReference, sidecars: Iterable[str]) -> tuple[str, list[str]]:
+def _wanted(files: list[str], reference: HubReference, sidecars: Collection[str]) -> tuple[str, list[str]]:
     """The model's name, and all to fetch. Its own files come last, so a whole model means a finished download."""
     first = reference.pick(files)
     if first is None:
@@ -237,15 +267,17 @@ def _fetch_blob(api: HfApi, file: _File, meter: _Meter) -> None:
 
 
 @contextlib.contextmanager
-def _hub_errors(reference: HubReference, cache: Path, token: str) -> Iterator[None]:
-    """The library's errors as refusals, and none of its own progress bars. An error can quote the token."""
-    from huggingface_hub import errors
+def _hub(reference: HubReference, environ: Mapping[str, str]) -> Iterator[HfApi]:
+    """The library's client, with its errors as refusals and without its progress bars. An error can quote the token."""
+    from huggingface_hub import HfApi, errors, get_token
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     disable_progress_bars("huggingface_hub.http_get")
+    api = HfApi(endpoint=mirror(environ), token=environ.get("HF_TOKEN", "").strip() or None)
+    cache, token = reference.cache(environ), str(api.token or get_token() or "")
     login = "set HF_TOKEN, or run `hf auth login`"
     try:
-        yield
+        yield api
     except GlmlaunchError:
         raise
     except errors.GatedRepoError:

@@ -73,11 +73,16 @@ class HubReference(NamedTuple):
         return self == HubReference(self.repo) and path.is_relative_to(self.folder(environ)) and path.exists()
 
     def sidecar(self, names: Collection[str], model: str, mark: str) -> str | None:
-        """The file with `mark` in its path that goes with `model`: the nearest by folder, then by tag, then by bits."""
+        """The file with `mark` in its path that goes with `model`: the nearest by folder, name, tag and bits."""
 
-        def distance(name: str) -> tuple[int, bool, int]:
+        def distance(name: str) -> tuple[int, int, bool, int]:
             has_tag = mark != PROJECTOR and f"-{self.tag}.".upper() in name.upper()
-            return -name.count("/"), not has_tag, abs(_bits(name) - _bits(model))
+            return (
+                -name.count("/"),
+                -len(_name_words(name) & _name_words(model)),
+                not has_tag,
+                abs(_bits(name) - _bits(model)),
+            )
 
         marked = (name for name in sorted(names) if mark in f"/{name}" and name.endswith(".gguf") and name != model)
         return min((name for name in marked if Path(name).parent in Path(model).parents), key=distance, default=None)
@@ -126,14 +131,24 @@ def quant_of(name: str) -> str:
     return re.split(r"[-.]", model_name(name))[-1].upper()
 
 
+def _name_words(name: str) -> set[str]:
+    """Without the quant."""
+    return set(re.split(r"[-.]", model_name(name).lower())[:-1])
+
+
 def _bits(name: str) -> int:
     digits = re.search(r"[0-9]+", quant_of(name))
     return int(digits[0]) if digits else 0
 
 
+def snapshot_of(model: Path) -> Path | None:
+    """The folder of its commit. The cache of older builds has none."""
+    return next((folder for folder in model.parents if folder.parent.name == "snapshots"), None)
+
+
 def cached_sidecar(reference: HubReference, model: Path, mark: str) -> Path | None:
     """`model` is in the cache."""
-    if snapshot := next((folder for folder in model.parents if folder.parent.name == "snapshots"), None):
+    if snapshot := snapshot_of(model):
         folder, files = snapshot, _files_of(snapshot)
     else:
         folder = model.parent

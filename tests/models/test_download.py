@@ -163,9 +163,16 @@ def test_import_takes_the_head_that_llama_cpp_would_unless_the_launch_has_one(bo
         ("m-Q4_K_M.gguf", "mmproj-m-BF16.gguf mmproj-m-q8_0.gguf", "mmproj", "mmproj-m-q8_0.gguf"),
         ("b/m-Q4_K_M.gguf", "a/mmproj-Q4_0.gguf b/mmproj-F32.gguf mmproj-Q8_0.gguf", "mmproj", "b/mmproj-F32.gguf"),
         ("m-Q4_K_M.gguf", "a/mmproj-F16.gguf", "mmproj", None),
+        ("small-Q4_K_M.gguf", "mmproj-large-Q8_0.gguf mmproj-small-F16.gguf", "mmproj", "mmproj-small-F16.gguf"),
         ("m-Q4_K_M.gguf", "mtp-m-Q4_0.gguf mtp-m-Q4_K_M.gguf", "mtp-", "mtp-m-Q4_K_M.gguf"),
     ],
-    ids=["nearest in bits", "nearest folder", "another model's folder", "a head of the same tag"],
+    ids=[
+        "nearest in bits",
+        "nearest folder",
+        "another model's folder",
+        "its own of two models",
+        "a head of the same tag",
+    ],
 )
 def test_a_sidecar_is_chosen_by_llama_cpps_rule(model, others, mark, expected):
     assert HubReference("org/m", "Q4_K_M").sidecar([model, *others.split()], model, mark) == expected
@@ -229,8 +236,8 @@ def test_a_file_too_large_for_one_answer_comes_in_pieces_and_resumes(hub, fetch,
     monkeypatch.setattr(download, "_PIECE_BYTES", 400)
     hub.longest_answer = 500
     hub.repos["org/m"] = {"m-Q4_K_M.gguf": (data := bytes(range(250)) * 4)}
-    hub.on_fetch = lambda _: len(hub.fetched) == 1 and hub.refusals["file"].append((500, {}))
-    with pytest.raises(NotNow, match="500"):
+    hub.on_fetch = lambda _: len(hub.fetched) == 1 and hub.refusals["file"].append((400, {}))
+    with pytest.raises(NotNow, match="Can't download"):
         fetch("org/m")
     assert fetch("org/m").read_bytes() == data
     assert [start for _, start in hub.fetched] == [0, 400, 800]
@@ -243,6 +250,11 @@ def test_a_busy_hub_is_waited_for_as_it_says_but_not_for_ever(hub, fetch, monkey
     hub.refusals["file"] = [(503, {"Retry-After": "120"})]
     assert fetch("org/tiny-GGUF").name == "tiny-Q8_0.gguf"
     assert waits == [55, 2, 120]
+    hub.repos["org/m"] = {"m-Q4_K_M.gguf": b"weights"}
+    hub.refusals["listing"] = [(503, {"Retry-After": "1"})] * 30 + [(500, {})]
+    # The library asks about the file once more after it has arrived.
+    hub.on_fetch = lambda _: hub.refusals["file"].extend([(429, {})] * 8)
+    assert fetch("org/m").read_bytes() == b"weights"
     hub.refusals["listing"] = [(503, {})] * 20
     with pytest.raises(NotNow, match="503"):
         fetch("org/tiny-GGUF:BF16")
@@ -265,3 +277,22 @@ def test_init_takes_the_projector_and_the_head_unless_its_flags_decide(box, hub,
     flags = ("--no-mmproj", "-md", tiny_glm, "--metrics=false")
     box.run("init", "q", "--binary", new_server, "--model", "org/tiny-GGUF", "--", *flags)
     assert set(written(box, "q")["args"]) == {"--alias", "--no-mmproj", "-md"}
+
+
+def test_a_model_that_was_downloaded_alone_gets_the_projector_of_its_own_commit(box, hub, init):
+    hub.repos["org/tiny-GGUF"]["mmproj-F16.gguf"] = b"old"
+    init("org/tiny-GGUF:Q8_0", "first")
+    (projector,) = box.path.rglob("mmproj-F16.gguf")
+    projector.resolve().unlink()
+    projector.unlink()
+    hub.push("org/tiny-GGUF", {"mmproj-F16.gguf": b"new"})
+    init("org/tiny-GGUF:Q8_0")
+    assert (written(box)["args"]["--mmproj"], projector.read_bytes()) == (str(projector), b"old")
+    assert [name for name, _ in hub.fetched].count("tiny-Q8_0.gguf") == 1
+
+
+def test_what_an_earlier_download_left_behind_is_named_and_kept(box, hub, init):
+    (blobs := box.path / ".cache/huggingface/hub/models--org--tiny-GGUF/blobs").mkdir(parents=True)
+    (part := blobs / "0123.incomplete").write_bytes(b"an older version")
+    assert str(part) in init("org/tiny-GGUF").err
+    assert part.exists()
