@@ -14,7 +14,7 @@ from glmlaunch.core import secrets
 from glmlaunch.core.flags import Flag, FlagTable, Role, Setting, spelled
 from glmlaunch.core.rung import Rung
 from glmlaunch.core.schema import PROFILE_FORMAT, Model, first_problem, parse_toml
-from glmlaunch.core.variables import is_setting
+from glmlaunch.core.variables import API_KEY_FILE, is_setting
 from glmlaunch.errors import BadInput, ErrorKind, UnsetVariable, did_you_mean
 
 # A flag's name with each time that it is passed; never, where it is switched off.
@@ -267,10 +267,16 @@ class _Reader:
         except _UnsetVariable as error:
             self.unset_secrets[error.variable] = spelled(place)
             return ""
-        # Only "" and a default of "" say that there is to be no secret.
+        return self.unless_blank(value, text, place).strip()
+
+    def key_file(self, value: object, place: str) -> str:
+        return self.unless_blank(value, self.text(value, place), place)
+
+    def unless_blank(self, value: object, text: str, place: str) -> str:
+        """Only "" and a default of "" say that there is to be no secret. Any other blank counts as an unset one."""
         if not text.strip() and (text or re.search(rf"\$\{{{_VARIABLE_NAME}\}}", str(value))):
             self.unset_secrets[min(_referred_to(value), default=place)] = spelled(place)
-        return text.strip()
+        return text
 
     def path(self, value: str, place: str) -> Path:
         text = self.text(value, place)
@@ -304,6 +310,7 @@ class _Reader:
                 continue
             spec.refuse_if_owned(name)
             read = self.secret if spec.has(Role.SECRET) else self.hidden if spec.has(Role.FREE_TEXT) else self.text
+            read = self.key_file if name in self.flags.names(Setting.API_KEY_FILE) else read
             flags = []
             for item in value if isinstance(value, list) else [value]:
                 if item is True:
@@ -323,6 +330,7 @@ class _Reader:
             read = (
                 self.secret if secrets.is_key_name(name) else self.text if secrets.is_shown(name, "") else self.hidden
             )
+            read = self.key_file if name == API_KEY_FILE else read
             # Empty means unset, since llama-server dies on a blank number. An empty device list hides every card.
             text = "1" if value is True else "" if value is False else read(value, name)
             if text and name in ("LD_LIBRARY_PATH", "GGML_BACKEND_PATH"):

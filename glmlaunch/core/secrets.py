@@ -23,7 +23,7 @@ _KEY_NAME = re.compile(
 )
 _SECRET_WORD = re.compile(
     r"(^|[_.-])((API|AUTH)?KEYS?|\w*TOKEN|\w*SECRETS?|\w*PASSWORD|PASS(WD|PHRASE)?|(?<!CORS[_-])CREDENTIALS?"
-    r"|CONNECT[_-]CODE|AUTHORIZATION|COOKIES?)($|[_.-])"
+    r"|CONNECT[_-]CODE|AUTH(ORIZATION)?|PW|COOKIES?)($|[_.-])"
 )
 _LOCATION_NAME = re.compile(r"[_-](FILE|PATH|DIR)$")
 _URL_LOGIN = re.compile(r"(?<=://)[^/\s@]{1,256}(?=@)")

@@ -165,7 +165,13 @@ def _last_audit(records: Sequence[Summary]) -> Summary | None:
 
 
 def _last_fidelity(records: Sequence[Summary]) -> Fidelity | None:
-    return next((record.fidelity for record in reversed(records) if record.kind == "audit" and record.fidelity), None)
+    """An audit --against one launch does not lift a failure against another, which may be the more precise."""
+    last = None
+    for record in records:
+        if record.kind == "audit" and (found := record.fidelity):
+            is_other = record.advisory and last and last.failed and last.against not in (None, found.against)
+            last = last if is_other else found
+    return last
 
 
 def highest_peaks(passes: Sequence[Summary]) -> tuple[int, ...]:

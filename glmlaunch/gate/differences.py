@@ -56,9 +56,11 @@ def is_same_machine(one: Setup, other: Setup) -> bool:
 
 def is_rewritten(recorded: Setup, current: Setup) -> bool:
     """Whether the weights have the same paths, sizes and headers, and other bytes. Damage looks like that."""
-    then, now = ([(one.path, one.size, one.header_sha256) for one in each.own_weights] for each in (recorded, current))
-    pairs = zip(recorded.own_weights, current.own_weights, strict=False)
-    return then == now and any(old.sample_sha256 != new.sample_sha256 for old, new in pairs)
+    then, now = ([(one.size, one.header_sha256) for one in each.own_weights] for each in (recorded, current))
+    pairs = list(zip(recorded.own_weights, current.own_weights, strict=False))
+    if then != now or all(old.sample_sha256 == new.sample_sha256 for old, new in pairs):
+        return False
+    return all(os.path.realpath(old.path) == os.path.realpath(new.path) for old, new in pairs)
 
 
 def settings_key(setup: Setup, table: FlagTable) -> str:

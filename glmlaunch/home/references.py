@@ -64,22 +64,18 @@ class References:
     """One model's references. A `kind` is SHORT, for the probe's passage, or the depth of an audit's.
 
     Each KV type has files of its own, so a more precise launch adds to them and replaces nothing. A model file that
-    was rewritten in place may be damaged, so it `is_held` to the references of what was there, and adds none.
+    was rewritten in place may be damaged, so it `is_held` to any references of what was there, and adds none.
     """
 
     def __init__(self, home: Home, setup: Setup, table: FlagTable) -> None:
         self._own_folder = self.folder = home.path / "references" / model_key(setup, table)
+        self.is_held = False
         if not _has_reference(self.folder):
             measured = (one for name in home.profile_names() for one in home.records(name).measured_setups())
-            earlier = (
-                setup.model_copy(update={"weights": one.weights}) for one in measured if is_rewritten(one, setup)
-            )
-            folders = (self.folder.with_name(model_key(one, table)) for one in earlier)
-            self.folder = max(filter(_has_reference, folders), key=_last_taken, default=self.folder)
-
-    @property
-    def is_held(self) -> bool:
-        return self.folder != self._own_folder
+            earlier = [one.weights for one in measured if is_rewritten(one, setup)]
+            keys = (model_key(setup.model_copy(update={"weights": weights}), table) for weights in earlier)
+            folders = filter(_has_reference, map(self.folder.with_name, keys))
+            self.folder, self.is_held = max(folders, key=_last_taken, default=self.folder), bool(earlier)
 
     def best(self, kind: str = SHORT) -> Reference | None:
         """The one with the most precise cache."""

@@ -1,5 +1,6 @@
 """The files beside a profile's unit that hold its key and its variables. They lie outside the home, and out of git."""
 
+import contextlib
 import os
 import shlex
 import shutil
@@ -37,7 +38,12 @@ def copy_settings(environ: Mapping[str, str], profile: str, new: str, progress: 
     for user in (False, True):
         for suffix in (KEY, VARIABLES):
             old, copy = (settings_file(environ, name, suffix, user=user) for name in (profile, new))
-            if not os.path.lexists(old) or os.path.lexists(copy):
+            if not os.path.lexists(old):
+                if suffix == KEY and may_exist(old):
+                    progress.warn(f"This user can't see whether {old} exists. If it does, copy it to {copy.name}.")
+                continue
+            if os.path.lexists(copy):
+                _require_same(old, copy)
                 continue
             try:
                 with old.open("rb") as source, open(os.open(copy, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
@@ -50,3 +56,14 @@ def copy_settings(environ: Mapping[str, str], profile: str, new: str, progress: 
                     kind=ErrorKind.API_KEY,
                 ) from None
             progress.note(f"Copied {old} to {copy.name}.")
+
+
+def _require_same(old: Path, copy: Path) -> None:
+    """One that this user can't read is taken for the copy that the operator was asked to make."""
+    with contextlib.suppress(OSError):
+        if old.read_bytes() != copy.read_bytes():
+            raise BadInput(
+                f"{copy} exists and differs from {old}, so the server would get another key or other variables.",
+                "If it is left from a profile that is gone, remove it. Otherwise choose another name.",
+                kind=ErrorKind.API_KEY,
+            )

@@ -1,8 +1,9 @@
 """Who may use a server: where its API keys come from, and whether it may listen without one."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from pathlib import Path
 
 from glmlaunch.core.command import Command
@@ -51,6 +52,8 @@ def access_of(home: Home, profile: Profile, command: Command) -> Access:
         else:
             # The server would take a BOM, a CR or a space for a part of the key.
             keys += _as_variable(file, found)
+    if keys and not passed and _clears_the_key(command.wrapper):
+        raise wrapper_refusal(command)
     has_key = bool(keys or passed)
     lacking = _lacking(profile, command, unreadable, has_key=has_key)
     if not (has_key or lacking) and (API_KEY in home.environ or API_KEY in command.env):
@@ -90,6 +93,32 @@ def require_key(command: Command) -> None:
     """Of a command that `access_of` gave."""
     if API_KEY not in command.env and command.value(Setting.API_KEY_FILE) is None:
         raise _refusal("This launch must have an API key, and has none.", f"Set {API_KEY} where it is started.")
+
+
+def require_environment(command: Command) -> None:
+    """A probe needs its own key and its logging to reach the server."""
+    if _clears_the_key(command.wrapper):
+        raise wrapper_refusal(command)
+
+
+def wrapper_refusal(command: Command) -> BadInput:
+    return _refusal(
+        f"The wrapper {command.wrapper[0]} does not pass {API_KEY} on, so the server would answer without a key.",
+        "Change `wrapper` in the profile so that it keeps the environment: `env` without -i, or `sudo` with -E.",
+    )
+
+
+def _clears_the_key(wrapper: Sequence[str]) -> bool:
+    """As far as its words tell. A probe finds out what a script does."""
+    programs = set(map(os.path.basename, wrapper))
+    if "sudo" in programs and not any(word == "-E" or word.startswith("--preserve-env") for word in wrapper):
+        return True
+    after_env = takewhile(lambda word: word.startswith("-") or word.isupper(), _after("env", wrapper))
+    return any(word in ("-", "-i", "--ignore-environment") or word.endswith(API_KEY) for word in after_env)
+
+
+def _after(program: str, words: Sequence[str]) -> Sequence[str]:
+    return next((words[at + 1 :] for at, word in enumerate(words) if os.path.basename(word) == program), ())
 
 
 def expects_key(profile: Profile, access: Access) -> bool:

@@ -116,6 +116,13 @@ class OutputCheck:
     def keep(self) -> bool:
         """Once the probe has passed. Returns whether this launch became the reference."""
         assert self._first
+        if self.references.is_held and not (self.reference or self.renew):
+            renew = self.launcher.command_line("probe", self.prepared.target, "--renew-reference")
+            self.notes.append(
+                "The model's file changed in place and may be damaged, and there is no earlier output to compare with. "
+                f"Download it again. If you trust it as it is: {renew}"
+            )
+            return False
         if self.reference:
             wanted = bool(self.fidelity or self._overruled) and self._outranks(self.reference)
         else:
@@ -159,7 +166,11 @@ class OutputCheck:
         return reference.label_for(self.launcher.profile.name, self.prepared.setup.version)
 
     def _departure(self, reference: Reference) -> str:
-        damage = "the model's file changed in place and may be damaged: " if self.references.is_held else ""
+        damage = (
+            "the model's file changed in place and may be damaged, so download it again: "
+            if self.references.is_held
+            else ""
+        )
         return f"{damage}its output is far from the reference, {self._name(reference)}"
 
     def _inspect(self, client: Client, prompt: Sequence[int] | str, answer: Completion) -> None:

@@ -19,6 +19,7 @@ from glmlaunch.gate.decision import highest_peaks
 from glmlaunch.gate.differences import device_choice, differences
 from glmlaunch.host import gpu as host_gpu
 from glmlaunch.host.hashes import file_hash
+from glmlaunch.launch.access import require_environment
 from glmlaunch.launch.conversation import conversation_warnings
 from glmlaunch.launch.launcher import Launcher, Prepared
 from glmlaunch.launch.prompt_cache import size_prompt_cache
@@ -86,6 +87,7 @@ def probe(launcher: Launcher, target: Target, options: Options, progress: Progre
 def measure(launcher: Launcher, target: Target, options: Options, progress: Progress) -> tuple[Measurement, str]:
     """A probe's record and its server's log, not yet stored."""
     prepared = launcher.measurable(target)
+    require_environment(prepared.command)
     task = probed_task(prepared)
     output = _output_check(launcher, prepared, task, options)
     launcher.records.require_writable()

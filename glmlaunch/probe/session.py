@@ -36,6 +36,7 @@ from glmlaunch.errors import BadInput, ErrorKind, NotNow, RunFailed
 from glmlaunch.host import processes
 from glmlaunch.host.files import Signature, signature
 from glmlaunch.host.hashes import sampled_hash
+from glmlaunch.launch.access import wrapper_refusal
 from glmlaunch.launch.launcher import Launcher, Prepared
 from glmlaunch.launch.workers import cut_off_worker, lost_worker
 from glmlaunch.probe.monitor import MemoryMonitor
@@ -112,6 +113,8 @@ class Session:
                 self.monitor.start(self.server.pid, wrapped=bool(self.command.wrapper))
                 self._await_load(client, while_loading)
                 self._require_measured_files()
+                if self.command.wrapper and _answers_without_a_key(url):
+                    raise wrapper_refusal(self.command)
                 self._require_rung(client)
                 yield client
                 if (status := self.server.wait(0)) is not None:
@@ -248,6 +251,13 @@ class Session:
             "Correct `wrapper` in the profile. It must run the words that follow its own.",
             kind=ErrorKind.BAD_PROFILE,
         )
+
+
+def _answers_without_a_key(url: str) -> bool:
+    with contextlib.suppress(RequestFailed), Client(url) as stranger:
+        stranger.tokenize("a")
+        return True
+    return False
 
 
 def _identity(path: str) -> tuple[int, int]:

@@ -11,6 +11,8 @@ from glmlaunch.report.facts import Facts, Pick, public_settings
 def questions(facts: Facts, pick: Pick) -> Iterator[tuple[str, str]]:
     row, found = pick.row, pick.row.conversation or Conversation()
     yield "Which launch?", "\n".join([str(row.target), *public_settings(row.target.overlay)])
+    if all(record.quick for record in pick.own.passes):
+        yield "Was its whole window tested?", "No, it has had only quick probes. Run glmlaunch probe on it first."
     if pick.goal is Goal.CHAT:
         yield "How fast is a chat?", _speed(facts, pick, Goal.CHAT)
     yield "How long is a session?", _speed(facts, pick, Goal.AGENT) if row.session else "No probe has timed one."

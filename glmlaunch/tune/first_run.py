@@ -8,7 +8,7 @@ from glmlaunch.core.measurement import ALLOCATION_CAUSES, Tuning
 from glmlaunch.core.rung import PLAIN, Rung
 from glmlaunch.core.target import Target
 from glmlaunch.errors import BadInput, ErrorKind, GlmlaunchError, NotNow, RunFailed
-from glmlaunch.gate.speed import Contender
+from glmlaunch.gate.speed import CLOSE, Contender, gain
 from glmlaunch.host.lock import measuring_lock
 from glmlaunch.host.systemd import Manager
 from glmlaunch.launch.access import require_startable
@@ -146,19 +146,25 @@ def _tune_and_probe(launcher: Launcher, request: Request, progress: Progress) ->
 def tested_winner(search: Search, options: Options, progress: Progress) -> Contender:
     """The fastest launch that has passed at its full window. The caller holds `measuring_lock`."""
     launcher, tested = search.launcher, list[Target]()
+    passed: Contender | None = None
     while len(tested) < _MOST_FULL_PROBES:
         if (winner := Results(search).winners.get("fastest")) is None:
             break
         if any(not record.quick for record in winner.passes):
             return winner
+        # The full probe is one more sample of its speed. Another one is long, so only a large lead is worth it.
+        if passed and (lead := gain(winner, passed, search.wishes.goal)) and lead.value < CLOSE:
+            break
         by_fit = any(record.tuning and record.tuning.by_fit for record in winner.passes)
         tuning = Tuning(goal=search.wishes.goal.value, baseline=winner.is_baseline, by_fit=by_fit or None)
         if winner.target in tested:
             break
         tested.append(winner.target)
         if _full_probe(launcher, winner.target, replace(options, quick=False, tuning=tuning), progress):
-            return assess_exactly(launcher, winner.target).contender
-    raise _none_passed(launcher)
+            passed = assess_exactly(launcher, winner.target).contender
+    if passed is None:
+        raise _none_passed(launcher)
+    return passed
 
 
 def _none_passed(launcher: Launcher) -> RunFailed:

@@ -84,6 +84,7 @@ def test_a_record_with_a_value_in_clear_admits_what_it_did(box, new_server, tiny
     "words",
     [
         ["--token", SECRET],
+        ["--auth", SECRET],
         [f"--api-key={SECRET}"],
         [f"Authorization: Bearer {SECRET}"],
         [f"x --password '{SECRET}'"],

@@ -11,6 +11,7 @@ from glmlaunch.engine.client import Client, RequestFailed
 from glmlaunch.errors import BadInput
 from glmlaunch.home import Home
 from glmlaunch.host.systemd import Manager
+from glmlaunch.launch.access import require_startable
 from glmlaunch.service.unit.install import plan_unit
 from tests.service.conftest import SMALL, small, small_records  # noqa: F401
 
@@ -127,6 +128,36 @@ def test_the_key_follows_to_a_new_name(box, profile, command):
     assert (new.read_text(), new.stat().st_mode & 0o777) == (KEY, 0o600)
 
 
+def test_a_new_name_with_another_key_is_refused(box, profile):
+    key_file(box, KEY)
+    key_file(box, "the key of a profile that is gone", "q.key")
+    assert "differs from" in box.run("profile", "rename", "p", "q", code=2).err
+    box.run("serve", "p", "--dry-run")
+
+
+@pytest.mark.parametrize("args", ['--api-key-file = "${KF}"', '[env]\nLLAMA_ARG_API_KEY_FILE = "${KF}"'])
+def test_a_blank_variable_for_the_key_file_is_refused(box, profile, args):
+    profile(args=args)
+    with box.start("serve", env={"KF": ""}) as serve:
+        assert (serve.wait(30), "KF" in serve.stderr.read()) == (2, True)
+
+
+@pytest.mark.parametrize(
+    "wrapper", [["env", "-i"], ["env", "-u", "LLAMA_API_KEY"], ["sh", "-c", 'unset LLAMA_API_KEY; exec "$@"', "sh"]]
+)
+def test_a_wrapper_that_drops_the_key_passes_no_probe(box, profile, wrapper):
+    profile(f"wrapper = {json.dumps(wrapper)}")
+    assert "does not pass LLAMA_API_KEY on" in box.run("probe", SMALL, "--quick", code=2).err
+
+
+def test_a_wrapper_that_drops_the_key_is_refused_whatever_was_measured(box, profile):
+    profile('wrapper = ["env", "-i"]')
+    require_startable(box.launcher())
+    key_file(box, f"# With a comment, its keys go into the variable.\n{KEY}")
+    with pytest.raises(BadInput, match="does not pass LLAMA_API_KEY on"):
+        require_startable(box.launcher())
+
+
 def test_a_systemd_without_credentials_gets_no_unit_with_a_key_file(box, profile, monkeypatch):
     monkeypatch.setattr(Manager, "version", lambda _: 245)
     plan_unit(Home(environ=box.env), "p", user=True)
@@ -170,6 +201,7 @@ def test_the_other_exports_need_the_key_that_the_shell_had(box, profile):
     [
         ("a.sh", "{launch}", "open_to_network = true"),
         ("a.sh", "{launch} --api-key {key}", None),
+        ("a.sh", '{launch} ${{KEY:+--api-key "$KEY"}}', "an API key in KEY"),
         ("a.sh", "{launch} --tools all", "tools"),
         ("a.service", "[Service]\nIPAddressDeny=any\nExecStart={launch}", "guarded by the unit's IPAddressDeny"),
         ("a.yaml", "apiKeys: [{key}]\nmodels:\n  a:\n    cmd: {launch}", "guarded by llama-swap's apiKeys"),

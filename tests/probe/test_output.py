@@ -226,6 +226,7 @@ def test_a_launch_that_an_audit_found_wrong_starts_only_by_its_exact_name(fragil
     box.profile(new_server, box.path / "fragile.gguf", top="check_output = false")
     box.probe(long_q4)
     box.run("audit", long_q4, "--against", F16, "--only", "fidelity", code=4)
+    box.run("audit", long_q4, "--against", Q4, "--only", "fidelity")
     assert box.run("rungs", "--json").json[0]["status"] == "suspect"
     for words in ((), ("1024/0/q4_0",)):
         assert "Only its exact name" in box.run("serve", *words, "--dry-run", code=2).err
@@ -242,6 +243,10 @@ def test_a_model_that_was_damaged_in_place_is_held_to_its_old_reference(box, new
     spoiled(model, tiny_glm, lambda tensors: tensors["output.weight"][::2].fill(0))
     for rung in (Q8, F16):
         assert "changed in place" in failure(box, rung)["message"]
+    assert "may be damaged" in box.run("probe", Q8, *QUICK, "--", "--rope-freq-base", "500000").err
+    (link := box.path / "link.gguf").symlink_to(model)
+    box.profile(new_server, link)
+    assert "changed in place" in failure(box, Q8)["message"]
     assert references(box) == before
     box.probe(F16, "--renew-reference")
     box.probe(Q8)

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from glmlaunch.core.flags import FlagTable
+from glmlaunch.core.secrets import looks_secret
 from glmlaunch.core.variables import API_KEY, API_KEY_FILE
 from glmlaunch.engine.engines import IK
 from glmlaunch.errors import BadInput, ErrorKind
@@ -228,4 +229,6 @@ def _reading(kind: Format, launches: list[FoundLaunch], source: str, context: Co
     )
     if kind in ("shell", "llama-swap") and {API_KEY, API_KEY_FILE} & {*context.environ}:
         context.guard = context.guard or "the API key in this shell's environment"
+    if unset := next((name for name in context.missed if "KEY" in name.upper() and looks_secret(name)), None):
+        context.guard = context.guard or f"an API key in {unset}, wherever that is set"
     return Reading(kind, [replace(launch, guard=context.guard) for launch in launches], warnings, left_out)

@@ -66,7 +66,7 @@ def exposition(statuses: Sequence[Status]) -> str:
 def _points(status: Status) -> Iterator[Point]:
     running = status.running
     yield "running", {}, running is not None
-    yield "healthy", {}, _HEALTHY.get(running.health, False) if running else False
+    yield "healthy", {}, (running.live.blocked or _HEALTHY.get(running.health, False)) if running else False
     yield "restart_admitted", {}, status.is_admitted
     yield "fallback", {}, running is not None and running.fallback is not None
     # A series that starts at zero lets increase() see the first one.

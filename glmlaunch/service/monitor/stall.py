@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from glmlaunch.core.command import DEFAULT_BATCH
 from glmlaunch.core.flags import Setting
 from glmlaunch.engine.process import Server
 from glmlaunch.host.processes import Usage
@@ -14,7 +15,6 @@ from glmlaunch.text import duration
 BATCHES = 5
 SHORTEST_STALL_S = 60
 UNMEASURED_STALL_S = 1800
-_DEFAULT_BATCH = 2048
 # Attention's share of a batch grows with the depth. Where no probe went that deep, it is taken to be at most this.
 _MOST_SLOWDOWN = 16
 # An answer that took this long has waited for a batch to end.
@@ -48,7 +48,7 @@ class Patience:
     def of(cls, launcher: Launcher, server: Server, stall_s: float | None = None) -> "Patience":
         """By the slowest of the running rung's last passes, so that nothing has to be hashed."""
         rung, batch = server.rung, server.setting(Setting.BATCH) or ""
-        tokens = int(batch) if batch.isdecimal() and int(batch) else _DEFAULT_BATCH
+        tokens = int(batch) if batch.isdecimal() and int(batch) else DEFAULT_BATCH
         passes = launcher.records.history(rung).passes(trust_reported=True) if rung else []
         newest = {record.label: record for record in passes}.values()
         times = [batch_s(prefill_curve(launcher.records, record), tokens, rung.ctx) for record in newest if rung]

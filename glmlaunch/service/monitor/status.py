@@ -191,7 +191,7 @@ def status_of(home: Home, profile: str, meters: dict[Server, Meter] | None = Non
     stop = ledger.last_stop(last_stop(service.state) if service else None)
     record = running.record if running else restart.measurement if isinstance(restart, Launch) else None
     workers = worker_statuses(launcher, server.pid if server else None, record) if launcher else []
-    is_unsure, conversations = _is_unsure(restart, service, server), list[str]()
+    is_unsure, conversations = _is_unsure(restart, launcher, service, server), list[str]()
     if launcher and launcher.profile.keep_conversations:
         conversations += _conversations(ledger_of(home, profile, service, server.pid if server else None), running)
         if service and not service.state["ExecStop"]:
@@ -219,10 +219,14 @@ def _conversations(ledger: Ledger, running: Running | None) -> Iterator[str]:
         yield "This server keeps none: it was started without keep_conversations, or its log has the reason."
 
 
-def _is_unsure(restart: Launch | GlmlaunchError, service: Service | None, server: Server | None) -> bool:
+def _is_unsure(
+    restart: Launch | GlmlaunchError, launcher: Launcher | None, service: Service | None, server: Server | None
+) -> bool:
     """A unit's variables are known, unless a file of them is hidden. Those of the shell that runs `serve` are not."""
     if isinstance(restart, Launch) or (service and not service.environment.unreadable):
         return False
+    if restart.kind == ErrorKind.SETUP_DIFFERS and server and launcher:
+        return not launcher.profile.parts_with_variables.isdisjoint(("args", "env"))
     is_keyed = server is not None and (server.has_key or not server.environ)
     return isinstance(restart, UnsetVariable) or (restart.kind == ErrorKind.API_KEY and is_keyed and not service)
 

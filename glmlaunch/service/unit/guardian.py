@@ -1,6 +1,7 @@
 """A process that brings a service back when glmlaunch can't, because it was interrupted or killed."""
 
 import contextlib
+import logging
 import os
 import shlex
 import subprocess
@@ -22,6 +23,7 @@ class Guardian:
         self.failed = False
 
     def __enter__(self) -> "Guardian":
+        logging.getLogger(__name__).debug("start a shell that waits to run: %s", self.script.removeprefix(_WATCH))
         self._process = subprocess.Popen(
             ["/bin/sh", "-c", self.script],
             env=self.environ,

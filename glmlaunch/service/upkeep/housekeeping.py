@@ -59,7 +59,11 @@ def unused_copies(home: Home, without: Collection[str] = ()) -> list[Path]:
             used |= home.selection(name).builds
         for name in set(home.profile_names()) - set(without):
             # A profile can name a copy as its binary, also through a link or in a variable's default.
-            text = home.profile_path(name).read_text(errors="replace") + str(home.profile(name).binary.resolve())
+            profile = home.profile(name)
+            text = home.profile_path(name).read_text(errors="replace") + str(profile.binary.resolve())
+            if "binary" in profile.parts_with_variables:
+                # The service's variables can name any build that it was measured with.
+                text += "".join(file.path for setup in home.records(name).measured_setups() for file in setup.build)
             used |= {copy.name for copy in builds.glob("*") if copy.name in text}
     except (OSError, GlmlaunchError):
         # A file that can't be read might name any copy.

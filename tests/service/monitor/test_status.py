@@ -163,3 +163,10 @@ def test_a_server_starts_again_at_once_after_a_request(box, every_server, tiny_g
             connection.sendall(b"GET /health HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n")
             assert b"200" in connection.makefile("rb").read()
             assert "is taken by PID" in box.run("serve", code=75).err
+
+
+def test_a_variable_that_the_servers_shell_had_is_no_alarm(box, old_server, tiny_qwen):
+    box.profile(old_server, tiny_qwen, args='--ubatch-size = "${UB:-512}"')
+    box.probe(SMALL, env={"UB": "128"})
+    with box.serving(env={"UB": "128"}):
+        assert box.run("status", "--json").json["restart"]["admitted"] is None

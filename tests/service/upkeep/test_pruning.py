@@ -154,3 +154,14 @@ def test_going_back_past_the_first_pin_says_that_it_is_off(measured):
     measured.run("use", SMALL)
     measured.run("pin")
     assert "the pin is now off" in measured.run("use", "--previous").err
+
+
+def test_a_copy_stays_that_a_variable_of_the_service_may_name(box, new_server, tiny_glm):
+    box.profile(new_server, tiny_glm)
+    box.probe(SMALL)
+    box.run("pin")
+    (copy,) = box.home.glob("builds/*/bin/llama-server")
+    box.profile(f"${{BIN:-{new_server}}}", tiny_glm, name="s")
+    box.probe("s", SMALL, env={"BIN": str(copy)})
+    box.run("profile", "remove", "p", "--yes")
+    box.run("serve", "s", "--dry-run", env={"BIN": str(copy)})
