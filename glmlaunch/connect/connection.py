@@ -18,6 +18,7 @@ from glmlaunch.engine.process import Server
 from glmlaunch.errors import BadInput, ErrorKind, Refused, RunFailed
 from glmlaunch.home import Home
 from glmlaunch.host import ports
+from glmlaunch.host.processes import family
 from glmlaunch.launch.access import Access, access_of, expects_key, key_variables
 from glmlaunch.launch.conversation import conversation_warnings, shared_pool_warning
 from glmlaunch.launch.launcher import Launcher
@@ -96,6 +97,9 @@ def connection_to(home: Home, profile: str, url: str | None = None) -> Connectio
     own_url, model = url_and_model(command, profile)
     conversation = standing.conversation if standing and standing.admitted else record.conversation
     warnings = [*conversation_warnings(conversation, command), *filter(None, [shared_pool_warning(command)])]
+    if standing and standing.admitted and (conversation is None or "reuse" not in conversation.lacks):
+        cache = standing.prompt_cache(family(server.pid) if server else ())
+        warnings += filter(None, [cache.warning(record.speed.prefill_tps)])
     if standing and standing.has_untested_template:
         test = launcher.command_line("probe", standing.target, "--quick")
         warnings.append(f"The chat template has changed since tool calls were tested. Test them again: {test}")

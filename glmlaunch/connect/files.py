@@ -61,6 +61,8 @@ class ClientFile:
         # tomlkit keeps comments, but a table that it adds among dotted keys takes in the keys that follow.
         if parse(new) != wanted:
             raise ValueError("the new table can't be added without moving other settings")
+        if is_toml and not all(comment in new for comment in re.findall(r"(?m)^[ \t]*(#.*)", text)):
+            raise ValueError("a comment would go with the settings that are replaced")
         return new
 
     def _with_entries(self, document: Any) -> Any:

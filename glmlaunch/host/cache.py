@@ -35,7 +35,7 @@ def is_settled(file: Signature) -> bool:
 
 
 class Cache:
-    """Plain lists, dicts, text and numbers, one value to a slot. With no folder it remembers nothing.
+    """JSON values, one to a slot. With no folder it remembers nothing.
 
     One that `distrusts` finds everything out once more, and so corrects what is stored.
     """
@@ -49,21 +49,22 @@ class Cache:
             return None
         try:
             checksum, _, body = self._path(self.folder, slot).read_bytes().partition(b"\n")
-            # It reads the summaries of a thousand records in a third of JSON's time.
+            # marshal reads the summaries of a thousand records in a third of JSON's time.
             return marshal.loads(body) if checksum == self._checksum(slot, body) else None
         except OSError:
             return None
 
     def store(self, slot: str, value: Any) -> None:
         if self.folder is not None:
-            body = marshal.dumps(value)
+            # The way through JSON turns enums and the like into the plain types that marshal takes.
+            body = marshal.dumps(json.loads(json.dumps(value)))
             with contextlib.suppress(OSError):
                 replace_file(self._path(self.folder, slot), self._checksum(slot, body) + b"\n" + body, durable=False)
 
     def about(
         self, topic: str, paths: Sequence[str], find_out: Callable[[], T], *, given: Any = None, fresh: bool = False
     ) -> T:
-        """`find_out()`, which returns plain data, remembered while `paths` and `given` stay as they are."""
+        """`find_out()`, which returns JSON data, remembered while `paths` and `given` stay as they are."""
         slot, files = f"{topic} {paths[0]}", [signature(path) for path in paths]
         key = _key(files, given)
         entry = None if fresh else self.load(slot)

@@ -16,7 +16,8 @@ from glmlaunch.launch.launcher import Launcher, Prepared
 from glmlaunch.launch.ram import RamNeed
 from glmlaunch.text import duration, mib
 
-_SIDE_REQUEST_TOKENS = 4096
+# Titles and the like. A longer request can be an agent's sub-task, or the start of a new conversation.
+SIDE_REQUEST_TOKENS = 4096
 _FREE_SHARE, _LEAST_FREE_MIB = 0.1, 2048
 # So that the size stays the same while the free RAM moves a little.
 _STEP_MIB = 256
@@ -47,7 +48,7 @@ class PromptCache:
 
     @property
     def wanted_mib(self) -> int:
-        return _STEP_MIB * math.ceil((self.window_mib + _SIDE_REQUEST_TOKENS * self.token_mib) / _STEP_MIB)
+        return _STEP_MIB * math.ceil((self.window_mib + SIDE_REQUEST_TOKENS * self.token_mib) / _STEP_MIB)
 
     @property
     def largest_mib(self) -> int:

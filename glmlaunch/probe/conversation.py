@@ -107,9 +107,10 @@ class Conversing:
         messages.append({"role": "user", "content": text})
         answer = self._ask(messages, **options)
         with well_formed():
-            reply, total = answer["choices"][0]["message"], answer["usage"]["prompt_tokens"]
+            total = answer["usage"]["prompt_tokens"]
             reused = _share(total - answer["timings"]["prompt_n"], asked[-1]) if asked else 0
-            messages.append(reply | {"content": reply.get("content") or ""})
+        # Clients drop an answer's reasoning or trim it, so the server must be able to go back to before the answer.
+        messages.append({"role": "assistant", "content": "Noted."})
         asked.append(total)
         return reused
 

@@ -72,9 +72,12 @@ def _differs(profile: Profile, how: str, remedy: str) -> BadInput:
 def provide_key(launcher: Launcher, progress: Progress, *, for_unit: bool) -> None:
     """Make an API key for a server that other machines could reach without one. A unit does not see this shell's."""
     home, profile = launcher.home, launcher.profile
+    access = access_of(home, profile, launcher.bare_command)
+    # This is better known now than after the tune.
+    if access.lacking and not for_unit:
+        raise access.lacking
     if is_local(profile.host) or profile.open_to_network:
         return
-    access = access_of(home, profile, launcher.bare_command)
     if access.files or key_variables(profile, access.command) or (access.has_key and not for_unit):
         return
     path = settings_file(home.environ, profile.name, KEY, user=True)

@@ -8,7 +8,7 @@ from glmlaunch.core.measurement import ALLOCATION_CAUSES, Tuning
 from glmlaunch.core.rung import PLAIN, Rung
 from glmlaunch.core.target import Target
 from glmlaunch.errors import BadInput, ErrorKind, GlmlaunchError, NotNow, RunFailed
-from glmlaunch.gate.speed import CLOSE, Contender, gain
+from glmlaunch.gate.speed import CLOSE, Contender, Goal, gain
 from glmlaunch.host.lock import measuring_lock
 from glmlaunch.host.systemd import Manager
 from glmlaunch.launch.access import require_startable
@@ -58,12 +58,28 @@ def require_nothing_to_do(launcher: Launcher, request: Request, progress: Progre
 def select_tested(look: Callable[[], Launcher], request: Request, progress: Progress) -> None:
     """Do what is left to do until the selected launch is tuned, tested at its full window, and pinned."""
     if _is_rebuilt(launcher := look()):
-        progress.note("The server was rebuilt, so the new build is tested against the pinned one.")
-        _try(launcher, lambda switch: pinning.update(switch, Options()), "The pinned build stays in use.", progress)
-    if not _measure(launcher := look(), request, progress) or launcher.pinned:
+        _update_pin(launcher, progress)
+    launcher = look()
+    has_choice = launcher.home.selection_path(launcher.profile.name).exists()
+    was_measured = _measure(launcher, request, progress)
+    if launcher.pinned:
         return
-    if _try(launcher, pinning.pin, "The build is not pinned, so a rebuild can't be undone.", progress):
+    if has_choice and not was_measured:
+        # The operator may have ended the pin on purpose.
+        pin = launcher.home.command_line("pin", launcher.profile.name)
+        progress.note(f"The build is not pinned, so a rebuild can't be undone. To pin it: {pin}")
+    elif _try(launcher, pinning.pin, "The build is not pinned, so a rebuild can't be undone.", progress):
         progress.note("A copy of the build is now pinned, so a rebuild changes nothing until it has been tested.")
+
+
+def _update_pin(launcher: Launcher, progress: Progress) -> None:
+    own = Launcher(launcher.home, launcher.profile, binary=launcher.profile.binary)
+    if (standing := assess_selected(own)) and standing.state is State.FAILED:
+        again = launcher.home.command_line("pin", launcher.profile.name, "--update")
+        progress.note(f"The rebuilt server failed its test, so the pinned build stays. To test it again: {again}")
+        return
+    progress.note("The server was rebuilt, so the new build is tested against the pinned one.")
+    _try(launcher, lambda switch: pinning.update(switch, Options()), "The pinned build stays in use.", progress)
 
 
 def _is_rebuilt(launcher: Launcher) -> bool:
@@ -97,9 +113,19 @@ def _measure(launcher: Launcher, request: Request, progress: Progress) -> bool:
     with measuring_lock(launcher.home.environ):
         if before and _probe_again(before, progress):
             return True
-        winner = _tune_and_probe(launcher, request, progress)
+        winner = _tune_and_probe(launcher, _as_before(launcher, request), progress)
     select(launcher.home, launcher.profile.name, winner, progress=progress)
     return True
+
+
+def _as_before(launcher: Launcher, request: Request) -> Request:
+    """Another context or KV type keeps the goal of the last tune, and another KV type its context too."""
+    standing = assess_selected(launcher)
+    tuning = _tuning_of(standing) if standing and standing.state in (State.ADMITTED, State.CHANGED) else None
+    if not (standing and tuning) or request.goal not in (None, tuning.goal):
+        return request
+    ctx = request.ctx or (standing.prepared.command.window if request.kv else None)
+    return replace(request, goal=Goal(tuning.goal), ctx=ctx)
 
 
 def _chosen_before(launcher: Launcher, request: Request) -> Standing | None:
@@ -107,8 +133,9 @@ def _chosen_before(launcher: Launcher, request: Request) -> Standing | None:
     standing = assess_selected(launcher)
     if standing is None or standing.state not in (State.ADMITTED, State.CHANGED):
         return None
-    tuning = _tuning_of(standing)
-    other_goal = request.goal and tuning and tuning.goal != request.goal
+    # A tune can choose a launch that was probed by hand, which then has no goal of its own.
+    tunings = [tuning] if (tuning := _tuning_of(standing)) else [each.tuning for each in launcher.records.summaries()]
+    other_goal = request.goal and not any(each and each.goal == request.goal for each in tunings)
     other_kv = request.kv not in (None, (standing.target.rung.cache_type_k, standing.target.rung.cache_type_v))
     return None if other_goal or other_kv or request.ctx not in (None, standing.prepared.command.window) else standing
 

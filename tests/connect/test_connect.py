@@ -142,6 +142,22 @@ def test_opencodes_commented_file_is_left_alone_and_stops_a_write_that_it_would_
     assert commented.read_text() == text
 
 
+def test_it_warns_of_a_prompt_cache_that_was_made_too_small(chosen):
+    assert "prompt cache" not in chosen.run("connect", "openai").err
+    chosen.rewrite(args="--cache-ram = 0")
+    assert "read again after each side request" in chosen.run("connect", "openai").err
+
+
+def test_the_server_of_a_copy_is_not_this_profiles_and_follows_a_rename(chosen):
+    chosen.run("profile", "copy", "p", "q")
+    with chosen.serving("p", "512/2/q8_0+none") as (server, _):
+        assert chosen.run("connect", "q", "openai", "--json").json["window"] == 1024
+        assert not chosen.run("status", "q", "--json").json["running"]
+        chosen.run("profile", "rename", "p", "r")
+        chosen.run("stop", "r")
+        assert server.poll() is not None
+
+
 def test_it_warns_of_tools_and_reuse(chosen):
     poor = Conversation(tools="unparsed", reuse=Reuse(next_turn=0.0))
     for path in chosen.records():

@@ -73,6 +73,11 @@ def test_toml_keeps_comments_and_other_tables(tmp_path, old):
         ("c.json", b"[]", "belongs in a table"),
         ("c.json", b'{"provider": null}', "belongs in a table"),
         ("c.toml", b"[[provider]]", "belongs in a table"),
+        (
+            "c.toml",
+            b'[provider."glm-4.7"]\nurl = 1\n[provider."glm-4.7".own]\n# On the next.\n[tui]\n',
+            "a comment would go",
+        ),
         ("c.toml", b"a = 1\na = 2", "Cannot overwrite"),
         ("c.toml", b"provider.theirs.n = 1\nlast = 2\n", "moving other settings"),
     ],

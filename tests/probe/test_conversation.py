@@ -100,8 +100,7 @@ def test_a_full_probe_finds_a_cache_that_holds_only_short_conversations(box, new
 
 
 def test_compare_shows_a_hybrid_model_that_lost_its_checkpoints(box, old_server, tiny_qwen):
-    # This template trims each answer, so the next turn departs from what the slot holds.
-    with_template(box, old_server, tiny_qwen, TURNS.replace("message.content", "message.content[1:]"))
+    box.profile(old_server, tiny_qwen)
     before, _ = probed(box)
     after, said = probed(box, "--", "--ctx-checkpoints", "0")
     assert "remove --ctx-checkpoints 0" in said

@@ -12,6 +12,8 @@ from glmlaunch.gate.speed import Goal
 from glmlaunch.progress import Progress
 from glmlaunch.tune.first_profile import default_name
 from glmlaunch.tune.first_search import Request, first_search
+from tests.probe.test_conversation import with_template
+from tests.support import shim
 from tests.support.box import until
 
 
@@ -69,6 +71,35 @@ def test_a_choice_with_only_a_quick_probe_gets_a_full_one(box, new_server, tiny_
     box.run("use", "512/0/f16+none")
     with running_up(box, tiny_glm, "--name", "p") as said:
         assert "The full test of 512/0/f16+none: passed" in said
+
+
+@pytest.mark.slow
+def test_a_probed_launch_is_pinned_and_a_rebuild_that_failed_is_not_tested_again(box, build_copy, tiny_glm):
+    with_template(box, build_copy, tiny_glm, args='--alias = "tiny-glm"', tables=f"[env]\n{shim.variables(box)}")
+    box.run("probe", "1024/0/f16+none", "--tokens", "4")
+    with running_up(box, "p") as said:
+        assert "now pinned" in said
+    with build_copy.open("ab") as binary:
+        binary.write(b"rebuilt")
+    shim.switch(box, "fatal-tools")
+    for expected in ("tested against the pinned one", "failed its test, so the pinned build stays"):
+        with running_up(box, "p") as said:
+            assert expected in said
+
+
+@pytest.mark.slow
+def test_another_kv_type_keeps_the_goal_and_the_context(box, new_server, tiny_glm):
+    box.profile(new_server, tiny_glm, args='--alias = "tiny-glm"')
+    box.run("probe", "512/0/f16+none", "--tokens", "4")
+    for words in (("--for", "agent", "--ctx", "512"), ("--kv", "q8_0")):
+        with running_up(box, "p", *words, "--budget", "1s") as said:
+            assert "Tuning p for agent, with a context of 512 " in said
+
+
+def test_a_key_that_this_shell_lacks_is_missed_before_any_load(box, new_server, tiny_glm):
+    box.profile(new_server, tiny_glm, args='--api-key = "${MY_KEY}"')
+    assert "MY_KEY" in box.run("up", "p", code=2).err
+    assert not box.records()
 
 
 def test_the_shells_gpu_choice_the_flags_and_a_key_go_with_a_new_profile(box, new_server, tiny_glm):

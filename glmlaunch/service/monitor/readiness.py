@@ -169,4 +169,5 @@ def _raise_if_final(error: RequestFailed, server: Server) -> None:
         )
     if error.status not in (None, _LOADING):
         kind = error.kind if isinstance(error, BadOutput) else None
-        raise RunFailed(f"The server at {server.address} can't generate: {error.message}.", error.hint, kind=kind)
+        why = error.message.rstrip(".")
+        raise RunFailed(f"The server at {server.address} can't generate: {why}.", error.hint, kind=kind)

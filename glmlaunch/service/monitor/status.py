@@ -37,7 +37,7 @@ from glmlaunch.service.unit.managed import Service, ledger_of, running_server
 
 # Allocators keep what they once had, and each slot makes checkpoints.
 _RAM_DRIFT, _RAM_DRIFT_MIB = 1.1, 256
-_UNSAVED = "Nothing was saved, because neither `glmlaunch stop` nor the unit stopped the server."
+_UNSAVED = "Nothing was saved, because the server ended without `glmlaunch stop` or the unit, or during the save."
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from glmlaunch.engine.client import Client, RequestFailed
 from glmlaunch.engine.process import Server
 from glmlaunch.host.background import in_background
 from glmlaunch.host.hashes import checksum
+from glmlaunch.launch.prompt_cache import SIDE_REQUEST_TOKENS
 from glmlaunch.progress import Progress
 from glmlaunch.service.runs.conversations import Index, Saved, Store
 from glmlaunch.service.runs.ledger import Ledger, Run
@@ -25,9 +26,8 @@ from glmlaunch.service.runs.ledger import Ledger, Run
 RESTORING = "restoring the saved conversation"
 SAVE_S, RESTORE_S = 120, 300
 _ANSWER_S = 30
-# Titles and the like. A longer request can be an agent's sub-task, or the start of a new conversation.
-_SIDE_REQUEST_TOKENS = 4096
 _CRASHED, _DAMAGED = "the last server ended while it read the file", "its file is missing, damaged or cut short"
+_TOO_LONG = "The last prompt was longer than the window, so it was not saved."
 _UNSEEN = Slot(None, busy=True)
 _LOADING = 503
 T = TypeVar("T")
@@ -69,7 +69,7 @@ class Keeper:
                     new = self._save(client, number, answered_by)
                     kept = self._better(index.slots.get(number), new)
                     index = Index(slots=index.slots | ({number: kept} if kept else {}), elsewhere=elsewhere)
-                    notes.append(_outcome(new, kept))
+                    notes.append(_TOO_LONG if self._obstacle(new) else _outcome(new, kept))
                 except (OSError, RequestFailed) as error:
                     notes.append(f"A conversation was not saved: {self._reason(error)}.")
                 self.store.write(index)
@@ -105,14 +105,20 @@ class Keeper:
         return asking.result()
 
     def _better(self, old: Saved | None, new: Saved) -> Saved | None:
-        """A far shorter prompt is taken for a side request. One of some length wins at the second stop in a row."""
-        if new.tokens <= FEW_TOKENS:
+        """A far shorter prompt is taken for a side request.
+
+        Of the two doubts about the saved one, that the new one is long and that this launch can't restore it, both
+        replace it at once, and either does at the second stop in a row.
+        """
+        # ik_llama.cpp leaves a prompt in the slot that it refused as too long.
+        if new.tokens <= FEW_TOKENS or self._obstacle(new):
             return old
         if old is None or 2 * new.tokens >= old.tokens:
             return new
-        if new.tokens < _SIDE_REQUEST_TOKENS:
+        doubts = (new.tokens >= SIDE_REQUEST_TOKENS, bool(self._obstacle(old)))
+        if not any(doubts):
             return old
-        return new if old.was_spared or self._obstacle(old) else old.model_copy(update={"was_spared": True})
+        return new if old.was_spared or all(doubts) else old.model_copy(update={"was_spared": True})
 
     def begin_check(self) -> None:
         """Read the files while the model loads."""

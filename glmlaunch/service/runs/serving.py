@@ -87,6 +87,9 @@ def _keeping(launcher: Launcher, launch: Launch) -> Launch:
     if problem:
         launch = replace(launch, warnings=(*launch.warnings, f"Conversations are not kept, because {problem}."))
         return _KeepingLaunch(**vars(launch))
+    if launch.command.number(Setting.IDLE_SLEEP, -1) > 0:
+        warning = "The server forgets its conversations when it sleeps. To keep them, remove --sleep-idle-seconds."
+        launch = replace(launch, warnings=(*launch.warnings, warning))
     if launch.command.value(Setting.SLOT_FOLDER) is None:
         launch = replace(launch, command=launch.command.with_values({Setting.SLOT_FOLDER: str(folder)}))
     return _KeepingLaunch(**vars(launch), cache_identity=cache_identity(standing.prepared))

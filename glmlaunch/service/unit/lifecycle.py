@@ -22,12 +22,8 @@ _TERM_S = 10
 
 
 def serving_now(home: Home, profile: str) -> Server | None:
-    """The profile's own server, which may still be loading. Another profile's of that model and port is not."""
-    service = Service.find(home, profile)
-    if server := (service and service.server) or noted_server(Ledger.of(home, profile)):
-        return server
-    server = running_server(home, profile, service)
-    return None if server and any(run_of(ledger, server) for ledger in Ledger.everyones(home)) else server
+    """The profile's own server, which may still be loading."""
+    return running_server(home, profile, Service.find(home, profile))
 
 
 def start(home: Home, profile: str, progress: Progress = SILENT, *, restart: bool = False) -> Server:

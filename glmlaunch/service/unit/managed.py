@@ -20,7 +20,7 @@ from glmlaunch.host.unitsyntax import parse_environment_file
 from glmlaunch.launch.launcher import Launcher
 from glmlaunch.progress import Progress
 from glmlaunch.service.runs.ledger import Ledger
-from glmlaunch.service.runs.running import noted_server
+from glmlaunch.service.runs.running import noted_server, run_of
 from glmlaunch.service.runs.stops import last_stop
 from glmlaunch.text import duration
 
@@ -159,13 +159,17 @@ class Service:
 
 
 def running_server(home: Home, profile: str, service: Service | None) -> Server | None:
-    """The unit's, or else one that was started by hand."""
+    """The unit's, or else one that was started by hand. Another profile's with that model and port is not."""
     if service and service.state.pid:
         return service.server
+    if server := noted_server(Ledger.of(home, profile)):
+        return server
     with contextlib.suppress(GlmlaunchError):
-        if server := Server.of((service.seen_home if service else home).profile(profile)):
-            return server
-    return noted_server(Ledger.of(home, profile))
+        server = Server.of((service.seen_home if service else home).profile(profile))
+    own = [ledger.path for ledger in Ledger.all_of(home, profile)]
+    if server and any(run_of(ledger, server) for ledger in Ledger.everyones(home) if ledger.path not in own):
+        return None
+    return server
 
 
 def ledger_of(home: Home, profile: str, service: Service | None, pid: int | None = None) -> Ledger:

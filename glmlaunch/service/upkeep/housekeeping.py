@@ -94,8 +94,10 @@ def rename_profile(home: Home, name: str, new: str, progress: Progress = SILENT)
         with file_errors("rename", home.profile_path(name)):
             home.profile_path(name).rename(path)
         # Only this user's can follow: systemd makes the folder of a system unit.
-        with contextlib.suppress(OSError):
-            os.renames(Ledger.of(home, name).conversations, Ledger.of(home, new).conversations)
+        old, renamed = Ledger.of(home, name), Ledger.of(home, new)
+        for source, destination in ((old.conversations, renamed.conversations), (old.path, renamed.path)):
+            with contextlib.suppress(OSError):
+                os.renames(source, destination)
         discard(home, name, progress)
     return path
 

@@ -10,6 +10,7 @@ import time
 import pytest
 
 from glmlaunch.core.conversation import Reuse
+from glmlaunch.engine.client import RequestFailed
 from glmlaunch.engine.process import Server
 from glmlaunch.launch.admission import Launch
 from glmlaunch.launch.targets import resolve
@@ -118,6 +119,26 @@ def test_a_launch_that_cannot_read_it_starts_cold_and_leaves_it(keeping, rung, r
     session(keeping, CONVERSATION)
     assert reason in session(keeping, SIDE_REQUEST, rung=rung)[1]
     assert session(keeping, CONVERSATION)[0][0] < 5
+
+
+@pytest.mark.slow
+def test_one_that_this_launch_cannot_read_gives_way_at_the_second_stop(keeping):
+    session(keeping, CONVERSATION)
+    for _ in range(2):
+        session(keeping, SIDE_REQUEST, rung=OTHER_KV)
+    assert session(keeping, SIDE_REQUEST, rung=OTHER_KV)[0][0] < 5
+
+
+@pytest.mark.slow
+def test_a_prompt_that_the_fork_refused_as_too_long_does_not_replace_it(box, ik_server, tiny_glm):
+    write_profile(box, ik_server, tiny_glm)
+    box.probe(RUNG)
+    session(box, CONVERSATION)
+    with box.serving() as (_, client):
+        with pytest.raises(RequestFailed):
+            read(client, "ghi jkl " * 400)
+        box.run("stop")
+    assert session(box, CONVERSATION + "x")[0][0] < 5
 
 
 @pytest.mark.slow
