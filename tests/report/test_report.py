@@ -201,6 +201,10 @@ def test_output_file_and_format(box, measured):
     assert "Can't write" in box.run("report", "--output", box.path, "--format", "md", code=2).err
 
 
+def test_a_pick_with_only_quick_probes_is_called_so(box, measured):
+    assert "only quick probes" in box.run("report").out
+
+
 def test_profile_without_records(box):
     box.profile("/absent/llama-server", "/absent/m.gguf")
     assert "No rung is measured yet" in box.run("report", "--format", "html").out

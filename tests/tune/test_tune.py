@@ -9,8 +9,10 @@ import pytest
 from glmlaunch.core.measurement import Measurement
 from glmlaunch.core.rung import Rung
 from glmlaunch.demo.model import write_tiny
+from glmlaunch.probe import run as probe_run
 from glmlaunch.probe.run import Options
-from glmlaunch.tune import run
+from glmlaunch.progress import SILENT
+from glmlaunch.tune import first_run, run
 from glmlaunch.tune.search import Search, Wishes
 
 SHORT = ("--kv", "f16", "--tokens", "8")
@@ -104,6 +106,23 @@ def test_no_slot_is_saved_to_a_disk_that_is_nearly_full(box, new_server, tiny_gl
     stored = search.launcher.records.read(Rung.parse(record.rung), record.id)
     assert record.passed
     assert ("tune-slots" in " ".join(stored.command.argv)) == is_saved
+
+
+def test_a_winner_that_is_far_slower_in_its_full_probe_gives_way(box, old_server, tiny_glm, monkeypatch):
+    box.profile(old_server, tiny_glm)
+    box.probe("512/0/f16+none", "512/all/f16+none")
+    probed, measure = [], probe_run.measure
+
+    def slow_at_first(launcher, target, *rest):
+        record, log = measure(launcher, target, *rest)
+        probed.append(target)
+        factor = 1000 if len(probed) == 1 else 1
+        samples = tuple(each.model_copy(update={"decode_ms": factor * each.decode_ms}) for each in record.samples)
+        return record.model_copy(update={"samples": samples}), log
+
+    monkeypatch.setattr(probe_run, "measure", slow_at_first)
+    search = Search(box.launcher(), Wishes(contexts=[512], kv_types=[("f16", "f16")]))
+    assert first_run.tested_winner(search, Options(tokens=8), SILENT).target == probed[1] != probed[0]
 
 
 def test_a_draft_model_of_the_profile_is_tried(box, new_server, tiny_glm):

@@ -105,6 +105,9 @@ def test_the_fork_in_a_long_batch_is_busy_and_is_asked_once(box, ik_server, tiny
         assert {(look.health, look.blocked) for look in map(observer.look, [0.5, 0.5])} == {("ok", "/slots")}
         assert {each.laddr for each in psutil.Process().net_connections()} == connections
         assert " busy on " in box.run("status").out
+        # Each question that is left unanswered holds one of the server's few threads.
+        for _ in range(3):
+            assert 'glmlaunch_healthy{profile="p"} 1' in box.run("status", "--prometheus").out
 
 
 def test_status_says_what_is_being_measured(box, old_server, tiny_glm):
