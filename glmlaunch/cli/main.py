@@ -32,7 +32,6 @@ GROUPS = {
 }
 COMMANDS = {name: (module, group) for group, modules in GROUPS.items() for name, module in modules.items()}
 TAKES_SERVER_FLAGS = ("up", "init", "probe", "serve", "verify", "show", "plan", "audit", "use")
-_COLLECT_AFTER_OBJECTS = 200_000
 _OUTPUT_ERRORS = (errno.EPIPE, errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -136,8 +135,6 @@ def _run(words: list[str], server_words: list[str]) -> int:
 
 
 def main() -> None:
-    # Starting makes many objects and little garbage, and at the default the collector takes a tenth of `serve`.
-    gc.set_threshold(_COLLECT_AFTER_OBJECTS)
     words = sys.argv[1:]
     at = words.index("--") if "--" in words else len(words)
     output.prepare_streams()

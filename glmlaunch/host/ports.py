@@ -59,18 +59,17 @@ def holder(host: str, port: int, option: int = socket.SO_REUSEADDR) -> Holder | 
     if is_unix_socket(host):
         return _socket_holder(host)
     try:
-        family, kind, _, _, where = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        family, kind, _, _, where = socket.getaddrinfo(os.fsencode(host), port, type=socket.SOCK_STREAM)[0]
         # SO_REUSEPORT would also get past a live server, and the two would then share the requests.
         if option == socket.SO_REUSEPORT and (listener := _listener(str(where[0]), port)):
             return listener
         with socket.socket(family, kind) as trial:
             trial.setsockopt(socket.SOL_SOCKET, option, 1)
             trial.bind(where)
-    except (OSError, UnicodeError) as error:
-        code = getattr(error, "errno", None)
-        if code == errno.EADDRINUSE:
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
             return _listener(str(where[0]), port) or Holder(None, listens=False)
-        if code == errno.EACCES:
+        if error.errno == errno.EACCES:
             raise BadInput(f"This user may not listen on port {port}.", "Use a port from 1024 up.") from None
         raise NotNow(
             f"This machine has no address {host}.", "Check `host`, or wait for the network.", kind=ErrorKind.PORT
