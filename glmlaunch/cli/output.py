@@ -11,6 +11,7 @@ from typing import TextIO
 
 from glmlaunch.core import secrets
 from glmlaunch.errors import GlmlaunchError
+from glmlaunch.progress import Progress
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _COMMAND = re.compile(
@@ -93,6 +94,16 @@ def note(text: str) -> None:
 
 def warn(text: str) -> None:
     _labelled("warning", "33", text)
+
+
+class Notes(Progress):
+    """Plain lines on stderr, without any progress."""
+
+    def note(self, text: str) -> None:
+        note(text)
+
+    def warn(self, text: str) -> None:
+        warn(text)
 
 
 def document(value: object) -> None:

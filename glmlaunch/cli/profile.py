@@ -11,8 +11,8 @@ import typer
 
 from glmlaunch.cli import output, render
 from glmlaunch.cli.options import HomeOption, JsonOption, ModelOption, complete_profile
+from glmlaunch.cli.output import Notes
 from glmlaunch.cli.progress import showing_progress
-from glmlaunch.cli.serve import Notes
 from glmlaunch.errors import BadInput, ErrorKind, GlmlaunchError
 from glmlaunch.home import Home, operator, own_files
 from glmlaunch.launch.copies import copy_profile

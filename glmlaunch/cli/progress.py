@@ -23,7 +23,7 @@ def _eta(seconds: float | None) -> str:
     return "" if seconds is None else f"ETA {duration(seconds)}"
 
 
-class _Lines(Progress):
+class _Lines(output.Notes):
     def __init__(self) -> None:
         self._label, self._printed_at = "", 0.0
 
@@ -32,12 +32,6 @@ class _Lines(Progress):
             self._label, self._printed_at = label, time.monotonic()
             figures = ", ".join(filter(None, ["" if fraction is None else f"{fraction:.0%}", _eta(eta_s)]))
             output.note(f"{label} ({figures})" if figures else label)
-
-    def note(self, text: str) -> None:
-        output.note(text)
-
-    def warn(self, text: str) -> None:
-        output.warn(text)
 
 
 class _Countdown(ProgressColumn):

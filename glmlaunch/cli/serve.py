@@ -16,23 +16,13 @@ from glmlaunch.cli.options import (
     profile_and_rung,
     server_flags,
 )
+from glmlaunch.cli.output import Notes
 from glmlaunch.errors import ErrorKind, NotNow
 from glmlaunch.home import Home
 from glmlaunch.host.cache import Cache
 from glmlaunch.launch.access import require_key
 from glmlaunch.launch.launcher import Launcher
-from glmlaunch.progress import Progress
 from glmlaunch.service.runs import serving
-
-
-class Notes(Progress):
-    """Plain lines on stderr, for a command that has no time to import rich."""
-
-    def note(self, text: str) -> None:
-        output.note(text)
-
-    def warn(self, text: str) -> None:
-        output.warn(text)
 
 
 def serve(

@@ -8,7 +8,7 @@ import typer
 from rich.text import Text
 
 from glmlaunch.cli import output, render
-from glmlaunch.cli.options import HomeOption, JsonOption, ProfileArgument
+from glmlaunch.cli.options import GoalOption, HomeOption, JsonOption, ProfileArgument
 from glmlaunch.cli.plan import (
     ContextsOption,
     HeadroomOption,
@@ -49,15 +49,7 @@ def tune(
     contexts: ContextsOption = None,
     kv_types: KvOption = None,
     budget: BudgetOption = "30m",
-    goal: Annotated[
-        Goal,
-        typer.Option(
-            "--for",
-            metavar="chat|agent",
-            case_sensitive=False,
-            help="Rank by the time of a chat, which is mostly decode, or of a coding agent's session.",
-        ),
-    ] = Goal.CHAT,
+    goal: GoalOption = Goal.CHAT,
     ubatch: Annotated[str | None, typer.Option(metavar="LIST", help="Also try these --ubatch-size values.")] = None,
     vary: Annotated[
         str | None,
@@ -85,7 +77,7 @@ def tune(
     name = place.profile_name(profile)
     sizes, room = numbers(ubatch, "--ubatch"), numbers(vram, "--vram")
     launcher = Launcher(place, name)
-    wishes = Wishes(goal, *axes(launcher, contexts, kv_types), sizes, headroom, room, items(vary), timeout)
+    wishes = Wishes(goal or Goal.CHAT, *axes(launcher, contexts, kv_types), sizes, headroom, room, items(vary), timeout)
     options = Options(quick=quick, tokens=tokens, rounds=runs, timeout_s=timeout)
     with operator.operating(place, name, sys.argv[1:]), showing_progress() as progress:
         if use and not dry_run:

@@ -7,8 +7,8 @@ import typer
 
 from glmlaunch.cli import output, render
 from glmlaunch.cli.options import GoalOption, HomeOption, JsonOption, server_flags
+from glmlaunch.cli.output import Notes
 from glmlaunch.cli.progress import showing_progress
-from glmlaunch.cli.serve import Notes
 from glmlaunch.cli.tune import BudgetOption
 from glmlaunch.connect.connection import running_launch, url_and_model
 from glmlaunch.core.flags import Flag, Setting
@@ -22,6 +22,7 @@ from glmlaunch.launch.standing import assess_exactly
 from glmlaunch.service.runs import serving
 from glmlaunch.service.unit import lifecycle
 from glmlaunch.service.unit.install import install_user_unit
+from glmlaunch.service.unit.managed import Service, running_server
 from glmlaunch.text import duration, parse_duration
 from glmlaunch.tune import first_run
 from glmlaunch.tune.first_profile import profile_for, provide_key
@@ -73,7 +74,7 @@ def up(
 
         if service:
             first_run.require_unit_possible(look())
-        if running := lifecycle.serving_now(place, name):
+        if running := running_server(place, name, Service.find(place, name)):
             first_run.require_nothing_to_do(look(), request, progress)
         else:
             provide_key(look(), progress, for_unit=service)
@@ -98,8 +99,9 @@ def _show(launcher: Launcher, launch: Launch | None, as_json: bool, *, was_runni
     home, name = launcher.home, launcher.profile.name
     target, url, model = (launch.target, *url_and_model(launch.command, name)) if launch else running_launch(home, name)
     standing = assess_exactly(launcher, target) if target else None
-    speedup = speedup_of(launcher, standing.target) if standing and standing.admitted else None
-    session = standing.contender.times(Goal.AGENT) if standing and standing.admitted else None
+    admitted = standing if standing and standing.admitted else None
+    speedup = admitted and speedup_of(launcher, admitted.target)
+    session = admitted and admitted.contender.times(Goal.AGENT)
     if as_json:
         facts: dict[str, object] = {
             "profile": name,
@@ -120,7 +122,7 @@ def _show(launcher: Launcher, launch: Launch | None, as_json: bool, *, was_runni
             f"{session.mean_append_s:.1f}s on average in each step."
         )
     output.say(f"Base URL for clients: {url}/v1  Model: {model}")
-    if standing and standing.admitted and standing.record.only_reads:
+    if admitted and admitted.record.only_reads:
         return
     if standing and standing.conversation and "tools" in standing.conversation.lacks:
         why = home.command_line("show", name)

@@ -11,6 +11,7 @@ from glmlaunch.cli.options import (
     HomeOption,
     JsonOption,
     ProfileArgument,
+    bounded,
     complete_profile,
     complete_rung,
     profile_and_rung,
@@ -55,7 +56,12 @@ def use(
     ] = None,
     timeout: Annotated[
         float | None,
-        typer.Option(metavar="S", min=0.001, help="Seconds for the new rung to come up. Default: from its load time."),
+        typer.Option(
+            metavar="S",
+            min=0.001,
+            callback=bounded,
+            help="Seconds for the new rung to come up. Default: from its load time.",
+        ),
     ] = None,
     home: HomeOption = None,
     as_json: JsonOption = False,

@@ -7,7 +7,7 @@ import typer
 
 from glmlaunch.cli import output
 from glmlaunch.cli.options import HomeOption, JsonOption, ProfileArgument, bounded
-from glmlaunch.cli.serve import Notes
+from glmlaunch.cli.output import Notes
 from glmlaunch.cli.wait import PID_HELP
 from glmlaunch.home import Home
 

@@ -21,17 +21,13 @@ from glmlaunch.service.unit.managed import Service, running_server
 _TERM_S = 10
 
 
-def serving_now(home: Home, profile: str) -> Server | None:
-    """The profile's own server, which may still be loading."""
-    return running_server(home, profile, Service.find(home, profile))
-
-
 def start(home: Home, profile: str, progress: Progress = SILENT, *, restart: bool = False) -> Server:
     """Start the profile's unit, and return its server once that has made a token.
 
     The gate is asked first, so a restart that it would refuse leaves the running server alone.
     """
-    service, server = Service.require(home, profile), serving_now(home, profile)
+    service = Service.require(home, profile)
+    server = running_server(home, profile, service)
     if server and not restart and service.state["ActiveState"] == "active":
         progress.note(f"{service.unit} was already running.")
         return server
@@ -63,7 +59,7 @@ def stop(home: Home, profile: str, progress: Progress = SILENT, save_s: float = 
     has_unit = service is not None and service.state["ActiveState"] not in ("inactive", "failed")
     if service and has_unit:
         control.stop(service, progress)
-    if (server := serving_now(home, profile)) is None:
+    if (server := running_server(home, profile, service and service.now())) is None:
         return has_unit
     with Handle(server.pid) as process:
         process.require_permission()
