@@ -7,11 +7,12 @@ import shlex
 from datetime import UTC, datetime, timedelta
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
-from glmlaunch.core.measurement import Damaged, Measurement, Summary
+from glmlaunch.core.conversation import Conversation
+from glmlaunch.core.measurement import Coverage, Damaged, Measurement, Summary
 from glmlaunch.core.rung import Rung
-from glmlaunch.core.schema import encode_toml
+from glmlaunch.core.schema import Model, encode_toml
 from glmlaunch.core.setup import Setup
 from glmlaunch.engine.engines import BY_NAME
 from glmlaunch.errors import BadInput, GlmlaunchError
@@ -155,8 +156,8 @@ class Records:
         """Parsing a record takes milliseconds, so their summaries are cached, each for as long as its file stays."""
         root, places = str(self.folder), self._places(rung)
         slot = f"records {root}/{rung.folder}"
-        cached = (self.cache.load(slot) if places else None) or {"setups": [], "rows": {}}
-        setups = _Setups(cached["setups"])
+        cached = (self.cache.load(slot) if places else None) or {"shared": [], "rows": {}}
+        shared = _SharedParts(cached["shared"])
         records, damaged, keep = [], [], {}
         for record_id in sorted(places):
             try:
@@ -165,20 +166,20 @@ class Records:
                 file = [0]
             row = cached["rows"].get(record_id)
             if row and row["file"] == file:
-                summary = Summary.model_validate({**row["summary"], "setup": setups.all[row["setup"]]})
+                summary = Summary.model_validate({**row["summary"], **shared.of(row)})
             else:
                 try:
                     summary = self.read(rung, record_id).summary(record_id)
                 except GlmlaunchError as error:
                     damaged.append(Damaged(id=record_id, problem=error.message))
                     continue
-                row = _row(summary, file, setups)
-                summary = summary.model_copy(update={"setup": setups.all[row["setup"]]})
+                row = _row(summary, file, shared)
+                summary = summary.model_copy(update=shared.of(row))
             records.append(summary)
             if is_settled(file):
                 keep[record_id] = row
         if keep != cached["rows"]:
-            self.cache.store(slot, {"setups": [s.model_dump() for s in setups.all], "rows": keep})
+            self.cache.store(slot, {"shared": shared.stored(), "rows": keep})
         return History(tuple(records), tuple(damaged))
 
 
@@ -191,27 +192,36 @@ def _rung_of(folder: str) -> Rung | None:
     return None
 
 
-class _Setups:
-    """The distinct setups of a rung's records, which share them."""
+class _SharedParts:
+    """The parts that most records of a rung have alike. Each is stored once, and is one object for all of them."""
 
-    def __init__(self, stored: list[dict[str, Any]]) -> None:
-        self.all = [Setup.model_validate(setup) for setup in stored]
+    KINDS: ClassVar[dict[str, type[Model]]] = {"setup": Setup, "coverage": Coverage, "conversation": Conversation}
+
+    def __init__(self, stored: list[tuple[str, dict[str, Any]]]) -> None:
+        self._all = [(field, self.KINDS[field].model_validate(part)) for field, part in stored]
+
+    def stored(self) -> list[tuple[str, dict[str, Any]]]:
+        return [(field, part.model_dump()) for field, part in self._all]
+
+    def of(self, row: dict[str, Any]) -> dict[str, Model]:
+        return dict(map(self._all.__getitem__, row["shared"]))
 
     @cached_property
     def _places(self) -> dict[str, int]:
-        return {repr(setup): place for place, setup in enumerate(self.all)}
+        return {repr(part): place for place, (_, part) in enumerate(self._all)}
 
-    def place(self, setup: Setup) -> int:
-        place = self._places.setdefault(repr(setup), len(self.all))
-        if place == len(self.all):
-            self.all.append(setup)
+    def place(self, field: str, part: Model) -> int:
+        place = self._places.setdefault(repr(part), len(self._all))
+        if place == len(self._all):
+            self._all.append((field, part))
         return place
 
 
-def _row(summary: Summary, file: list[int], setups: _Setups) -> dict[str, Any]:
-    fields = summary.model_dump(mode="json", exclude={"setup", "stored_speed"}, exclude_defaults=True)
+def _row(summary: Summary, file: list[int], shared: _SharedParts) -> dict[str, Any]:
+    fields = summary.model_dump(mode="json", exclude={*shared.KINDS, "stored_speed"}, exclude_defaults=True)
     fields["speed"] = summary.speed.model_dump_json(exclude_defaults=True)
-    return {"file": file, "setup": setups.place(summary.setup), "summary": fields}
+    places = [shared.place(field, part) for field, part in summary if field in shared.KINDS and part]
+    return {"file": file, "shared": places, "summary": fields}
 
 
 def _rescue(error: GlmlaunchError, path: Path, text: bytes) -> GlmlaunchError:

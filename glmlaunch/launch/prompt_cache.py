@@ -108,7 +108,7 @@ class PromptCache:
 def size_prompt_cache(
     launcher: Launcher, prepared: Prepared, need: RamNeed, leaving: Collection[int] = ()
 ) -> PromptCache:
-    command, rung, room = prepared.command, prepared.target.rung, memory.ram_room(leaving, need.wrapper)
+    command, rung, room = prepared.command, prepared.target.rung, need.room(leaving)
     # The peak also has the weights that only passed through RAM to a GPU. With no figure at all, all weights count.
     weights_mib = max(need.projected, need.held) if need.projected else need.peak
     weights_mib = weights_mib or sum(file.size for file in prepared.setup.weights) // 2**20

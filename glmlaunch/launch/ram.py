@@ -19,7 +19,8 @@ class RamNeed:
     """
 
     def __init__(self, passes: Sequence[Summary], wrapper: Sequence[str] = (), forecast: Memory | None = None) -> None:
-        self.wrapper = wrapper
+        self._wrapper = wrapper
+        self._rooms: dict[frozenset[int], memory.RamRoom] = {}
         memories = [*(record.memory for record in passes), *([forecast] if forecast else [])]
         self.huge = max((one.ram_huge_mib or 0 for one in memories), default=0)
         self.projected = max((one.ram_projected_mib or 0 for one in memories), default=0)
@@ -30,10 +31,16 @@ class RamNeed:
         self.locked = max((one.ram_locked_mib or 0 for one in memories), default=0)
         self.shared = max((sum(device.in_ram_mib or 0 for device in one.devices) for one in memories), default=0)
 
+    def room(self, leaving: Collection[int] = ()) -> memory.RamRoom:
+        """The RAM that is there for it. It is read once, so that the checks of one start agree."""
+        if (key := frozenset(leaving)) not in self._rooms:
+            self._rooms[key] = memory.ram_room(leaving, self._wrapper)
+        return self._rooms[key]
+
 
 def require_ram(need: RamNeed, gpus: Sequence[Gpu], rung: object, leaving: Collection[int] = ()) -> str:
     """Say what is free against what is needed, or raise if that is too little."""
-    room = memory.ram_room(leaving, need.wrapper)
+    room = need.room(leaving)
     rules = [
         (need.held, "RAM or swap", room.with_swap_mib, room.limit),
         (need.locked, "RAM that can't be swapped", room.resident_mib, room.limit),
@@ -61,7 +68,7 @@ def _freed_by_gpus(gpus: Sequence[Gpu], leaving: Collection[int]) -> int | None:
 
 
 def ram_warning(need: RamNeed, prompt_cache_mib: int, leaving: Collection[int] = ()) -> str | None:
-    room = memory.ram_room(leaving, need.wrapper)
+    room = need.room(leaving)
     if need.huge and need.huge > (pool := memory.free_huge_pages_mib(leaving)):
         return (
             f"It used {mib(need.huge)} of huge pages, and {mib(pool)} are free, so it will take ordinary RAM: "
