@@ -90,9 +90,9 @@ class Speed(Model):
         """A launch that drafts with a head or model wrote prose of its own, so it is credited with its gain on code."""
         answers = {sample.workload: sample for sample in samples}
         code, prose = (median(self.by_prompt.get(kind, [])) for kind in ("code", "prose"))
-        if not ((copied := answers.get("copied")) and copied.decode_tps and code and prose and self.prefill_tps):
+        if not ((copied := answers.get("copied")) and copied.decode_tps and prose and self.prefill_tps):
             return None
-        credit = 1 if "fresh" in answers else (1 + prose / code) / 2
+        credit = (1 + prose / code) / 2 if code and "fresh" not in answers else 1
         fresh_tps = answers["fresh"].decode_tps if "fresh" in answers else median(self.by_depth.get(copied.depth, []))
         appends = {name.removeprefix(APPEND): each for name, each in answers.items() if name.startswith(APPEND)}
         if not (fresh_tps and appends):

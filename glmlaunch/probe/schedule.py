@@ -109,6 +109,12 @@ class Schedule:
         return min(self.tokens, DEPTH_TOKENS, (self.window - depth - SPARE_TOKENS) // runs)
 
     @property
+    def short_prompts(self) -> dict[str, str]:
+        """`tune` ranks by the steps. Beside them it needs prose, and the other kinds only to judge a draft."""
+        is_brief = self.tuning and self.quick and self.step_depth and not self.has_draft
+        return {"prose": prompts.PROSE} if is_brief else prompts.PROMPTS
+
+    @property
     def own_runs(self) -> int:
         """Runs of the model's own text at each depth. A quick probe needs them only to judge a draft."""
         return DEPTH_RUNS if self.has_draft or not self.quick else 0
@@ -133,4 +139,4 @@ class Schedule:
     @property
     def decode_tokens(self) -> int:
         at_depth = self.own_runs * sum(map(self.run_tokens, self.depths)) + self.fresh_tokens + self.copied_tokens
-        return self.warm_up_tokens + self.rounds * len(prompts.PROMPTS) * self.tokens + at_depth
+        return self.warm_up_tokens + self.rounds * len(self.short_prompts) * self.tokens + at_depth

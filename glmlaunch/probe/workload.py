@@ -46,7 +46,7 @@ class Workload:
         for run in range(schedule.batch_runs):
             self._ask(client, "prefill", "a long prompt", filler_tokens(client, schedule.batch, seed=run), 1)
         for run in range(schedule.rounds):
-            for kind, text in prompts.PROMPTS.items():
+            for kind, text in schedule.short_prompts.items():
                 self._ask(
                     client,
                     kind,

@@ -85,6 +85,8 @@ def test_every_command_gives_one_launch_the_same_session(box, every_server, tiny
     records = [Measurement.from_toml(path.read_bytes(), path) for path in box.records()]
     fills = [sum(each.prompt_tokens for each in record.samples if each.workload == "fill") for record in records]
     assert min(fills) < 10 < max(fills)
+    # Only a launch with an MTP head needs the short prompts of every kind.
+    assert {("mtp" in record.rung, len(record.speed.by_prompt)) for record in records} <= {(False, 1), (True, 3)}
     copies = [
         each for record in records if "ngram" in record.rung for each in record.samples if each.workload == "copied"
     ]
