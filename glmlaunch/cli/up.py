@@ -10,10 +10,12 @@ from glmlaunch.cli.options import GoalOption, HomeOption, JsonOption, server_fla
 from glmlaunch.cli.output import Notes
 from glmlaunch.cli.progress import showing_progress
 from glmlaunch.cli.tune import BudgetOption
-from glmlaunch.connect.connection import running_launch, url_and_model
+from glmlaunch.connect.connection import command_of, running_launch, url_and_model
+from glmlaunch.core.command import Command
 from glmlaunch.core.flags import Flag, Setting
 from glmlaunch.core.rung import parse_ctx, parse_kv
 from glmlaunch.engine.engines import BY_NAME
+from glmlaunch.errors import ErrorKind, NotNow
 from glmlaunch.gate.speed import Goal
 from glmlaunch.home import Home
 from glmlaunch.launch.admission import Launch, admit
@@ -75,6 +77,7 @@ def up(
         if service:
             first_run.require_unit_possible(look())
         if running := running_server(place, name, Service.find(place, name)):
+            _require_same_address(look(), command_of(running), flags)
             first_run.require_nothing_to_do(look(), request, progress)
         else:
             provide_key(look(), progress, for_unit=service)
@@ -92,6 +95,16 @@ def up(
     output.note("Nothing will restart the server if it fails or hangs. For that, run this again with --service.")
     _show(look(), launch, as_json, was_running=False)
     serving.become(place, launch)
+
+
+def _require_same_address(launcher: Launcher, running: Command, asked: list[Flag]) -> None:
+    name, wanted = launcher.profile.name, launcher.bare_command
+    if other := next((flag for flag in asked if running.value(flag.name) != wanted.value(flag.name)), None):
+        raise NotNow(
+            f"{name} is running, and was not started with {' '.join(other.words)}.",
+            f"Stop it, then run this again: {launcher.home.command_line('stop', name)}",
+            kind=ErrorKind.BUSY,
+        )
 
 
 def _show(launcher: Launcher, launch: Launch | None, as_json: bool, *, was_running: bool) -> None:

@@ -50,6 +50,9 @@ def test_up_tunes_resumes_serves_at_once_and_tests_a_rebuild(box, build_copy, ti
         assert said.count("drops tools") == 1
         again = box.run("up", "tiny-glm").out
         assert all(part in again for part in ("already running", f"127.0.0.1:{box.port}"))
+        assert "already running" in box.run("up", "tiny-glm", "--port", box.port).out
+        for other in (("--port", box.port + 1), ("--host", "0.0.0.0")):
+            assert f"was not started with {other[0]}" in box.run("up", "tiny-glm", *other, code=75).err
         assert "only a quick probe" not in said
     records = box.records()
     assert baseline in records
