@@ -52,12 +52,15 @@ class Handler(BaseHTTPRequestHandler):
         raw = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         call, proxy = Call(self.path, json.loads(raw or "{}"), dict(self.headers)), self.server
         proxy.calls.append(call)
+        key = {name: value for name, value in call.headers.items() if name.lower() == "authorization"}
         try:
             if proxy.before:
                 proxy.before(call)
             with (
                 contextlib.suppress(ConnectionError, httpx.NetworkError),
-                proxy.http.stream(self.command, proxy.upstream + call.path, json=call.body or None) as response,
+                proxy.http.stream(
+                    self.command, proxy.upstream + call.path, json=call.body or None, headers=key
+                ) as response,
             ):
                 self._relay(call, response)
         except Refuse as refusal:

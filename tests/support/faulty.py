@@ -92,8 +92,7 @@ def main(fault_file, *argv):
     outer, argv[at] = int(argv[at]), str(inner)
     server = subprocess.Popen(argv)
     spoil = getattr(Faults(server, *arguments), name)
-    proxy = Proxy(f"http://127.0.0.1:{inner}", None, lambda call, it: call.completes and spoil(call.body, it), outer)
-    proxy.http.headers["Authorization"] = f"Bearer {os.environ['LLAMA_API_KEY']}"
+    Proxy(f"http://127.0.0.1:{inner}", None, lambda call, it: call.completes and spoil(call.body, it), outer)
     sys.exit(server.wait())
 
 
