@@ -10,12 +10,10 @@ from glmlaunch.cli.options import GoalOption, HomeOption, JsonOption, server_fla
 from glmlaunch.cli.output import Notes
 from glmlaunch.cli.progress import showing_progress
 from glmlaunch.cli.tune import BudgetOption
-from glmlaunch.connect.connection import command_of, running_launch, url_and_model
-from glmlaunch.core.command import Command
+from glmlaunch.connect.connection import running_launch, url_and_model
 from glmlaunch.core.flags import Flag, Setting
 from glmlaunch.core.rung import parse_ctx, parse_kv
 from glmlaunch.engine.engines import BY_NAME
-from glmlaunch.errors import ErrorKind, NotNow
 from glmlaunch.gate.speed import Goal
 from glmlaunch.home import Home
 from glmlaunch.launch.admission import Launch, admit
@@ -66,8 +64,8 @@ def up(
     request = Request(
         None if ctx is None else parse_ctx(ctx), parse_kv(kv) if kv else None, goal, parse_duration(budget)
     )
-    address = {Setting.HOST: host, Setting.PORT: port}
-    flags = [Flag(BY_NAME.spelling(each), (str(value),)) for each, value in address.items() if value is not None]
+    address = {each: value for each, value in ((Setting.HOST, host), (Setting.PORT, port)) if value is not None}
+    flags = [Flag(BY_NAME.spelling(each), (str(value),)) for each, value in address.items()]
     with showing_progress() as progress:
         name = profile_for(place, model, name, binary, [*server_flags(context), *flags], progress)
 
@@ -77,8 +75,7 @@ def up(
         if service:
             first_run.require_unit_possible(look())
         if running := running_server(place, name, Service.find(place, name)):
-            _require_same_address(look(), command_of(running), flags)
-            first_run.require_nothing_to_do(look(), request, progress)
+            first_run.require_nothing_to_do(look(), request, running, address.keys(), progress)
         else:
             provide_key(look(), progress, for_unit=service)
             first_run.select_tested(look, request, progress)
@@ -95,16 +92,6 @@ def up(
     output.note("Nothing will restart the server if it fails or hangs. For that, run this again with --service.")
     _show(look(), launch, as_json, was_running=False)
     serving.become(place, launch)
-
-
-def _require_same_address(launcher: Launcher, running: Command, asked: list[Flag]) -> None:
-    name, wanted = launcher.profile.name, launcher.bare_command
-    if other := next((flag for flag in asked if running.value(flag.name) != wanted.value(flag.name)), None):
-        raise NotNow(
-            f"{name} is running, and was not started with {' '.join(other.words)}.",
-            f"Stop it, then run this again: {launcher.home.command_line('stop', name)}",
-            kind=ErrorKind.BUSY,
-        )
 
 
 def _show(launcher: Launcher, launch: Launch | None, as_json: bool, *, was_running: bool) -> None:

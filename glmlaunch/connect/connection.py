@@ -65,7 +65,7 @@ def running_launch(home: Home, profile: str) -> tuple[Target | None, str, str]:
     server = running_server(home, profile, Service.find(home, profile))
     if server is None or (running := status_of(home, profile).running) is None:
         raise RunFailed(f"The server of {profile} has just ended.", f"See why: {home.command_line('status', profile)}")
-    return running.target, *url_and_model(command_of(server), profile)
+    return running.target, *url_and_model(_command_of(server), profile)
 
 
 def connection_to(home: Home, profile: str, url: str | None = None) -> Connection:
@@ -74,7 +74,7 @@ def connection_to(home: Home, profile: str, url: str | None = None) -> Connectio
     launcher = Launcher(service.seen_home if service else home, profile)
     server = running_server(home, profile, service)
     if server and (running := status_of(home, profile).running):
-        command, record = command_of(server), running.record
+        command, record = _command_of(server), running.record
         standing = assess(launcher, running.target) if running.target else None
     else:
         standing = assess(launcher, resolve(launcher, service.fixed_rung if service else None))
@@ -137,7 +137,7 @@ def _hosts(command: Command) -> list[str]:
     return ports.hosts(command.value(Setting.HOST) or DEFAULT_HOST)
 
 
-def command_of(server: Server) -> Command:
+def _command_of(server: Server) -> Command:
     """From the process itself: it may have been given another address, and its profile may have changed since."""
     table = engine_with_command("", server.argv).known_flags()
     first = next(at for at, word in enumerate(server.argv) if word.startswith("-"))

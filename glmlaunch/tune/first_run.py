@@ -1,12 +1,15 @@
 """From a model to a launch that is tuned and fully probed, for an operator who knows nothing of rungs."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 
+from glmlaunch.core.flags import Setting
 from glmlaunch.core.measurement import ALLOCATION_CAUSES, Tuning
 from glmlaunch.core.rung import PLAIN, Rung
 from glmlaunch.core.target import Target
+from glmlaunch.engine.engines import BY_NAME
+from glmlaunch.engine.process import Server
 from glmlaunch.errors import BadInput, ErrorKind, GlmlaunchError, NotNow, RunFailed
 from glmlaunch.gate.speed import CLOSE, Contender, Goal, gain
 from glmlaunch.host.lock import measuring_lock
@@ -42,15 +45,23 @@ def require_unit_possible(launcher: Launcher) -> None:
     Manager(True, launcher.home.environ).run("show", "--property=Version")
 
 
-def require_nothing_to_do(launcher: Launcher, request: Request, progress: Progress) -> None:
-    """For a profile whose server runs, and so holds the memory that any measurement would need."""
+def require_nothing_to_do(
+    launcher: Launcher, request: Request, server: Server, typed: Collection[Setting], progress: Progress
+) -> None:
+    """For a profile whose server runs, and so holds the memory that any measurement would need.
+
+    `typed` are the parts of the address that the operator gave this time.
+    """
     name, line = launcher.profile.name, launcher.home.command_line
-    if (request.ctx or request.kv or request.goal) and not _chosen_before(launcher, request):
-        raise NotNow(
-            f"{name} is running, and was not tuned for what you ask now.",
-            f"Stop it, then run this again: {line('stop', name)}",
-            kind=ErrorKind.BUSY,
-        )
+    address = {Setting.HOST: launcher.profile.host, Setting.PORT: str(launcher.profile.port)}
+    unmet = None
+    if other := next((each for each in typed if server.setting(each) != address[each]), None):
+        unmet = f"started with {BY_NAME.spelling(other)} {address[other]}"
+    elif (request.ctx or request.kv or request.goal) and not _chosen_before(launcher, request):
+        unmet = "tuned for what you ask now"
+    if unmet:
+        hint = f"Stop it, then run this again: {line('stop', name)}"
+        raise NotNow(f"{name} is running, and was not {unmet}.", hint, kind=ErrorKind.BUSY)
     if _is_rebuilt(launcher):
         progress.note(f"The server was rebuilt. To test the new build, run this again after: {line('stop', name)}")
 
