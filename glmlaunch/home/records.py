@@ -204,7 +204,7 @@ class _SharedParts:
         return [(field, part.model_dump()) for field, part in self._all]
 
     def of(self, row: dict[str, Any]) -> dict[str, Model]:
-        return dict(map(self._all.__getitem__, row["shared"]))
+        return dict(self._all[place] for place in row["shared"])
 
     @cached_property
     def _places(self) -> dict[str, int]:
