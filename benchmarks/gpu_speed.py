@@ -67,9 +67,13 @@ def tune(box):
     print(f"{result['loads']} loads in {result['seconds']:.0f} s, announcing {result['speedup']}", flush=True)
 
 
+def _result(box):
+    return json.loads(path.read_text()) if (path := box.path / "tuned.json").exists() else None
+
+
 def judge(box, released_box, session, targets):
-    """Replay the real `session` on both tunes' winners, on the reference launch and on `llama-server --fit on`."""
-    tuned, released = (json.loads((each.path / "tuned.json").read_text()) for each in (box, released_box))
+    """Replay the real `session` on the tunes' winners, on the reference launch and on `llama-server --fit on`."""
+    tuned, released = _result(box), _result(released_box)
     launcher = box.launcher()
     search = Search(launcher, Wishes(contexts=[CTX], kv_types=[(KV, KV)]))
     cell = search.cells[0]
@@ -78,8 +82,9 @@ def judge(box, released_box, session, targets):
     close = {
         "the pick": (tuned["launch"]["argv"], tuned["launch"]["env"]),
         "the reference": (reference.argv, reference.env),
-        "the released pick": (released["launch"]["argv"], released["launch"]["env"]),
     }
+    if released:
+        close["the released pick"] = released["launch"]["argv"], released["launch"]["env"]
     launches = [*close.items(), ("--fit on", ([*fit, "--fit", "on"], reference.env))]
     launches += list(close.items()) * (CLOSE_LOADS - 1)
     history, stretch = replay.typical_stretch(replay.read_steps(session, GEOMETRY.vocab))
@@ -90,16 +95,19 @@ def judge(box, released_box, session, targets):
         parts = f"first prompt {times.first_prompt_s:.1f} s, append {times.mean_append_s:.2f} s"
         print(f"{name}: {parts}, {times.decode_tps:.1f} tok/s at {times.depth}, session {times.total_s:.0f} s")
         print("   ", *argv[3:], *(f"{key}={value}" for key, value in env.items() if "GGML_OP" in key), flush=True)
-    pick, by_hand, old, default = (statistics.median(seconds) for seconds in loads.values())
+    pick, by_hand, default = (statistics.median(loads[name]) for name in ("the pick", "the reference", "--fit on"))
     announced = next(row for row in tuned["rungs"] if row["target"] == tuned["fastest"]["target"])
-    targets.at_least("the pick over the released pick", old / pick, 1.2)
     targets.at_most("the pick's time over the reference's", pick / by_hand, 1.03)
     targets.at_least(f"the pick over --fit on (the reference: {default / by_hand:.2f})", default / pick, 2.5)
     errors = {"speed-up": tuned["speedup"]["value"] / (default / pick), "session_s": announced["session_s"] / pick}
     for what, ratio in errors.items():
         targets.at_most(f"the announced {what} is {ratio:.2f} of the replay's, off by", abs(ratio - 1) * 100, 15, "%")
     targets.at_most("loads", tuned["loads"], 10, "")
-    targets.at_most("tuning time over the released tune's", tuned["seconds"] / released["seconds"], 1.5)
+    if released:
+        targets.at_least("the pick over the released pick", statistics.median(loads["the released pick"]) / pick, 1.2)
+        targets.at_most("tuning time over the released tune's", tuned["seconds"] / released["seconds"], 1.5)
+    else:
+        print("The stage `released` has not run, so nothing was compared with it.")
 
 
 def predictions(box, targets):

@@ -108,6 +108,8 @@ def replay(argv, env, history, stretch):
             samples.append(answer.sample("step", len(context)))
             context += step.answer
     token_s = (sum(each.decode_ms for each in samples) / sum(each.tokens - 1 for each in samples) - extra_ms) / 1000
+    each_ms = " ".join(f"{each.decode_ms / (each.tokens - 1):.1f}" for each in samples)
+    print(f"The steps took {each_ms} ms a token, of which {extra_ms:.1f} is the cost of dictating.")
     work, append_s = AGENT_SESSION, statistics.mean(each.prompt_ms for each in samples) / 1000
     depth = round(statistics.mean(each.depth for each in samples))
     return Times(work, depth, first_s, work.steps * append_s, work.steps * work.answer * token_s)
