@@ -41,6 +41,7 @@ class Schedule:
     """`step_depth` is the one of the `depths` at which an agent's steps are timed, or 0.
 
     With `has_draft` a head or model drafts, which can predict only the model's own text and not a dictated one.
+    A load of `tune` without such a draft `is_brief`: it is ranked by the steps, so it asks little beside them.
     """
 
     window: int
@@ -57,6 +58,7 @@ class Schedule:
     quick: bool
     has_cache: bool
     has_draft: bool
+    is_brief: bool
     tuning: Tuning | None
 
     @classmethod
@@ -81,11 +83,13 @@ class Schedule:
             depths = sorted([*apart, step_depth])
         single_round = quick or not _LEARNING_TYPES.isdisjoint(rung.speculation.types)
         slot_depth = math.ceil(command.sure_window * FULL_WINDOW)
+        is_brief = bool(tuning and quick and step_depth and not rung.speculation.has_draft)
+        batch = max(0 if is_brief else command.batch, 2 * command.ubatch)
         return cls(
             window=window,
             tokens=tokens,
             rounds=rounds or (1 if single_round else 2),
-            batch=max(min(max(command.batch, 2 * command.ubatch), window - SPARE_TOKENS), 1),
+            batch=max(min(batch, window - SPARE_TOKENS), 1),
             batch_runs=min(rounds or (1 if quick else 2), 2),
             ubatch=command.ubatch,
             depths=tuple(depths),
@@ -96,12 +100,14 @@ class Schedule:
             quick=quick,
             has_cache=command.number(Setting.EXPERT_CACHE, 0) > 0,
             has_draft=rung.speculation.has_draft,
+            is_brief=is_brief,
             tuning=tuning,
         )
 
     @property
     def warm_up_tokens(self) -> int:
-        return min(self.tokens, _CACHE_WARM_UP_TOKENS if self.has_cache else _WARM_UP_TOKENS)
+        """In a brief load the prose fills the cache before the steps."""
+        return min(self.tokens, _CACHE_WARM_UP_TOKENS if self.has_cache and not self.is_brief else _WARM_UP_TOKENS)
 
     def run_tokens(self, depth: int) -> int:
         """The length of one run at a depth, such that all the answers there fit in the window."""
@@ -110,9 +116,7 @@ class Schedule:
 
     @property
     def short_prompts(self) -> dict[str, str]:
-        """`tune` ranks by the steps. Beside them it needs prose, and the other kinds only to judge a draft."""
-        is_brief = self.tuning and self.quick and self.step_depth and not self.has_draft
-        return {"prose": prompts.PROSE} if is_brief else prompts.PROMPTS
+        return {"prose": prompts.PROSE} if self.is_brief else prompts.PROMPTS
 
     @property
     def own_runs(self) -> int:
@@ -121,7 +125,9 @@ class Schedule:
 
     @property
     def fresh_tokens(self) -> int:
-        return DEPTH_RUNS * self.run_tokens(self.step_depth) if self.step_depth and not self.has_draft else 0
+        """An agent copies most of what it writes, so one run of new text is enough to tune for it."""
+        runs = 1 if self.is_brief and self.tuning and self.tuning.goal == "agent" else DEPTH_RUNS
+        return runs * self.run_tokens(self.step_depth) if self.step_depth and not self.has_draft else 0
 
     @property
     def copied_tokens(self) -> int:

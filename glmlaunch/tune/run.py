@@ -22,6 +22,7 @@ from glmlaunch.planner.conversations import forecast_memory
 from glmlaunch.probe.batch import Prefixed
 from glmlaunch.probe.pace import Pace, nearest_timing
 from glmlaunch.probe.run import Options, probe
+from glmlaunch.probe.steps import append_sizes
 from glmlaunch.progress import SILENT, Progress
 from glmlaunch.text import duration
 from glmlaunch.tune.costs import LOCKED_UPLOAD_GB_PER_S, MAPPED_UPLOAD_GB_PER_S
@@ -52,7 +53,8 @@ def expected_s(launcher: Launcher, target: Target, options: Options, *, restores
     """From an earlier probe, or else from the model's size. A load that `restores` reads no long prompt."""
     prepared = launcher.prepare(target)
     schedule = options.schedule(prepared)
-    read = min(schedule.prefill_tokens, 3 * schedule.batch) if restores else schedule.prefill_tokens
+    appended = sum(append_sizes(schedule.step_depth, schedule.ubatch))
+    read = schedule.batch + appended if restores else schedule.prefill_tokens
     pace = Pace.like(nearest_timing(launcher, target.rung), SILENT, read, schedule.decode_tokens)
     if pace.work_left_s is None:
         size, on_gpu = sum(file.size for file in launcher.model.files), bool(prepared.setup.gpus)

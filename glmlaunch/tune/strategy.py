@@ -10,7 +10,9 @@ from glmlaunch.tune.outlook import Outlook
 from glmlaunch.tune.point import Point, Rig, Trial
 
 # The last is kept for the winner, whose first load may have won by luck.
-MOST_LOADS = 8
+_LOADS = 6
+# A draft, or the engine's own settings, add axes that only a load can judge.
+_LOADS_WITH_MORE_AXES = 8
 # Another value of a setting that has been tried is worth a load only if it should gain this much on average.
 _LEAST_HOPE = 0.006
 
@@ -50,14 +52,14 @@ def proposals(rig: Rig, trials: Sequence[Trial], loads: int, elsewhere: Sequence
     start = replace(best.point, fitted=None) if best else Point()
     sizes = [size for size in rig.asked_ubatches if not any(point.ubatch == size for point in tried)]
     asked = [Proposal(replace(start, ubatch=size)) for size in sizes]
-    found = []
-    if (room := MOST_LOADS - 1 - loads - len(asked)) > 0:
+    found, most_loads = [], _LOADS_WITH_MORE_AXES if rig.draft_type or rig.levers else _LOADS
+    if (room := most_loads - 1 - loads - len(asked)) > 0:
         first = (
             opener(rig, elsewhere) if all(trial.point.fitted or not trial.point.choices for trial in trials) else None
         )
         found = [*([first] if first else []), *_promising(rig, trials, start)]
         found = list({each.point: each for each in found[::-1]}.values())[::-1][:room]
-    return found + asked or (_confirmation(trials, best) if loads < MOST_LOADS else [])
+    return found + asked or (_confirmation(trials, best) if loads < most_loads else [])
 
 
 def _promising(rig: Rig, trials: Sequence[Trial], start: Point) -> list[Proposal]:

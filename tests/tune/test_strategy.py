@@ -23,10 +23,10 @@ MACHINES = {
 
 
 @pytest.mark.parametrize("name", MACHINES)
-def test_it_comes_near_the_best_of_all_combinations_in_eight_loads(name):
+def test_it_comes_near_the_best_of_all_combinations_in_six_loads(name):
     machine = MACHINES[name]
     loaded, winner, _ = search(machine, Goal.AGENT)
-    assert len(loaded) <= 8
+    assert len(loaded) <= 6
     assert machine.best_seconds(Goal.AGENT) >= 0.95 * machine.seconds(winner.point, Goal.AGENT)
     assert loaded.count(winner.point) == 2
 
@@ -35,6 +35,7 @@ def test_it_comes_near_the_best_of_all_combinations_in_eight_loads(name):
 def test_a_draft_is_tried_and_kept_only_if_it_pays(survival, drafts):
     loaded, winner, _ = search(Machine(draft_survival=survival), Goal.CHAT)
     assert any(point.draft for point in loaded)
+    assert 6 < len(loaded) <= 8
     assert bool(winner.point.draft) == drafts
 
 
