@@ -25,7 +25,8 @@ GEOMETRY = Geometry(
 REFERENCE = Point(cache=1.0, cpu_share=0.3, load_mode="none", ubatch=1024, ngram=True, ngram_length=16, ngram_match=12)
 # Sizes that no tune tries: micro-batch, and cache.
 NEW_SIZES = ((1280, 1200), (3072, 600))
-CLOSE_LOADS = 2
+# A launch whose time is under this multiple of the pick's is replayed twice, since one load can't settle that.
+CLOSE = 1.35
 NOISE = 0.1
 
 
@@ -71,6 +72,14 @@ def _result(box):
     return json.loads(path.read_text()) if (path := box.path / "tuned.json").exists() else None
 
 
+def _session_s(name, argv, env, history, stretch):
+    times = replay.replay(argv, env, history, stretch)
+    parts = f"first prompt {times.first_prompt_s:.1f} s, append {times.mean_append_s:.2f} s"
+    print(f"{name}: {parts}, {times.decode_tps:.1f} tok/s at {times.depth}, session {times.total_s:.0f} s")
+    print("   ", *argv[3:], *(f"{key}={value}" for key, value in env.items() if "GGML_OP" in key), flush=True)
+    return times.total_s
+
+
 def judge(box, released_box, session, targets):
     """Replay the real `session` on the tunes' winners, on the reference launch and on `llama-server --fit on`."""
     tuned, released = _result(box), _result(released_box)
@@ -79,22 +88,17 @@ def judge(box, released_box, session, targets):
     cell = search.cells[0]
     reference = launcher.prepare(search.place(cell, REFERENCE).target).command
     fit = [launcher.binary, "-m", str(launcher.profile.model), "-c", str(CTX), "-ctk", KV, "-ctv", KV, "-np", "1"]
-    close = {
+    launches = {
         "the pick": (tuned["launch"]["argv"], tuned["launch"]["env"]),
         "the reference": (reference.argv, reference.env),
     }
     if released:
-        close["the released pick"] = released["launch"]["argv"], released["launch"]["env"]
-    launches = [*close.items(), ("--fit on", ([*fit, "--fit", "on"], reference.env))]
-    launches += list(close.items()) * (CLOSE_LOADS - 1)
-    history, stretch = replay.typical_stretch(replay.read_steps(session, GEOMETRY.vocab))
-    loads = {}
-    for name, (argv, env) in launches:
-        times = replay.replay(argv, env, history, stretch)
-        loads.setdefault(name, []).append(times.total_s)
-        parts = f"first prompt {times.first_prompt_s:.1f} s, append {times.mean_append_s:.2f} s"
-        print(f"{name}: {parts}, {times.decode_tps:.1f} tok/s at {times.depth}, session {times.total_s:.0f} s")
-        print("   ", *argv[3:], *(f"{key}={value}" for key, value in env.items() if "GGML_OP" in key), flush=True)
+        launches["the released pick"] = released["launch"]["argv"], released["launch"]["env"]
+    text = replay.typical_stretch(replay.read_steps(session, GEOMETRY.vocab))
+    loads = {name: [_session_s(name, *launch, *text)] for name, launch in launches.items()}
+    loads["--fit on"] = [_session_s("--fit on", [*fit, "--fit", "on"], reference.env, *text)]
+    for name in [name for name in launches if loads[name][0] < CLOSE * loads["the pick"][0]]:
+        loads[name].append(_session_s(name, *launches[name], *text))
     pick, by_hand, default = (statistics.median(loads[name]) for name in ("the pick", "the reference", "--fit on"))
     announced = next(row for row in tuned["rungs"] if row["target"] == tuned["fastest"]["target"])
     targets.at_most("the pick's time over the reference's", pick / by_hand, 1.03)
