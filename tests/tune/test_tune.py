@@ -6,8 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from glmlaunch.core.measurement import Measurement
+from glmlaunch.core.measurement import Measurement, Tuning
 from glmlaunch.core.rung import Rung
+from glmlaunch.core.target import parse_target
 from glmlaunch.demo.model import write_tiny
 from glmlaunch.probe import run as probe_run
 from glmlaunch.probe.run import Options
@@ -125,6 +126,18 @@ def test_a_winner_that_is_far_slower_in_its_full_probe_gives_way(box, old_server
     monkeypatch.setattr(probe_run, "measure", slow_at_first)
     search = Search(box.launcher(), Wishes(contexts=[512], kv_types=[("f16", "f16")]))
     assert first_run.tested_winner(search, Options(tokens=8), SILENT).target == probed[1] != probed[0]
+
+
+@pytest.mark.parametrize(
+    ("goal", "spec", "asked"),
+    [("agent", "none", (1024, 48, 256)), ("chat", "none", (1024, 144, 256)), ("agent", "mtp", (2048, 0, 256))],
+)
+def test_a_load_asks_only_for_what_ranks_it(box, old_server, tiny_glm, goal, spec, asked):
+    box.profile(old_server, tiny_glm)
+    launcher = box.launcher()
+    prepared = launcher.prepare(parse_target(launcher.profile, f"8192/0/f16+{spec}"))
+    schedule = Options(quick=True, tokens=run.TOKENS, tuning=Tuning(goal=goal)).schedule(prepared)
+    assert (schedule.batch, schedule.fresh_tokens, schedule.copied_tokens) == asked
 
 
 def test_a_draft_model_of_the_profile_is_tried(box, new_server, tiny_glm):
