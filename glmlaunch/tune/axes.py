@@ -14,7 +14,9 @@ Changes = Mapping[str, Any]
 _CPU_SHARES = (None, 0.2, 0.4, 0.6, 0.8, 0.95)
 _UBATCHES = (256, 512, 1024, 2048, 4096)
 # An expert cache serves batches of up to 32 tokens, and a draft is checked together with one more token.
-_NGRAM_LENGTHS, _NGRAM_MATCHES = (8, 16, 31, 64), (12, 24)
+_NGRAM_LENGTHS, _NGRAM_MATCHES = (16, 31, 64), (12, 24)
+# A shorter draft pays only where each drafted token costs a large part of a pass, as it does without a GPU.
+_CPU_NGRAM_LENGTH = 8
 _DRAFT_LENGTHS, _DRAFT_THRESHOLD, _DRAFT_KV = (1, 2, 3, 4, 6), 0.7, "q8_0"
 _OFFLOAD_BATCHES = (None, 128, 512)
 _NO_DRAFT: dict[str, Any] = dict.fromkeys(("draft", "p_min", "draft_kv"))
@@ -71,7 +73,8 @@ def _threads(rig: Rig, point: Point) -> list[Changes]:
 
 
 def _ngrams(rig: Rig, point: Point) -> list[Changes]:
-    lengths = _NGRAM_LENGTHS if "ngram-length" in rig.open_axes else [None]
+    worth_trying = _NGRAM_LENGTHS if rig.has_gpu else (_CPU_NGRAM_LENGTH, *_NGRAM_LENGTHS)
+    lengths = worth_trying if "ngram-length" in rig.open_axes else [None]
     match = point.ngram_match or (_NGRAM_MATCHES[0] if "ngram-match" in rig.open_axes else None)
     some = [{"ngram": True, "ngram_length": length, "ngram_match": match} for length in lengths]
     others = {} if rig.mixes_drafts else _NO_DRAFT
