@@ -1,5 +1,6 @@
 """Which load pays next. It follows from the records alone, so an interrupted tune resumes by starting again."""
 
+import contextlib
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -170,7 +171,7 @@ class Search:
         """`step` with its very launch. None, and not proposed again, if that doesn't fit or needs no load."""
         proposal, cell = step.proposal, step.cell
         if proposal and proposal.again and proposal.again.contender:
-            return replace(step, forecast=self.planner.predict(proposal.again.contender.target))
+            return replace(step, forecast=self._refilled(cell, proposal.point, proposal.again.contender.target))
         try:
             forecast = self.place(cell, proposal.point) if proposal else self._baseline(cell)
         except (RunFailed, BadInput) as error:
@@ -183,6 +184,15 @@ class Search:
             return replace(step, forecast=forecast)
         self.settle(step, known)
         return None
+
+    def _refilled(self, cell: Cell, point: Point, target: Target) -> Prediction:
+        """The first load is placed by a cautious guess. If it wins, its second load takes the room that it left."""
+        forecast = self.planner.predict(target)
+        with contextlib.suppress(RunFailed, BadInput):
+            if (fuller := self.place(cell, point)) and self._record(fuller.target) is None:
+                gained_mib = sum(forecast.spare_mib) - sum(fuller.spare_mib)
+                return fuller if gained_mib > self._room_mib * _SAME_ROOM else forecast
+        return forecast
 
     def learned_from(self, record: Summary, target: Target) -> bool:
         """An interrupted or outweighed run decides nothing, and must not be repeated for ever."""

@@ -2,6 +2,7 @@
 
 import shutil
 import signal
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -10,10 +11,12 @@ from glmlaunch.core.measurement import Measurement, Tuning
 from glmlaunch.core.rung import Rung
 from glmlaunch.core.target import parse_target
 from glmlaunch.demo.model import write_tiny
+from glmlaunch.planner import arithmetic
 from glmlaunch.probe import run as probe_run
 from glmlaunch.probe.run import Options
 from glmlaunch.progress import SILENT
 from glmlaunch.tune import first_run, run
+from glmlaunch.tune.point import Trial
 from glmlaunch.tune.search import Search, Wishes
 
 SHORT = ("--kv", "f16", "--tokens", "8")
@@ -165,6 +168,32 @@ def test_the_whole_search_on_an_emulated_card(box, new_server, medium_glm, emula
     assert box.run(*ON_A_CARD, "--json").json["loads"] == 0
     with box.serving() as (_, client):
         assert client.complete("hello", 4).tokens
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("learned_mib", "is_refilled"), [(10, True), (38, False)])
+def test_a_winner_takes_the_room_that_a_cautious_first_guess_left(
+    box, new_server, medium_glm, emulated, monkeypatch, learned_mib, is_refilled
+):
+    """The planner learns a card's overhead only from NVML, so on an emulated card the test sets it."""
+    monkeypatch.setattr(arithmetic, "CAUTIOUS_VRAM_MIB", 40)
+    box.profile(new_server, medium_glm, tables=emulated("G:Card:200"))
+    wishes = Wishes(contexts=[512], kv_types=[("f16", "f16")], headroom_mib=8, vram_mib=[120])
+    search = Search(box.launcher(), wishes)
+
+    def load(step):
+        options = Options(quick=True, tokens=8, tuning=search.tuning(step), converse=False)
+        return probe_run.probe(search.launcher, step.forecast.target, options).memory.vram_mib
+
+    first = search.placed(next(step for step in search.pending() if step.proposal))
+    first_mib = load(first)
+    monkeypatch.setattr(arithmetic, "CAUTIOUS_VRAM_MIB", learned_mib)
+    trial = Trial(first.proposal.point, *search.contenders(first.cell))
+    again = replace(first, proposal=replace(first.proposal, again=trial))
+    second = search.placed(again)
+    assert (second.forecast.target != first.forecast.target) == is_refilled
+    assert (load(second) > first_mib + 8) == is_refilled
+    assert search.placed(again).forecast.target == first.forecast.target
 
 
 def planned(box, *words):
