@@ -25,8 +25,6 @@ GEOMETRY = Geometry(
 REFERENCE = Point(cache=1.0, cpu_share=0.3, load_mode="none", ubatch=1024, ngram=True, ngram_length=16, ngram_match=12)
 # Sizes that no tune tries: micro-batch, and cache.
 NEW_SIZES = ((1280, 1200), (3072, 600))
-# A launch whose time is under this multiple of the pick's is replayed twice, since one load can't settle that.
-CLOSE = 1.35
 NOISE = 0.1
 
 
@@ -72,12 +70,26 @@ def _result(box):
     return json.loads(path.read_text()) if (path := box.path / "tuned.json").exists() else None
 
 
-def _session_s(name, argv, env, history, stretch):
-    times = replay.replay(argv, env, history, stretch)
+def _replayed(name, argv, env, history, stretch):
+    load = replay.replay(argv, env, history, stretch)
+    print(f"{name}:", *argv[3:], *(f"{key}={value}" for key, value in env.items() if "GGML_OP" in key))
+    print(f"    {_figures(load.times)}, with {load.dictation_ms:.1f} ms a token for dictating", flush=True)
+    return load
+
+
+def _figures(times):
     parts = f"first prompt {times.first_prompt_s:.1f} s, append {times.mean_append_s:.2f} s"
-    print(f"{name}: {parts}, {times.decode_tps:.1f} tok/s at {times.depth}, session {times.total_s:.0f} s")
-    print("   ", *argv[3:], *(f"{key}={value}" for key, value in env.items() if "GGML_OP" in key), flush=True)
-    return times.total_s
+    return f"{parts}, {times.decode_tps:.1f} tok/s at {times.depth}, session {times.total_s:.0f} s"
+
+
+def _session_seconds(loads):
+    """Dictating costs every launch the same, and one load's figure for it is noisier than the load itself."""
+    cost_ms = statistics.median(load.dictation_ms for each in loads.values() for load in each)
+    print(f"Without {cost_ms:.1f} ms a token for dictating:")
+    times = {name: [load.without(cost_ms) for load in each] for name, each in loads.items()}
+    for name, each in times.items():
+        print(f"    {name}:", "; ".join(map(_figures, each)))
+    return {name: statistics.median(load.total_s for load in each) for name, each in times.items()}
 
 
 def judge(box, released_box, session, targets):
@@ -95,11 +107,12 @@ def judge(box, released_box, session, targets):
     if released:
         launches["the released pick"] = released["launch"]["argv"], released["launch"]["env"]
     text = replay.typical_stretch(replay.read_steps(session, GEOMETRY.vocab))
-    loads = {name: [_session_s(name, *launch, *text)] for name, launch in launches.items()}
-    loads["--fit on"] = [_session_s("--fit on", [*fit, "--fit", "on"], reference.env, *text)]
-    for name in [name for name in launches if loads[name][0] < CLOSE * loads["the pick"][0]]:
-        loads[name].append(_session_s(name, *launches[name], *text))
-    pick, by_hand, default = (statistics.median(loads[name]) for name in ("the pick", "the reference", "--fit on"))
+    loads = {name: [_replayed(name, *launch, *text)] for name, launch in launches.items()}
+    loads["--fit on"] = [_replayed("--fit on", [*fit, "--fit", "on"], reference.env, *text)]
+    for name, launch in launches.items():
+        loads[name].append(_replayed(name, *launch, *text))
+    seconds = _session_seconds(loads)
+    pick, by_hand, default = seconds["the pick"], seconds["the reference"], seconds["--fit on"]
     announced = next(row for row in tuned["rungs"] if row["target"] == tuned["fastest"]["target"])
     targets.at_most("the pick's time over the reference's", pick / by_hand, 1.03)
     targets.at_least(f"the pick over --fit on (the reference: {default / by_hand:.2f})", default / pick, 2.5)
@@ -108,7 +121,7 @@ def judge(box, released_box, session, targets):
         targets.at_most(f"the announced {what} is {ratio:.2f} of the replay's, off by", abs(ratio - 1) * 100, 15, "%")
     targets.at_most("loads", tuned["loads"], 10, "")
     if released:
-        targets.at_least("the pick over the released pick", statistics.median(loads["the released pick"]) / pick, 1.2)
+        targets.at_least("the pick over the released pick", seconds["the released pick"] / pick, 1.2)
         targets.at_most("tuning time over the released tune's", tuned["seconds"] / released["seconds"], 1.5)
     else:
         print("The stage `released` has not run, so nothing was compared with it.")

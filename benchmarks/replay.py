@@ -94,8 +94,18 @@ def running(argv, env):
         server.wait()
 
 
+class Load(NamedTuple):
+    """The standard session's times with the cost of dictating, and what that cost a token just before."""
+
+    times: Times
+    dictation_ms: float
+
+    def without(self, cost_ms):
+        work = self.times.work
+        return self.times._replace(answers_s=self.times.answers_s - work.steps * work.answer * cost_ms / 1000)
+
+
 def replay(argv, env, history, stretch):
-    """The standard session's times. The cost of dictating the answers is taken off."""
     with running(argv, env) as client:
         client.complete(history[:64], 96, temperature=1.0, top_k=100)
         extra_ms, context = dictation_ms(client, _FIRST_ID, _DECOY), list(history)
@@ -107,9 +117,7 @@ def replay(argv, env, history, stretch):
             assert answer.tokens == step.answer
             samples.append(answer.sample("step", len(context)))
             context += step.answer
-    token_s = (sum(each.decode_ms for each in samples) / sum(each.tokens - 1 for each in samples) - extra_ms) / 1000
-    each_ms = " ".join(f"{each.decode_ms / (each.tokens - 1):.1f}" for each in samples)
-    print(f"The steps took {each_ms} ms a token, of which {extra_ms:.1f} is the cost of dictating.")
+    token_s = sum(each.decode_ms for each in samples) / sum(each.tokens - 1 for each in samples) / 1000
     work, append_s = AGENT_SESSION, statistics.mean(each.prompt_ms for each in samples) / 1000
     depth = round(statistics.mean(each.depth for each in samples))
-    return Times(work, depth, first_s, work.steps * append_s, work.steps * work.answer * token_s)
+    return Load(Times(work, depth, first_s, work.steps * append_s, work.steps * work.answer * token_s), extra_ms)
