@@ -106,8 +106,7 @@ class Schedule:
 
     @property
     def warm_up_tokens(self) -> int:
-        """In a brief load the prose fills the cache before the steps."""
-        return min(self.tokens, _CACHE_WARM_UP_TOKENS if self.has_cache and not self.is_brief else _WARM_UP_TOKENS)
+        return min(self.tokens, _CACHE_WARM_UP_TOKENS if self.has_cache else _WARM_UP_TOKENS)
 
     def run_tokens(self, depth: int) -> int:
         """The length of one run at a depth, such that all the answers there fit in the window."""

@@ -13,6 +13,7 @@ from glmlaunch.tune.point import Point, Rig, Trial
 _LOADS = 6
 # A draft, or the engine's own settings, add axes that only a load can judge.
 _LOADS_WITH_MORE_AXES = 8
+_LOADS_WITH_FAILURES = 9
 # Another value of a setting that has been tried is worth a load only if it should gain this much on average.
 _LEAST_HOPE = 0.006
 
@@ -52,14 +53,22 @@ def proposals(rig: Rig, trials: Sequence[Trial], loads: int, elsewhere: Sequence
     start = replace(best.point, fitted=None) if best else Point()
     sizes = [size for size in rig.asked_ubatches if not any(point.ubatch == size for point in tried)]
     asked = [Proposal(replace(start, ubatch=size)) for size in sizes]
-    found, most_loads = [], _LOADS_WITH_MORE_AXES if rig.draft_type or rig.levers else _LOADS
+    found, most_loads = [], _most_loads(rig, trials)
     if (room := most_loads - 1 - loads - len(asked)) > 0:
         first = (
             opener(rig, elsewhere) if all(trial.point.fitted or not trial.point.choices for trial in trials) else None
         )
         found = [*([first] if first else []), *_promising(rig, trials, start)]
         found = list({each.point: each for each in found[::-1]}.values())[::-1][:room]
+    # The load that was kept for the winner may have gone to a fuller placement of it, which then lost.
+    most_loads += not any(trial.contender and len(trial.contender.loads) > 1 for trial in trials)
     return found + asked or (_confirmation(trials, best) if loads < most_loads else [])
+
+
+def _most_loads(rig: Rig, trials: Sequence[Trial]) -> int:
+    """Loads that failed, and those that the user asked for, take none away from the search."""
+    usual = _LOADS_WITH_MORE_AXES if rig.draft_type or rig.levers else _LOADS
+    return min(usual + sum(trial.failed for trial in trials), _LOADS_WITH_FAILURES) + len(rig.asked_ubatches)
 
 
 def _promising(rig: Rig, trials: Sequence[Trial], start: Point) -> list[Proposal]:
@@ -121,7 +130,9 @@ def _is_open(point: Point, trials: Sequence[Trial]) -> bool:
 
 def _confirmation(trials: Sequence[Trial], best: Trial | None) -> list[Proposal]:
     """The fastest of several loads is also the luckiest, so its figure would overstate the gain."""
-    has_rival = sum(bool(trial.contender) for trial in trials) > 1
-    if has_rival and best and best.contender and not best.contender.is_baseline and len(best.contender.loads) < 2:
-        return [Proposal(best.point, again=best)]
-    return []
+    passed = [(trial.point, trial.contender) for trial in trials if trial.contender]
+    if len(passed) < 2 or not (best and best.contender) or best.contender.is_baseline:
+        return []
+    # A fuller placement that beat the first load of the same settings is their second load.
+    is_repeat = any(point == best.point and one.record.id < best.contender.record.id for point, one in passed)
+    return [] if is_repeat or len(best.contender.loads) > 1 else [Proposal(best.point, again=best)]

@@ -44,15 +44,38 @@ def test_nothing_is_locked_without_the_ram_or_against_the_profile(machine):
     assert not any(point.load_mode for point in search(machine, Goal.AGENT)[0])
 
 
-def test_locking_that_fails_is_given_up():
-    loaded, winner, baseline = search(Machine(locking_fails=True), Goal.AGENT)
-    assert sum(bool(point.load_mode) for point in loaded) <= 4
-    assert winner is not baseline
+@pytest.mark.parametrize("name", ["fast link", "slow link"])
+def test_locking_that_fails_is_given_up_and_leaves_loads_for_the_rest(name):
+    machine = replace(MACHINES[name], locking_fails=True)
+    loaded, winner, baseline = search(machine, Goal.AGENT)
+    assert len(loaded) <= 10
+    assert machine.seconds(baseline.point, Goal.AGENT) > 1.3 * machine.seconds(winner.point, Goal.AGENT)
 
 
 def contender(machine, point, rng, loads=1, noise=0.0):
     records = tuple(machine.load(point, Goal.AGENT, rng, number, noise) for number in range(loads))
     return Contender(Target(Rung.parse(f"{WINDOW}/0/q8_0+none")), records[-1], WINDOW, records)
+
+
+def test_micro_batches_that_the_user_names_take_no_load_from_the_search():
+    rig, sizes = Machine().rig(Goal.AGENT), (256, 768, 1024, 1536, 3072)
+    found = proposals(replace(rig, asked_ubatches=sizes), [], 1)
+    assert found[: -len(sizes)] == proposals(rig, [], 1)
+    assert tuple(each.point.ubatch for each in found[-len(sizes) :]) == sizes
+
+
+@pytest.mark.parametrize(("fuller_room", "is_loaded_again"), [(6, False), (2, True)])
+def test_a_winner_that_its_fuller_placement_did_not_match_is_loaded_again(fuller_room, is_loaded_again):
+    point, rng = Point(cache=1.0, load_mode="none", ngram=True), random.Random(0)
+
+    def trial(number, point, room=4):
+        record = Machine(room=room).load(point, Goal.AGENT, rng, number, 0)
+        return Trial(point, Contender(Target(Rung.parse(f"{WINDOW}/{number}/q8_0+none")), record, WINDOW, (record,)))
+
+    trials = [trial(1, point), trial(2, Point(fitted=True)), trial(6, point, fuller_room)]
+    found = proposals(Machine().rig(Goal.AGENT), trials, 6)
+    assert [each.again for each in found] == [trials[0]] * is_loaded_again
+    assert not proposals(Machine().rig(Goal.AGENT), trials, 7)
 
 
 def test_a_guess_rules_out_no_setting():

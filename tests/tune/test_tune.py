@@ -154,7 +154,7 @@ def test_a_draft_model_of_the_profile_is_tried(box, new_server, tiny_glm):
 def test_the_whole_search_on_an_emulated_card(box, new_server, medium_glm, emulated):
     box.profile(new_server, medium_glm, tables=emulated("G:Card:100"))
     result = box.run(*ON_A_CARD, "--use", "--json").json
-    assert 3 <= result["loads"] <= 10
+    assert 3 <= result["loads"] <= 9
     # The build's projection cuts each of its three columns down to whole MiB.
     assert all(row["vram_mib"] <= 100 - 8 + 3 for row in result["rungs"])
     assert "--override-tensor" in result["baseline"]["args"]
