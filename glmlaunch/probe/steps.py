@@ -16,7 +16,7 @@ from glmlaunch.probe import prompts
 _APPENDS = (16, 48, 276, 947)
 _LONG_APPEND, _LONGEST_APPEND = 2048, 4096
 # The lengths of the passages in a copying answer. N-gram drafts of each length gain as much on it as on real answers.
-COPIED_PASSAGES = (24, 12, 80, 14, 12, 15, 91, 8)
+COPIED_PASSAGES = (47, 12, 30, 12, 44, 12, 12, 102)
 # Between two passages the answer skips this many tokens. After the last, the source goes on, to be drafted in vain.
 _SKIPPED, _SOURCE_TAIL = 3, 64
 SOURCE_TOKENS = sum(COPIED_PASSAGES) + _SKIPPED * len(COPIED_PASSAGES) + _SOURCE_TAIL

@@ -133,7 +133,7 @@ def test_a_winner_that_is_far_slower_in_its_full_probe_gives_way(box, old_server
 
 @pytest.mark.parametrize(
     ("goal", "spec", "asked"),
-    [("agent", "none", (1024, 48, 256)), ("chat", "none", (1024, 144, 256)), ("agent", "mtp", (2048, 0, 256))],
+    [("agent", "none", (1024, 48, 271)), ("chat", "none", (1024, 144, 271)), ("agent", "mtp", (2048, 0, 271))],
 )
 def test_a_load_asks_only_for_what_ranks_it(box, old_server, tiny_glm, goal, spec, asked):
     box.profile(old_server, tiny_glm)
