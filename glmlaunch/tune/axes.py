@@ -92,7 +92,7 @@ def _levers(rig: Rig, point: Point) -> list[Changes]:
 
 
 AXES = (
-    Axis("cache", "cache", (Setting.EXPERT_CACHE,), _caches, doubt=0.1),
+    Axis("cache", "cache", (Setting.EXPERT_CACHE,), _caches, doubt=0.05),
     Axis("cpu-share", "cpu_share", (Setting.EXPERT_CACHE_CPU_SHARE,), _cpu_shares, doubt=0.06),
     Axis(
         "load-mode",

@@ -58,7 +58,7 @@ def _guess(rig: Rig) -> Rates:
     cpu_token_s = gb * rig.active_share / 10 / rig.cores
     locked_s, mapped_s = gb / LOCKED_UPLOAD_GB_PER_S, gb / MAPPED_UPLOAD_GB_PER_S
     return Rates(
-        gb / 4000, gb / 200_000, locked_s, mapped_s, gb / 60, cpu_token_s, gb / 30_000, 1.25, 0.6, 0.7, 2.3, 0.12
+        gb / 4000, gb / 200_000, locked_s, mapped_s, gb / 60, cpu_token_s, gb / 30_000, 1.12, 0.6, 0.7, 2.3, 0.12
     )
 
 
