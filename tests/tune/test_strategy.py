@@ -48,6 +48,8 @@ def test_nothing_is_locked_without_the_ram_or_against_the_profile(machine):
 def test_locking_that_fails_is_given_up_and_leaves_loads_for_the_rest(name):
     machine = replace(MACHINES[name], locking_fails=True)
     loaded, winner, baseline = search(machine, Goal.AGENT)
+    assert sum(bool(point.load_mode) for point in loaded) <= 4
+    assert winner is not baseline
     assert len(loaded) <= 10
     assert machine.seconds(baseline.point, Goal.AGENT) > 1.3 * machine.seconds(winner.point, Goal.AGENT)
 
