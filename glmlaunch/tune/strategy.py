@@ -13,6 +13,7 @@ from glmlaunch.tune.point import Point, Rig, Trial
 _LOADS = 6
 # A draft, or the engine's own settings, add axes that only a load can judge.
 _LOADS_WITH_MORE_AXES = 8
+# With one more to confirm the winner, a search stays within ten.
 _LOADS_WITH_FAILURES = 9
 # Another value of a setting that has been tried is worth a load only if it should gain this much on average.
 _LEAST_HOPE = 0.006
@@ -61,8 +62,9 @@ def proposals(rig: Rig, trials: Sequence[Trial], loads: int, elsewhere: Sequence
         found = [*([first] if first else []), *_promising(rig, trials, start)]
         found = list({each.point: each for each in found[::-1]}.values())[::-1][:room]
     # The load that was kept for the winner may have gone to a fuller placement of it, which then lost.
-    most_loads += not any(trial.contender and len(trial.contender.loads) > 1 for trial in trials)
-    return found + asked or (_confirmation(trials, best) if loads < most_loads else [])
+    has_repeated = any(trial.contender and len(trial.contender.loads) > 1 for trial in trials)
+    may_confirm = loads < (most_loads if has_repeated else most_loads + 1)
+    return found + asked or (_confirmation(trials, best) if may_confirm else [])
 
 
 def _most_loads(rig: Rig, trials: Sequence[Trial]) -> int:
