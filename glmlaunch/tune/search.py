@@ -101,7 +101,7 @@ class Search:
         self._rigs: dict[Cell, Rig] = {}
         self._fits: dict[Cell, Target | None] = {}
         # What this run has settled without a record of its own: points that don't fit, or that were probed by hand.
-        self._settled: dict[Cell, list[Trial]] = {}
+        self._settled: dict[Cell, dict[Point, Target | None]] = {}
         self._unconfirmable: set[tuple[Cell, Point]] = set()
 
     @cached_property
@@ -182,7 +182,7 @@ class Search:
         is_outdated = known and not self._has_its_figures(known)
         if forecast and (record is None or is_outdated or (proposal is None and known and not known.is_baseline)):
             return replace(step, forecast=forecast)
-        self.settle(step, known)
+        self.settle(step, known.target if known else None)
         return None
 
     def _refilled(self, cell: Cell, point: Point, target: Target) -> Prediction:
@@ -199,13 +199,13 @@ class Search:
         deciding = self._record(target)
         return deciding is not None and deciding.id == record.id
 
-    def settle(self, step: Step, contender: Contender | None = None) -> None:
-        """Keep `step` from being proposed again in this run."""
+    def settle(self, step: Step, measured: Target | None = None) -> None:
+        """Keep `step` from being proposed again in this run. `measured` is its launch, if that has passed before."""
         if step.proposal and step.proposal.again:
             self._unconfirmable.add((step.cell, step.proposal.point))
         else:
             point = step.proposal.point if step.proposal else Point(fitted=True)
-            self._settled.setdefault(step.cell, []).append(Trial(point, contender))
+            self._settled.setdefault(step.cell, {})[point] = measured
 
     def contenders(self, cell: Cell) -> list[Contender]:
         """What `tune` may recommend: the admitted launches that leave the headroom, and the output as it is."""
@@ -227,7 +227,8 @@ class Search:
 
     def _trials(self, cell: Cell) -> tuple[list[Trial], int, bool]:
         """What `tune` has tried in this room, how many loads that took, and whether the baseline is among them."""
-        trials, loads = list(self._settled.get(cell, [])), 0
+        settled, loads = self._settled.get(cell, {}).items(), 0
+        trials = [Trial(point, self._as_searched(target) if target else None) for point, target in settled]
         has_baseline = any(trial.point.fitted for trial in trials)
         for target in self._targets(cell):
             if not any(record.tuning for record in self.launcher.history(target).of(target.overlay).records):
@@ -244,10 +245,18 @@ class Search:
             # After a failed allocation the planner knows better, so the point gets another placement.
             points = [Point.of(tuning.point) for tuning in ours if tuning.point is not None]
             if (points or is_baseline) and decision.record and (is_baseline or not _ran_out(decision.record)):
-                contender = self._contender(target)
+                contender = self._as_searched(target)
                 point = points[0] if points else Point(fitted=bool(target.overlay) or None)
                 trials.append(Trial(point, contender, failed=contender is None))
         return trials, loads, has_baseline
+
+    def _as_searched(self, target: Target) -> Contender | None:
+        """By the search's own loads where they suffice, so that the winner's full probe does not reopen the search."""
+        one = self._contender(target)
+        if not (one and (own := tuple(filter(self._is_ours, one.passes)))):
+            return one
+        searched = replace(one, record=own[-1], passes=own)
+        return searched if self._has_its_figures(searched) else one
 
     def _has_its_figures(self, one: Contender) -> bool:
         """A launch that only a quick probe or a tune for chat has timed must be loaded again to be ranked."""

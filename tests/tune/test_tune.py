@@ -17,6 +17,7 @@ from glmlaunch.probe.run import Options
 from glmlaunch.progress import SILENT
 from glmlaunch.tune import first_run, run
 from glmlaunch.tune.point import Trial
+from glmlaunch.tune.results import Results
 from glmlaunch.tune.search import Search, Wishes
 
 SHORT = ("--kv", "f16", "--tokens", "8")
@@ -129,6 +130,26 @@ def test_a_winner_that_is_far_slower_in_its_full_probe_gives_way(box, old_server
     monkeypatch.setattr(probe_run, "measure", slow_at_first)
     search = Search(box.launcher(), Wishes(contexts=[512], kv_types=[("f16", "f16")]))
     assert first_run.tested_winner(search, Options(tokens=8), SILENT).target == probed[1] != probed[0]
+
+
+def test_the_winners_full_probe_does_not_reopen_the_search(box, old_server, tiny_glm, monkeypatch):
+    box.profile(old_server, tiny_glm)
+    measure = probe_run.measure
+
+    def baseline_wins_until_its_full_probe(launcher, target, options, *rest):
+        record, log = measure(launcher, target, options, *rest)
+        token_ms = 12.5 if not options.quick else 10 if options.tuning.baseline else 10.5
+        samples = tuple(each.model_copy(update={"decode_ms": token_ms * (each.tokens - 1)}) for each in record.samples)
+        return record.model_copy(update={"samples": samples}), log
+
+    def search():
+        return Search(box.launcher(), Wishes(contexts=[512], kv_types=[("f16", "f16")]))
+
+    monkeypatch.setattr(probe_run, "measure", baseline_wins_until_its_full_probe)
+    assert not run.tune(first := search(), Options(quick=True, tokens=8, rounds=1), 600).left
+    assert first_run.tested_winner(first, Options(tokens=8, rounds=5), SILENT).is_baseline
+    assert not Results(search()).winners["fastest"].is_baseline
+    assert not search().pending()
 
 
 @pytest.mark.parametrize(
