@@ -106,3 +106,7 @@ class Trial:
     point: Point
     contender: Contender | None = None
     failed: bool = False
+
+    @property
+    def was_loaded(self) -> bool:
+        return self.contender is not None or self.failed

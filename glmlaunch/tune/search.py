@@ -119,9 +119,7 @@ class Search:
 
     def had_alternatives(self, cell: Cell) -> bool:
         """Whether `tune` has loaded anything here beside the baseline."""
-        return any(
-            (trial.contender or trial.failed) for trial in self._trials(cell)[0] if trial.point.choices - _FITTED
-        )
+        return any(trial.was_loaded for trial in self._trials(cell)[0] if trial.point.choices - _FITTED)
 
     def rig(self, cell: Cell) -> Rig:
         if cell not in self._rigs:

@@ -85,9 +85,10 @@ def _promising(rig: Rig, trials: Sequence[Trial], start: Point) -> list[Proposal
 
     combined = _climbed(rig, [axis for axis in axes if axis.combines], start, hope, is_open)
     points = [point for point in (combined, start) if is_open(point) and hope(point) > _LEAST_HOPE]
+    loaded = [trial.point for trial in trials if trial.was_loaded]
     for axis in axes:
         if point := max(filter(is_open, _neighbours(rig, axis, start)), key=hope, default=None):
-            was_varied = len({getattr(each, axis.field) for each in (start, *(trial.point for trial in trials))}) > 1
+            was_varied = len({getattr(each, axis.field) for each in (start, *loaded)}) > 1
             if hope(point) > _LEAST_HOPE or not was_varied:
                 points.append(point)
     return [Proposal(point, math.exp(hope(point))) for point in sorted(points, key=hope, reverse=True)]
@@ -123,7 +124,7 @@ def _is_open(point: Point, trials: Sequence[Trial]) -> bool:
         return {choice if choice[0] in proven_fields else choice[0] for choice in one.choices - proven}
 
     for trial in trials:
-        if trial.point == point or (not (trial.contender or trial.failed) and point.needs_as_much_as(trial.point)):
+        if trial.point == point or (not trial.was_loaded and point.needs_as_much_as(trial.point)):
             return False
         if trial.failed and 2 * len(unproven(trial.point) & unproven(point)) > len(unproven(trial.point)):
             return False

@@ -89,6 +89,14 @@ def test_a_guess_rules_out_no_setting():
     assert any(each.point.levers == "repack" for each in found)
 
 
+def test_a_launch_that_did_not_fit_counts_as_no_try_of_its_settings():
+    machine = Machine(mapped_link=0.5, cpu=500, can_lock=False)
+    rig = replace(machine.rig(Goal.AGENT), open_axes=frozenset({"cache"}))
+    loaded = [Trial(Point(), contender(machine, Point(), random.Random(0)))]
+    found = proposals(rig, [*loaded, Trial(Point(cache=1.0, ubatch=4096))], 1)
+    assert found == proposals(rig, loaded, 1) != []
+
+
 def test_the_micro_batch_is_tried_on_unified_memory_too():
     rig = Rig(Goal.AGENT, frozenset(axis.name for axis in AXES), has_gpu=True, host_share=0, largest_ubatch=4096)
     assert any(each.point.ubatch for each in proposals(rig, [], 1))
