@@ -80,6 +80,15 @@ def test_a_winner_that_its_fuller_placement_did_not_match_is_loaded_again(fuller
     assert not proposals(Machine().rig(Goal.AGENT), trials, 7)
 
 
+@pytest.mark.parametrize(("loads", "is_loaded_again"), [(5, True), (6, False)])
+def test_a_runner_up_that_takes_the_lead_is_confirmed_while_loads_are_left(loads, is_loaded_again):
+    machine, rng = Machine(), random.Random(0)
+    fallen = Trial(Point(), contender(machine, Point(), rng, loads=2))
+    leader = Trial(Point(load_mode="none"), contender(machine, Point(load_mode="none"), rng))
+    found = proposals(replace(machine.rig(Goal.AGENT), open_axes=frozenset()), [fallen, leader], loads)
+    assert [each.again for each in found] == [leader] * is_loaded_again
+
+
 def test_a_guess_rules_out_no_setting():
     """On this machine the cost model expects nothing of a cache, and knows nothing of the engine's lever."""
     machine, open_axes = Machine(mapped_link=0.5, cpu=500, can_lock=False), frozenset({"cache", "engine"})

@@ -2,6 +2,7 @@
 
 import shutil
 import signal
+from collections import Counter
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -42,7 +43,10 @@ def test_an_interrupted_tune_resumes(box, any_server, tiny_qwen):
 
     resumed = box.run(*words, "--json")
     assert len(measured_rungs(box)) == resumed.json["loads"] + 1
-    assert len(measured_rungs(box)) - len(set(measured_rungs(box))) == resumed.err.count("again): loading") <= 2
+    loads = Counter(measured_rungs(box))
+    assert loads.total() - len(loads) == resumed.err.count("again): loading")
+    assert max(loads.values()) <= 2
+    assert max(Counter(rung.partition("-")[0] for rung in loads.elements()).values()) <= 8
     assert resumed.json["longest"]["rung"].startswith("1024/")
     assert resumed.json["left"] == []
     box.run(*resumed.json["fastest"]["use"].split()[1:])
