@@ -23,6 +23,9 @@ ANSWER_TOKENS = range(1500, 2300)
 _WORDS = re.compile(r" ?[A-Za-z][a-z]*|\d|\s+| ?[^A-Za-z\d\s]{1,2}")
 _FIRST_ID, _DECOY = 300, 299
 _MATCH = 12
+# Dictating allocates for every token of the vocabulary. Left to itself, glibc hands that memory back to the kernel
+# after some requests and not after others, and the cost then jumps by a third.
+_STEADY_HEAP = {"MALLOC_TRIM_THRESHOLD_": str(2**30), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
 
 
 class Step(NamedTuple):
@@ -106,7 +109,7 @@ class Load(NamedTuple):
 
 
 def replay(argv, env, history, stretch):
-    with running(argv, env) as client:
+    with running(argv, env | _STEADY_HEAP) as client:
         client.complete(history[:64], 96, temperature=1.0, top_k=100)
         extra_ms, context = dictation_ms(client, _FIRST_ID, _DECOY), list(history)
         first_s = client.complete(context, 1).sample("first", 0).prompt_ms / 1000
